@@ -1,0 +1,1 @@
+//! The softverbs backend for real RDMA devices, over libibverbs and librdmacm.

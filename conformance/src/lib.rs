@@ -1,0 +1,1 @@
+//! Backend-neutral conformance cases for softverbs.

@@ -1,0 +1,1 @@
+//! RDMA programming that needs no RDMA hardware.

@@ -1,0 +1,1 @@
+//! C layouts of libibverbs and librdmacm, for softverbs.

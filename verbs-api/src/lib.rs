@@ -1,0 +1,1 @@
+//! Types, backend traits and the safe layer of softverbs.
