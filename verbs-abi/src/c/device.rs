@@ -1,0 +1,181 @@
+//! What a device reports about itself.
+
+use super::*;
+
+abi! {
+    // enum ibv_device_cap_flags
+    const u32 {
+        IBV_DEVICE_RESIZE_MAX_WR = 1 << 0,
+        IBV_DEVICE_BAD_PKEY_CNTR = 1 << 1,
+        IBV_DEVICE_BAD_QKEY_CNTR = 1 << 2,
+        IBV_DEVICE_RAW_MULTI = 1 << 3,
+        IBV_DEVICE_AUTO_PATH_MIG = 1 << 4,
+        IBV_DEVICE_CHANGE_PHY_PORT = 1 << 5,
+        IBV_DEVICE_UD_AV_PORT_ENFORCE = 1 << 6,
+        IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
+        IBV_DEVICE_SHUTDOWN_PORT = 1 << 8,
+        IBV_DEVICE_INIT_TYPE = 1 << 9,
+        IBV_DEVICE_PORT_ACTIVE_EVENT = 1 << 10,
+        IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
+        IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
+        IBV_DEVICE_SRQ_RESIZE = 1 << 13,
+        IBV_DEVICE_N_NOTIFY_CQ = 1 << 14,
+        IBV_DEVICE_MEM_WINDOW = 1 << 17,
+        IBV_DEVICE_UD_IP_CSUM = 1 << 18,
+        IBV_DEVICE_XRC = 1 << 20,
+        IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
+        IBV_DEVICE_RC_IP_CSUM = 1 << 25,
+        IBV_DEVICE_RAW_IP_CSUM = 1 << 26,
+        IBV_DEVICE_MANAGED_FLOW_STEERING = 1 << 29,
+    }
+
+    const u64 {
+        IBV_DEVICE_RAW_SCATTER_FCS = 1 << 34,
+        IBV_DEVICE_PCI_WRITE_END_PADDING = 1 << 36,
+    }
+
+    // enum ibv_atomic_cap
+    const u32 {
+        IBV_ATOMIC_NONE = 0,
+        IBV_ATOMIC_HCA = 1,
+        IBV_ATOMIC_GLOB = 2,
+    }
+
+    struct ibv_device_attr {
+        fw_ver: [c_char; 64],
+        node_guid: Be64,
+        sys_image_guid: Be64,
+        max_mr_size: u64,
+        page_size_cap: u64,
+        vendor_id: u32,
+        vendor_part_id: u32,
+        hw_ver: u32,
+        max_qp: c_int,
+        max_qp_wr: c_int,
+        device_cap_flags: u32,
+        max_sge: c_int,
+        max_sge_rd: c_int,
+        max_cq: c_int,
+        max_cqe: c_int,
+        max_mr: c_int,
+        max_pd: c_int,
+        max_qp_rd_atom: c_int,
+        max_ee_rd_atom: c_int,
+        max_res_rd_atom: c_int,
+        max_qp_init_rd_atom: c_int,
+        max_ee_init_rd_atom: c_int,
+        atomic_cap: u32,
+        max_ee: c_int,
+        max_rdd: c_int,
+        max_mw: c_int,
+        max_raw_ipv6_qp: c_int,
+        max_raw_ethy_qp: c_int,
+        max_mcast_grp: c_int,
+        max_mcast_qp_attach: c_int,
+        max_total_mcast_qp_attach: c_int,
+        max_ah: c_int,
+        max_fmr: c_int,
+        max_map_per_fmr: c_int,
+        max_srq: c_int,
+        max_srq_wr: c_int,
+        max_srq_sge: c_int,
+        max_pkeys: u16,
+        local_ca_ack_delay: u8,
+        phys_port_cnt: u8,
+    }
+
+    struct ibv_query_device_ex_input {
+        comp_mask: u32,
+    }
+
+    // enum ibv_odp_general_caps
+    const u64 {
+        IBV_ODP_SUPPORT = 1 << 0,
+        IBV_ODP_SUPPORT_IMPLICIT = 1 << 1,
+    }
+
+    // enum ibv_odp_transport_cap_bits
+    const u32 {
+        IBV_ODP_SUPPORT_SEND = 1 << 0,
+        IBV_ODP_SUPPORT_RECV = 1 << 1,
+        IBV_ODP_SUPPORT_WRITE = 1 << 2,
+        IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ODP_SUPPORT_ATOMIC = 1 << 4,
+        IBV_ODP_SUPPORT_SRQ_RECV = 1 << 5,
+    }
+
+    struct ibv_odp_caps {
+        general_caps: u64,
+        rc_odp_caps as "per_transport_caps.rc_odp_caps": u32,
+        uc_odp_caps as "per_transport_caps.uc_odp_caps": u32,
+        ud_odp_caps as "per_transport_caps.ud_odp_caps": u32,
+    }
+
+    struct ibv_tso_caps {
+        max_tso: u32,
+        supported_qpts: u32,
+    }
+
+    struct ibv_rss_caps {
+        supported_qpts: u32,
+        max_rwq_indirection_tables: u32,
+        max_rwq_indirection_table_size: u32,
+        rx_hash_fields_mask: u64,
+        rx_hash_function: u8,
+    }
+
+    struct ibv_packet_pacing_caps {
+        qp_rate_limit_min: u32,
+        qp_rate_limit_max: u32,
+        supported_qpts: u32,
+    }
+
+    // enum ibv_raw_packet_caps
+    const u32 {
+        IBV_RAW_PACKET_CAP_CVLAN_STRIPPING = 1 << 0,
+        IBV_RAW_PACKET_CAP_SCATTER_FCS = 1 << 1,
+        IBV_RAW_PACKET_CAP_IP_CSUM = 1 << 2,
+        IBV_RAW_PACKET_CAP_DELAY_DROP = 1 << 3,
+    }
+
+    struct ibv_tm_caps {
+        max_rndv_hdr_size: u32,
+        max_num_tags: u32,
+        flags: u32,
+        max_ops: u32,
+        max_sge: u32,
+    }
+
+    struct ibv_cq_moderation_caps {
+        max_cq_count: u16,
+        max_cq_period: u16,
+    }
+
+    struct ibv_pci_atomic_caps {
+        fetch_add: u16,
+        swap: u16,
+        compare_swap: u16,
+    }
+
+    struct ibv_device_attr_ex {
+        orig_attr: ibv_device_attr,
+        comp_mask: u32,
+        odp_caps: ibv_odp_caps,
+        completion_timestamp_mask: u64,
+        hca_core_clock: u64,
+        device_cap_flags_ex: u64,
+        tso_caps: ibv_tso_caps,
+        rss_caps: ibv_rss_caps,
+        max_wq_type_rq: u32,
+        packet_pacing_caps: ibv_packet_pacing_caps,
+        raw_packet_caps: u32,
+        tm_caps: ibv_tm_caps,
+        cq_mod_caps: ibv_cq_moderation_caps,
+        max_dm_size: u64,
+        pci_atomic_caps: ibv_pci_atomic_caps,
+        xrc_odp_caps: u32,
+        phys_port_cnt_ex: u32,
+    }
+}
