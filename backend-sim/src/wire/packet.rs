@@ -1,0 +1,195 @@
+//! A whole packet: the BTH, the extended headers that its opcode calls for, and the payload.
+
+use super::{
+    Aeth, AtomicEth, Bth, Deth, ICRC_LEN, Layout, MAX_PAYLOAD, Opcode, ParseError, Psn, Reth,
+    field, join_word, split_word,
+};
+
+/// Every header of a packet, as a plain value.
+///
+/// The opcode decides which fields are on the wire. `emit` ignores the others, and `parse` leaves
+/// them as [`Headers::new`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Headers {
+    pub bth: Bth,
+    pub deth: Deth,
+    /// XRCETH: the SRQ that receives an XRC request.
+    pub xrc_srq: u32,
+    pub reth: Reth,
+    pub atomic: AtomicEth,
+    pub aeth: Aeth,
+    /// AtomicAckETH: what the target of an atomic held before it.
+    pub atomic_ack: u64,
+    /// ImmDt, as the number that its big-endian bytes spell.
+    pub imm: u32,
+    /// IETH: the rkey that a send invalidates.
+    pub invalidate_rkey: u32,
+}
+
+#[expect(clippy::len_without_is_empty, reason = "there is always a BTH")]
+impl Headers {
+    /// Headers in the default partition, with every flag clear and no padding.
+    #[inline]
+    pub fn new(opcode: Opcode, dest_qp: u32, psn: Psn) -> Self {
+        Bth::new(opcode, dest_qp, psn).into()
+    }
+
+    /// The bytes that [`emit`](Self::emit) writes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bth.opcode.header_len()
+    }
+
+    /// The length of the packet that carries `payload_len` bytes, with padding and ICRC.
+    #[inline]
+    pub fn packet_len(&self, payload_len: usize) -> usize {
+        self.len() + payload_len.next_multiple_of(4) + ICRC_LEN
+    }
+
+    /// Writes the headers as they stand, pad count included, to the start of `out`.
+    ///
+    /// # Panics
+    /// If `out` is shorter than [`len`](Self::len).
+    #[inline]
+    pub fn emit(&self, mut out: &mut [u8]) {
+        let layout = self.bth.opcode.layout();
+        let out = &mut out;
+        put(out, self.bth.to_bytes());
+        if layout.has(Layout::DETH) {
+            put(out, self.deth.to_bytes());
+        }
+        if layout.has(Layout::XRCETH) {
+            put(out, join_word(0, self.xrc_srq));
+        }
+        if layout.has(Layout::RETH) {
+            put(out, self.reth.to_bytes());
+        }
+        if layout.has(Layout::ATOMIC_ETH) {
+            put(out, self.atomic.to_bytes());
+        }
+        if layout.has(Layout::AETH) {
+            put(out, self.aeth.to_bytes());
+        }
+        if layout.has(Layout::ATOMIC_ACK_ETH) {
+            put(out, self.atomic_ack.to_be_bytes());
+        }
+        if layout.has(Layout::IMM) {
+            put(out, self.imm.to_be_bytes());
+        }
+        if layout.has(Layout::IETH) {
+            put(out, self.invalidate_rkey.to_be_bytes());
+        }
+    }
+
+    /// Lays out a whole packet in `out` and returns the place for the caller to copy its payload.
+    ///
+    /// The pad count follows from `payload_len`. The padding and the ICRC are zeroed.
+    ///
+    /// # Panics
+    /// If `out` is shorter than [`packet_len`](Self::packet_len).
+    #[inline]
+    pub fn frame<'a>(&self, payload_len: usize, out: &'a mut [u8]) -> &'a mut [u8] {
+        let end = self.packet_len(payload_len);
+        // Padding lies within the last eight bytes. Headers and payload overwrite the rest of them.
+        out[end - 8..end].fill(0);
+        self.emit(out);
+        Bth::set_pad(out, payload_len);
+        &mut out[self.len()..][..payload_len]
+    }
+
+    /// A whole packet in a new vector, with a zero ICRC.
+    pub fn to_packet(&self, payload: &[u8]) -> Vec<u8> {
+        let mut packet = vec![0; self.packet_len(payload.len())];
+        self.frame(payload.len(), &mut packet).copy_from_slice(payload);
+        packet
+    }
+}
+
+impl From<Bth> for Headers {
+    #[inline]
+    fn from(bth: Bth) -> Self {
+        Self {
+            bth,
+            deth: Deth::default(),
+            xrc_srq: 0,
+            reth: Reth::default(),
+            atomic: AtomicEth::default(),
+            aeth: Aeth::ack(0),
+            atomic_ack: 0,
+            imm: 0,
+            invalidate_rkey: 0,
+        }
+    }
+}
+
+/// A parsed packet, which borrows its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet<'a> {
+    pub headers: Headers,
+    /// Without padding.
+    pub payload: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    /// Parses a UDP payload, from the BTH up to and including the ICRC, which it does not check.
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
+        let len = bytes.len();
+        let truncated = |headers| ParseError::Truncated { len, needed: headers + ICRC_LEN };
+        let bth = Bth::parse(bytes.first_chunk().ok_or(truncated(Bth::LEN))?)?;
+        let (layout, header_len) = (bth.opcode.layout(), bth.opcode.header_len());
+        let padded = len.checked_sub(header_len + ICRC_LEN).ok_or(truncated(header_len))?;
+        if !len.is_multiple_of(4) {
+            return Err(ParseError::Unaligned(len));
+        }
+        let payload_len = padded.checked_sub(bth.pad.into()).ok_or(ParseError::Padding(bth.pad))?;
+        if payload_len > MAX_PAYLOAD {
+            return Err(ParseError::Oversized(payload_len));
+        }
+        if payload_len > 0 && !layout.has(Layout::PAYLOAD) {
+            return Err(ParseError::UnexpectedPayload(payload_len));
+        }
+
+        let mut headers = Headers::from(bth);
+        let rest = &mut &bytes[Bth::LEN..];
+        if layout.has(Layout::DETH) {
+            headers.deth = Deth::parse(&take(rest));
+        }
+        if layout.has(Layout::XRCETH) {
+            headers.xrc_srq = split_word(take(rest)).1;
+        }
+        if layout.has(Layout::RETH) {
+            headers.reth = Reth::parse(&take(rest));
+        }
+        if layout.has(Layout::ATOMIC_ETH) {
+            headers.atomic = AtomicEth::parse(&take(rest));
+        }
+        if layout.has(Layout::AETH) {
+            headers.aeth = Aeth::parse(&take(rest))?;
+        }
+        if layout.has(Layout::ATOMIC_ACK_ETH) {
+            headers.atomic_ack = u64::from_be_bytes(take(rest));
+        }
+        if layout.has(Layout::IMM) {
+            headers.imm = u32::from_be_bytes(take(rest));
+        }
+        if layout.has(Layout::IETH) {
+            headers.invalidate_rkey = u32::from_be_bytes(take(rest));
+        }
+        Ok(Self { headers, payload: &rest[..payload_len] })
+    }
+}
+
+#[inline(always)]
+fn take<const N: usize>(rest: &mut &[u8]) -> [u8; N] {
+    let header = field(rest, 0);
+    *rest = &rest[N..];
+    header
+}
+
+#[inline(always)]
+fn put<const N: usize>(out: &mut &mut [u8], header: [u8; N]) {
+    let (place, rest) = std::mem::take(out).split_at_mut(N);
+    place.copy_from_slice(&header);
+    *out = rest;
+}
