@@ -1,0 +1,21 @@
+//! Plain values that cross the backend traits and the safe layer alike.
+//!
+//! Numbers and flag bits are those of the C libraries. Integers are in host byte order.
+
+mod address;
+mod cm;
+mod completion;
+mod device;
+mod event;
+mod flow;
+mod memory;
+mod qp;
+
+pub use address::*;
+pub use cm::*;
+pub use completion::*;
+pub use device::*;
+pub use event::*;
+pub use flow::*;
+pub use memory::*;
+pub use qp::*;
