@@ -1,1 +1,35 @@
-//! Backend-neutral conformance cases for softverbs.
+//! One suite of cases that every backend must pass.
+//!
+//! A [`Case`] gets a [`Rig`] of two hosts and panics if the device misbehaves. What a case expects
+//! comes from the InfiniBand specification and the man pages; where devices may differ, it accepts
+//! just that set. Every wait is bounded and uses the provider's clock, so the same cases run on
+//! hardware, in real time and in simulated time.
+
+/// Lists a module's cases, each a `fn(&Rig)`, as its `CASES`.
+macro_rules! cases {
+    ($($case:ident),* $(,)?) => {
+        pub(crate) const CASES: &[crate::Case] =
+            &[$(crate::Case::new(module_path!(), stringify!($case), $case)),*];
+    };
+}
+
+/// Lists the `CASES` of these modules as `GROUPS`.
+macro_rules! groups {
+    ($($module:ident),* $(,)?) => {
+        pub(crate) const GROUPS: &[&[crate::Case]] = &[$($module::CASES),*];
+    };
+}
+
+mod case;
+mod deviations;
+mod rig;
+mod scenarios;
+
+pub use case::{Case, Outcome};
+pub use deviations::{Deviation, SOFT_ROCE_DEVIATIONS};
+pub use rig::{Host, Rig};
+
+/// Every case, in a fixed order.
+pub fn cases() -> impl Iterator<Item = &'static Case> {
+    [scenarios::GROUPS].into_iter().flatten().copied().flatten()
+}

@@ -1,0 +1,3 @@
+//! Whole programs over the safe layer.
+
+groups![];
