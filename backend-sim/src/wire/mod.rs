@@ -10,6 +10,7 @@ mod deth;
 mod error;
 pub mod icrc;
 mod ip;
+pub mod mad;
 mod opcode;
 mod packet;
 mod psn;
