@@ -8,9 +8,11 @@
 mod macros;
 
 mod error;
+mod host;
 pub mod raw;
 pub mod transition;
 mod types;
 
 pub use error::{Error, ErrorKind, Result};
+pub use host::{Barrier, Host, JoinHandle, Receiver, Sender};
 pub use types::*;

@@ -95,6 +95,12 @@ pub trait Cm: Any + Debug + Send + Sync {
     /// Takes the channel's next event, if there is one.
     fn get_event(&self, channel: CmChannelHandle) -> Result<Option<CmEvent>>;
 
+    /// Queues an event that user space made, on the channel of its id, like any other.
+    #[doc(alias = "rdma_write_cm_event")]
+    fn write_event(&self, _event: CmEvent) -> Result<()> {
+        unsupported("write_event")
+    }
+
     /// Makes an id. Only [`PortSpace::Ib`] takes another transport than its own.
     fn create_id(
         &self,

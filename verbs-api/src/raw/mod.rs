@@ -10,6 +10,7 @@
 mod cm;
 mod desc;
 mod handle;
+mod managed;
 mod provider;
 mod reply;
 mod verbs;
@@ -19,6 +20,7 @@ mod work;
 pub use cm::*;
 pub use desc::*;
 pub use handle::*;
+pub use managed::*;
 pub use provider::*;
 pub use reply::reply_address;
 pub use verbs::*;

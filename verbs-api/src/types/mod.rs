@@ -3,6 +3,7 @@
 //! Numbers and flag bits are those of the C libraries. Integers are in host byte order.
 
 mod address;
+mod addrinfo;
 mod cm;
 mod completion;
 mod device;
@@ -12,6 +13,7 @@ mod memory;
 mod qp;
 
 pub use address::*;
+pub use addrinfo::*;
 pub use cm::*;
 pub use completion::*;
 pub use device::*;

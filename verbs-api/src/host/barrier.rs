@@ -1,0 +1,48 @@
+//! A barrier that waits through the provider.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Host;
+use crate::Result;
+use crate::raw::Flag;
+
+/// A meeting point for a fixed number of threads, from [`Host::barrier`]. It can be used again and
+/// again. Clones are the same barrier.
+#[derive(Clone, Debug)]
+pub struct Barrier {
+    host: Host,
+    parties: usize,
+    round: Arc<Mutex<Round>>,
+}
+
+/// Each round has a flag of its own, so a slow thread cannot miss its release.
+#[derive(Debug, Default)]
+struct Round {
+    arrived: usize,
+    release: Option<Arc<dyn Flag>>,
+}
+
+impl Barrier {
+    pub(super) fn new(host: &Host, parties: usize) -> Self {
+        Self { host: host.clone(), parties, round: Arc::default() }
+    }
+
+    /// Blocks until all parties have called this.
+    pub fn wait(&self) -> Result<()> {
+        let mut round = self.round.lock();
+        if round.arrived + 1 >= self.parties {
+            std::mem::take(&mut *round).release.inspect(|flag| flag.set(true));
+            return Ok(());
+        }
+        let release = match &round.release {
+            Some(flag) => flag.clone(),
+            None => round.release.insert(self.host.provider().flag("a barrier")?).clone(),
+        };
+        round.arrived += 1;
+        drop(round);
+        while self.host.provider().wait(&[&*release], None)?.is_none() {}
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! One machine: its devices, its clock and its threads.
+
+mod barrier;
+mod channel;
+mod deadline;
+mod thread;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use barrier::Barrier;
+pub use channel::{Receiver, Sender};
+pub(crate) use deadline::Deadline;
+pub use thread::JoinHandle;
+
+use crate::raw::Provider;
+use crate::{DeviceInfo, Result};
+
+/// One machine's RDMA stack, real or emulated: where every program starts.
+///
+/// Take time, threads and synchronisation from here and not from `std`, and the same blocking code
+/// runs in real time and in simulated time. Clones are the same machine.
+#[derive(Clone, Debug)]
+pub struct Host(Arc<dyn Provider>);
+
+impl Host {
+    /// The machine that a backend provides.
+    pub fn new(provider: Arc<dyn Provider>) -> Self {
+        Self(provider)
+    }
+
+    /// Its backend, for the calls of [`raw`](crate::raw).
+    pub fn provider(&self) -> &Arc<dyn Provider> {
+        &self.0
+    }
+
+    /// Its devices.
+    #[doc(alias = "ibv_get_device_list")]
+    pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        self.0.devices()
+    }
+
+    /// The time since some fixed start. It never goes back.
+    pub fn now(&self) -> Duration {
+        self.0.now()
+    }
+
+    /// Blocks for `time`.
+    pub fn sleep(&self, time: Duration) -> Result<()> {
+        self.0.wait(&[], Some(time)).map(drop)
+    }
+
+    /// One turn of a loop that spins on memory which a peer will write.
+    ///
+    /// An emulator makes progress here, and simulated time moves on a little.
+    pub fn relax(&self) {
+        self.0.relax();
+    }
+
+    /// Runs `body` on a new thread of this machine.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        name: &str,
+        body: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<JoinHandle<T>> {
+        JoinHandle::spawn(self, name, body)
+    }
+
+    /// A barrier for `parties` threads, on any hosts of this network.
+    pub fn barrier(&self, parties: usize) -> Barrier {
+        Barrier::new(self, parties)
+    }
+
+    /// A channel that holds up to `capacity` values, between any hosts of this network.
+    pub fn channel<T>(&self, capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
+        channel::bounded(self, capacity)
+    }
+}

@@ -1,0 +1,78 @@
+//! Threads whose result, or panic, reaches whoever joins them.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::{fmt, thread};
+
+use parking_lot::Mutex;
+
+use super::Host;
+use crate::raw::Flag;
+use crate::{Error, ErrorKind, Result};
+
+type Outcome<T> = Mutex<Option<thread::Result<T>>>;
+
+/// A thread from [`Host::spawn`]. Dropping the handle lets the thread run on.
+pub struct JoinHandle<T> {
+    host: Host,
+    ended: Arc<dyn Flag>,
+    outcome: Arc<Outcome<T>>,
+}
+
+/// Raises the flag however the thread ends, even if the backend drops its body unrun.
+struct Ending(Arc<dyn Flag>);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.set(true);
+    }
+}
+
+impl<T: Send + 'static> JoinHandle<T> {
+    pub(super) fn spawn(
+        host: &Host,
+        name: &str,
+        body: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Self> {
+        let ended = host.provider().flag(&format!("the end of thread {name}"))?;
+        let outcome = Arc::new(Outcome::default());
+        let (ending, joiner) = (Ending(ended.clone()), Arc::downgrade(&outcome));
+        let run = move || {
+            let _ending = ending;
+            match (panic::catch_unwind(AssertUnwindSafe(body)), joiner.upgrade()) {
+                (result, Some(outcome)) => *outcome.lock() = Some(result),
+                // Nobody will join, so let the backend see the panic.
+                (Err(payload), None) => panic::resume_unwind(payload),
+                (Ok(_), None) => {}
+            }
+        };
+        host.provider().spawn(name, Box::new(run))?;
+        Ok(Self { host: host.clone(), ended, outcome })
+    }
+
+    /// Waits for the thread to end, and gives what it returned.
+    ///
+    /// # Panics
+    ///
+    /// If the thread panicked, with the same payload.
+    pub fn join(self) -> Result<T> {
+        while self.host.provider().wait(&[&*self.ended], None)?.is_none() {}
+        let outcome = self.outcome.lock().take();
+        match outcome {
+            Some(Ok(value)) => Ok(value),
+            Some(Err(payload)) => panic::resume_unwind(payload),
+            None => Err(Error::new(ErrorKind::Other, "the thread was never run").in_verb("join")),
+        }
+    }
+
+    /// Whether the thread has returned or panicked.
+    pub fn is_finished(&self) -> bool {
+        self.outcome.lock().is_some()
+    }
+}
+
+impl<T> fmt::Debug for JoinHandle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinHandle").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,379 @@
+//! The user-space half of connection management: what librdmacm does around the kernel's calls.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Cm, CmChannelHandle, CmEvent, CmIdHandle, Provider, QpHandle, Verbs};
+use crate::host::Deadline;
+use crate::{AddrInfo, CmEventKind, ConnParam, Ece, Error, ErrorKind, Gid, JoinMode, PortSpace};
+use crate::{QpAttr, QpState, QpType, RejectReason, Result};
+
+/// The QP that an id moves through its states by itself, as after `rdma_create_qp`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OwnQp {
+    /// The context that it was made in.
+    pub verbs: Arc<dyn Verbs>,
+    /// Its handle there.
+    pub handle: QpHandle,
+    /// Its number.
+    pub qp_num: u32,
+    /// Whether it takes its receives from an SRQ.
+    pub srq: bool,
+}
+
+impl OwnQp {
+    /// Describes a QP in RESET.
+    pub fn new(verbs: Arc<dyn Verbs>, handle: QpHandle, qp_num: u32, srq: bool) -> Self {
+        Self { verbs, handle, qp_num, srq }
+    }
+
+    fn modify(&self, attr: &QpAttr) -> Result<()> {
+        self.verbs.modify_qp(self.handle, attr)
+    }
+
+    /// Offers the QP the peer's ECE options, if there are any.
+    fn offer(&self, remote: Option<Ece>) -> Result<()> {
+        remote.map_or(Ok(()), |ece| optional(self.verbs.set_ece(self.handle, ece)).map(drop))
+    }
+}
+
+#[derive(Debug)]
+struct Membership {
+    group: IpAddr,
+    mode: JoinMode,
+    /// The address under which the id's own QP is attached.
+    attached: Option<(Gid, u16)>,
+}
+
+/// What user space knows of a CM id, and the calls that need it.
+///
+/// Use these methods in place of the [`Cm`] methods of the same names, and pass each of the id's
+/// events through [`on_event`](Self::on_event). All other calls go straight to the [`Cm`]. No method
+/// blocks, and dropping it destroys nothing.
+#[derive(Debug)]
+pub struct ManagedId {
+    cm: Arc<dyn Cm>,
+    id: CmIdHandle,
+    port_space: PortSpace,
+    qp_type: QpType,
+    qp: Option<OwnQp>,
+    /// The responder resources and initiator depth that the peer's request asks for.
+    asked: (u8, u8),
+    /// Whether `CONNECT_ERROR` was reported, after which the connection's end is no news.
+    connect_failed: bool,
+    groups: Vec<Membership>,
+    addrinfo: Option<AddrInfo>,
+}
+
+impl ManagedId {
+    /// Manages an id fresh from [`Cm::create_id`].
+    pub fn new(cm: Arc<dyn Cm>, id: CmIdHandle, port_space: PortSpace, qp_type: QpType) -> Self {
+        let (qp, groups, addrinfo) = (None, Vec::new(), None);
+        let asked = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
+        Self { cm, id, port_space, qp_type, qp, asked, connect_failed: false, groups, addrinfo }
+    }
+
+    /// Manages the new id of a `CONNECT_REQUEST` that came to this listener.
+    pub fn child(&self, request: &CmEvent) -> Self {
+        let asked = (request.param.responder_resources, request.param.initiator_depth);
+        Self { asked, ..Self::new(self.cm.clone(), request.id, self.port_space, self.qp_type) }
+    }
+
+    /// The id's transport.
+    pub fn qp_type(&self) -> QpType {
+        self.qp_type
+    }
+
+    /// The id's own QP.
+    pub fn qp(&self) -> Option<&OwnQp> {
+        self.qp.as_ref()
+    }
+
+    /// Makes a new QP the id's own, and moves it to INIT, or on UD to RTS.
+    #[doc(alias = "rdma_create_qp")]
+    pub fn adopt_qp(&mut self, qp: OwnQp) -> Result<()> {
+        self.lacks_qp("create_qp")?;
+        qp.offer(self.peer_ece())?;
+        qp.modify(&self.cm.init_qp_attr(self.id, QpState::Init)?)?;
+        if self.qp_type == QpType::Ud {
+            qp.modify(&QpAttr::to(QpState::Rtr))?;
+            qp.modify(&QpAttr::to(QpState::Rts).sq_psn(0))?;
+        }
+        self.qp = Some(qp);
+        Ok(())
+    }
+
+    /// Detaches the id's own QP from its groups and gives it up, so that it can be destroyed.
+    #[doc(alias = "rdma_destroy_qp")]
+    pub fn release_qp(&mut self) -> Option<OwnQp> {
+        let qp = self.qp.take()?;
+        for (gid, lid) in self.groups.iter_mut().filter_map(|member| member.attached.take()) {
+            // If this fails, destroying the QP fails too and says why.
+            let _ = qp.verbs.detach_mcast(qp.handle, gid, lid);
+        }
+        Some(qp)
+    }
+
+    /// Asks to connect. `device` is any context of the id's device.
+    pub fn connect(&mut self, device: &dyn Verbs, param: Option<&ConnParam>) -> Result<()> {
+        let most = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
+        let param = self.settle(device, param, most).map_err(|error| error.in_verb("connect"))?;
+        self.connect_failed = false;
+        self.announce_ece()?;
+        self.cm.connect(self.id, &param)
+    }
+
+    /// Moves the id's own QP to RTS and accepts. `device` is any context of the id's device.
+    pub fn accept(&mut self, device: &dyn Verbs, param: Option<&ConnParam>) -> Result<()> {
+        let param = self.settle(device, param, self.asked).map_err(|e| e.in_verb("accept"))?;
+        if self.qp_type != QpType::Ud {
+            self.ready_qp(Some(&param))?;
+        }
+        let accepted = self.announce_ece().and_then(|()| self.cm.accept(self.id, &param));
+        accepted.inspect_err(|_| drop(self.fail_qp()))
+    }
+
+    /// Completes the connection of an id that has no QP of its own.
+    pub fn establish(&self) -> Result<()> {
+        self.lacks_qp("establish")?;
+        self.cm.establish(self.id)
+    }
+
+    /// Moves the id's own QP to Error, which flushes it, and ends the connection.
+    pub fn disconnect(&self) -> Result<()> {
+        self.fail_qp()?;
+        self.cm.disconnect(self.id)
+    }
+
+    /// Sets the ECE options to send, for an id that has no QP of its own.
+    pub fn set_local_ece(&self, ece: Ece) -> Result<()> {
+        self.lacks_qp("set_local_ece")?;
+        self.cm.set_local_ece(self.id, ece)
+    }
+
+    /// The peer's ECE options, for an id that has no QP of its own.
+    pub fn get_remote_ece(&self) -> Result<Ece> {
+        self.lacks_qp("get_remote_ece")?;
+        self.cm.get_remote_ece(self.id)
+    }
+
+    /// Joins a group. The id's own QP is attached when the `MULTICAST_JOIN` event is taken.
+    pub fn join_multicast(&mut self, group: IpAddr, mode: JoinMode) -> Result<()> {
+        self.cm.join_multicast(self.id, group, mode)?;
+        self.groups.push(Membership { group, mode, attached: None });
+        Ok(())
+    }
+
+    /// Detaches the id's own QP from a group, and leaves it.
+    pub fn leave_multicast(&mut self, group: IpAddr) -> Result<()> {
+        let at = self.groups.iter().position(|member| member.group == group).ok_or_else(|| {
+            let why = format!("the id has not joined {group}");
+            Error::new(ErrorKind::AddrNotAvailable, why).in_verb("leave_multicast")
+        })?;
+        if let (Some(qp), Some((gid, lid))) = (&self.qp, self.groups.remove(at).attached) {
+            // A group that was joined twice is attached once, so this may fail harmlessly.
+            let _ = qp.verbs.detach_mcast(qp.handle, gid, lid);
+        }
+        self.cm.leave_multicast(self.id, group)
+    }
+
+    /// Looks an address up, and queues `ADDRINFO_RESOLVED` or `ADDRINFO_ERROR`.
+    pub fn resolve_addrinfo(
+        &mut self,
+        node: Option<&str>,
+        service: Option<&str>,
+        hints: &AddrInfo,
+    ) -> Result<()> {
+        let mut event = CmEvent::new(CmEventKind::ADDRINFO_RESOLVED, self.id);
+        let found = hints.lookup(node, service);
+        if let Err(error) = &found {
+            event.fail(CmEventKind::ADDRINFO_ERROR, error);
+        }
+        self.addrinfo = found.ok();
+        self.cm.write_event(event)
+    }
+
+    /// The answer that `ADDRINFO_RESOLVED` announced.
+    pub fn query_addrinfo(&self) -> Result<AddrInfo> {
+        self.addrinfo.ok_or_else(|| {
+            let why = "no address has been resolved on this id";
+            Error::from_errno(libc::ENOENT, why).in_verb("query_addrinfo")
+        })
+    }
+
+    /// Does to the id's own QP what `event` calls for, and gives the event to report, if any.
+    pub fn on_event(&mut self, mut event: CmEvent) -> Option<CmEvent> {
+        match event.kind {
+            CmEventKind::CONNECT_RESPONSE if self.qp.is_some() => match self.on_response() {
+                Ok(()) => event.kind = CmEventKind::ESTABLISHED,
+                Err(error) => {
+                    let _ = self.fail_qp();
+                    self.connect_failed = true;
+                    event.fail(CmEventKind::CONNECT_ERROR, &error);
+                }
+            },
+            CmEventKind::REJECTED | CmEventKind::DISCONNECTED if self.connect_failed => {
+                return None;
+            }
+            CmEventKind::REJECTED => drop(self.fail_qp()),
+            CmEventKind::MULTICAST_JOIN => {
+                if let Err(error) = self.on_join(&event) {
+                    event.fail(CmEventKind::MULTICAST_ERROR, &error);
+                }
+            }
+            _ => {}
+        }
+        Some(event)
+    }
+
+    fn on_response(&self) -> Result<()> {
+        self.qp.iter().try_for_each(|qp| qp.offer(self.peer_ece()))?;
+        self.ready_qp(None)?;
+        self.cm.establish(self.id)
+    }
+
+    fn on_join(&mut self, event: &CmEvent) -> Result<()> {
+        let (Some(qp), Some(ud)) = (&self.qp, event.ud) else { return Ok(()) };
+        let waiting = self.groups.iter_mut().find(|member| {
+            let receives = member.mode == JoinMode::FullMember;
+            Some(member.group) == event.group && receives && member.attached.is_none()
+        });
+        if let (Some(member), Some(route)) = (waiting, ud.ah_attr.grh) {
+            qp.verbs.attach_mcast(qp.handle, route.dgid, ud.ah_attr.dlid)?;
+            member.attached = Some((route.dgid, ud.ah_attr.dlid));
+        }
+        Ok(())
+    }
+
+    /// What to tell the peer: the caller's `param` with the id's own QP in it, and with each
+    /// `MAX_DEPTH` replaced by the lesser of the device's limit and `most`.
+    fn settle(
+        &self,
+        device: &dyn Verbs,
+        param: Option<&ConnParam>,
+        most: (u8, u8),
+    ) -> Result<ConnParam> {
+        let checked = self.port_space == PortSpace::Tcp;
+        if checked && param.is_none() && self.qp.is_none() {
+            let why = "an id with no QP of its own needs parameters that name one";
+            return Err(Error::new(ErrorKind::InvalidInput, why));
+        }
+        let depth = |name: &str, wanted: u8, most: u8, limit: u32| {
+            let limit = u8::try_from(limit).unwrap_or(u8::MAX);
+            match wanted {
+                ConnParam::MAX_DEPTH => Ok(most.min(limit)),
+                _ if checked && wanted > limit => {
+                    let why = format!("{name} is {wanted}, and the device allows {limit}");
+                    Err(Error::new(ErrorKind::InvalidInput, why))
+                }
+                _ => Ok(wanted),
+            }
+        };
+        let (mut param, limits) = (param.cloned().unwrap_or_default(), device.query_device()?);
+        param.responder_resources =
+            depth("responder_resources", param.responder_resources, most.0, limits.max_qp_rd_atom)?;
+        param.initiator_depth =
+            depth("initiator_depth", param.initiator_depth, most.1, limits.max_qp_init_rd_atom)?;
+        if let Some(qp) = &self.qp {
+            (param.qp_num, param.srq) = (qp.qp_num, qp.srq);
+        }
+        Ok(param)
+    }
+
+    /// Moves the id's own QP to RTS, with the depths of `accepting` or else the negotiated ones.
+    fn ready_qp(&self, accepting: Option<&ConnParam>) -> Result<()> {
+        let Some(qp) = &self.qp else { return Ok(()) };
+        // INIT comes again because the access flags are known only once the peer is.
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            let mut attr = self.cm.init_qp_attr(self.id, state)?;
+            if let Some(param) = accepting {
+                attr.max_dest_rd_atomic =
+                    attr.max_dest_rd_atomic.and(Some(param.responder_resources));
+                attr.max_rd_atomic = attr.max_rd_atomic.and(Some(param.initiator_depth));
+            }
+            qp.modify(&attr)?;
+        }
+        Ok(())
+    }
+
+    fn fail_qp(&self) -> Result<()> {
+        self.qp.iter().try_for_each(|qp| qp.modify(&QpAttr::to(QpState::Error)))
+    }
+
+    fn peer_ece(&self) -> Option<Ece> {
+        self.cm.get_remote_ece(self.id).ok().filter(|ece| ece.vendor_id != 0)
+    }
+
+    /// Has the next connect or accept carry the ECE options of the id's own QP.
+    fn announce_ece(&self) -> Result<()> {
+        let Some(qp) = &self.qp else { return Ok(()) };
+        match optional(qp.verbs.query_ece(qp.handle))? {
+            Some(ece) => optional(self.cm.set_local_ece(self.id, ece)).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    fn lacks_qp(&self, verb: &'static str) -> Result<()> {
+        let why = "the id has a QP of its own, and this call is for an id that has none";
+        let refuse = |_| Err(Error::new(ErrorKind::InvalidInput, why).in_verb(verb));
+        self.qp.as_ref().map_or(Ok(()), refuse)
+    }
+}
+
+/// Turns `Unsupported` into `None`.
+fn optional<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Takes a channel's next event, waiting up to `timeout`, or for ever with `None`.
+///
+/// A synchronous id is one with a channel to itself. After each call that an event answers (the
+/// resolves, connect, accept unless on UD, disconnect and join), take the event with this, pass it
+/// through [`ManagedId::on_event`], and fail with [`CmEvent::error`] if it has one.
+#[doc(alias = "rdma_get_cm_event")]
+pub fn wait_cm_event(
+    provider: &dyn Provider,
+    cm: &dyn Cm,
+    channel: CmChannelHandle,
+    timeout: Option<Duration>,
+) -> Result<CmEvent> {
+    let mut deadline = Deadline::new(provider, timeout);
+    loop {
+        match cm.get_event(channel)? {
+            Some(event) => return Ok(event),
+            None => deadline.wait(&[&*cm.channel_waitable(channel)?], "a CM event")?,
+        }
+    }
+}
+
+impl CmEvent {
+    /// The error with which a synchronous call that this event answers fails.
+    pub fn error(&self) -> Option<Error> {
+        let why = |fallback: String| self.explanation.clone().unwrap_or(fallback);
+        match (self.kind, self.status) {
+            (CmEventKind::REJECTED, status) => {
+                let reason = RejectReason(status as u16);
+                let why = why(match reason {
+                    RejectReason::INVALID_SERVICE_ID => "nobody listens on that port".into(),
+                    _ => format!("the peer refused the connection ({reason})"),
+                });
+                Some(Error::new(ErrorKind::Rejected(reason), why))
+            }
+            (_, 0) => None,
+            (kind, status) => {
+                let why = why(format!("the outcome was {kind} with status {status}"));
+                Some(Error::from_errno(status.saturating_abs(), why))
+            }
+        }
+    }
+
+    fn fail(&mut self, kind: CmEventKind, error: &Error) {
+        (self.kind, self.status, self.explanation) =
+            (kind, -error.errno(), Some(error.to_string()));
+    }
+}

@@ -1,0 +1,106 @@
+//! From names to the addresses of a CM id.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+
+use super::{PortSpace, QpType};
+use crate::{Error, ErrorKind, Result};
+
+/// The addresses and transport of one end of a connection; also the hints for finding them.
+///
+/// ```
+/// # use softverbs_api::{AddrInfo, PortSpace};
+/// let info = AddrInfo::new(PortSpace::Tcp).lookup(Some("10.0.0.2"), Some("7471"))?;
+/// assert_eq!(info.dst, "10.0.0.2:7471".parse().ok());
+/// # Ok::<(), softverbs_api::Error>(())
+/// ```
+#[doc(alias = "rdma_addrinfo")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AddrInfo {
+    /// The port space.
+    pub port_space: PortSpace,
+    /// The transport.
+    pub qp_type: QpType,
+    /// Whether it is the listening end, so that a look-up fills `src` and not `dst`.
+    pub passive: bool,
+    /// Whether the node must be an IP address, so that no name server is asked.
+    pub numeric_host: bool,
+    /// Whether the address must be IPv6, or must not be; `None` takes either.
+    pub ipv6: Option<bool>,
+    /// The local address.
+    pub src: Option<SocketAddr>,
+    /// The peer's address.
+    pub dst: Option<SocketAddr>,
+}
+
+impl AddrInfo {
+    /// The connecting end in `port_space`, with no address yet.
+    pub const fn new(port_space: PortSpace) -> Self {
+        let (qp_type, ipv6, src, dst) = (port_space.qp_type(), None, None, None);
+        Self { port_space, qp_type, passive: false, numeric_host: false, ipv6, src, dst }
+    }
+
+    setters!(qp_type: QpType, passive: bool, numeric_host: bool);
+    setters!(some ipv6: bool, src: SocketAddr, dst: SocketAddr);
+
+    /// These hints with the address of `node` and the port number `service` filled in.
+    ///
+    /// No node means the wildcard address when passive, and loopback otherwise. A node that is not
+    /// an IP address goes to the system's resolver, which may block.
+    #[doc(alias = "rdma_getaddrinfo")]
+    pub fn lookup(&self, node: Option<&str>, service: Option<&str>) -> Result<Self> {
+        if node.is_none() && service.is_none() {
+            return Ok(*self);
+        }
+        let not_found = |why: String| Error::from_errno(libc::ENOENT, why).in_verb("getaddrinfo");
+        let port = service.map_or(Ok(0), |service| {
+            service.parse().map_err(|_| {
+                let why = format!("the service {service:?} is not a port number");
+                Error::new(ErrorKind::InvalidInput, why).in_verb("getaddrinfo")
+            })
+        })?;
+        let ips: Vec<IpAddr> = match node {
+            None if self.passive => {
+                vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
+            }
+            None => vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+            Some(node) => node.parse().into_iter().collect(),
+        };
+        let name = node.unwrap_or_default();
+        let mut found: Vec<SocketAddr> = ips.into_iter().map(|ip| (ip, port).into()).collect();
+        if found.is_empty() && !self.numeric_host {
+            let resolved = (name, port).to_socket_addrs();
+            found.extend(resolved.map_err(|error| not_found(format!("{name:?}: {error}")))?);
+        }
+        let addr = found.into_iter().find(|addr| self.ipv6.is_none_or(|v6| v6 == addr.is_ipv6()));
+        let addr = addr.ok_or_else(|| not_found(format!("{name:?} gives no suitable address")))?;
+        Ok(if self.passive { self.src(addr) } else { self.dst(addr) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_passive_end_with_no_node_is_the_wildcard() {
+        let hints = AddrInfo::new(PortSpace::Udp).passive(true);
+        let info = hints.lookup(None, Some("9")).unwrap();
+        assert_eq!(
+            (info.src, info.dst, info.qp_type),
+            ("0.0.0.0:9".parse().ok(), None, QpType::Ud)
+        );
+        assert_eq!(hints.ipv6(true).lookup(None, Some("9")).unwrap().src, "[::]:9".parse().ok());
+    }
+
+    #[test]
+    fn what_cannot_be_an_address_is_named() {
+        let hints = AddrInfo::new(PortSpace::Tcp).numeric_host(true);
+        let why = |hints: AddrInfo, node, service| {
+            hints.lookup(Some(node), Some(service)).unwrap_err().to_string()
+        };
+        assert!(why(hints, "server", "1").contains("\"server\""));
+        assert!(why(hints, "::1", "65536").contains("not a port number"));
+        assert!(why(hints.ipv6(false), "::1", "1").contains("no suitable address"));
+    }
+}
