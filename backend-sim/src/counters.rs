@@ -1,0 +1,129 @@
+//! What a device has sent, received and dropped.
+
+use std::fmt;
+
+macro_rules! drop_reasons {
+    ($(#[doc = $why:literal] $name:ident,)*) => {
+        /// Why a packet was dropped.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $(#[doc = $why] $name,)*
+        }
+
+        impl DropReason {
+            const ALL: &[Self] = &[$(Self::$name),*];
+
+            pub(crate) fn sentence(self) -> &'static str {
+                match self {
+                    $(Self::$name => $why.trim_start().trim_end_matches('.'),)*
+                }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    /// It is not a well-formed RoCEv2 packet.
+    Malformed,
+    /// Its ICRC is wrong.
+    BadIcrc,
+    /// It is for an address that the device does not have.
+    ForeignAddress,
+    /// The port is down.
+    PortDown,
+    /// Its P_Key is of another partition.
+    BadPkey,
+    /// No QP has its destination number.
+    NoSuchQp,
+    /// Its QP is not in a state that receives.
+    QpNotReady,
+    /// Its QP is of another transport.
+    WrongTransport,
+    /// Its QP is connected to another address.
+    WrongPeer,
+    /// Its Q_Key is not that of its QP.
+    BadQkey,
+    /// Its payload is longer than the MTU.
+    TooLong,
+    /// No receive was posted for it.
+    NoReceive,
+    /// Its PSN is ahead of the one expected.
+    OutOfSequence,
+    /// It repeats a request or answers one that is no longer outstanding.
+    Stale,
+    /// It is an invalid or forbidden request on an unreliable QP.
+    Refused,
+    /// No QP is attached to its multicast group, or no flow rule matches its frame.
+    NoListener,
+    /// It is a congestion notification, which the emulator does not act on.
+    Congestion,
+}
+
+impl fmt::Display for DropReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.sentence())
+    }
+}
+
+/// A device's counts since it was made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets sent.
+    pub tx_packets: u64,
+    /// Their bytes, from the BTH to the ICRC.
+    pub tx_bytes: u64,
+    /// Packets received, whether then dropped or not.
+    pub rx_packets: u64,
+    /// Their bytes, from the BTH to the ICRC.
+    pub rx_bytes: u64,
+    /// Request packets sent again.
+    pub retransmits: u64,
+    /// ACK timeouts.
+    pub timeouts: u64,
+    /// Request packets received again.
+    pub duplicates: u64,
+    /// NAKs sent, other than RNR NAKs.
+    pub naks_sent: u64,
+    /// RNR NAKs sent.
+    pub rnr_naks_sent: u64,
+    /// Asynchronous and completion events lost to a full event queue.
+    pub events_lost: u64,
+    drops: [u64; DropReason::ALL.len()],
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self {
+            tx_packets: 0,
+            tx_bytes: 0,
+            rx_packets: 0,
+            rx_bytes: 0,
+            retransmits: 0,
+            timeouts: 0,
+            duplicates: 0,
+            naks_sent: 0,
+            rnr_naks_sent: 0,
+            events_lost: 0,
+            drops: [0; _],
+        }
+    }
+}
+
+impl Counters {
+    /// The packets dropped for `reason`.
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.drops[reason as usize]
+    }
+
+    /// Each reason that a packet was dropped for, with its count.
+    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> {
+        DropReason::ALL.iter().copied().zip(self.drops).filter(|(_, count)| *count > 0)
+    }
+
+    pub(crate) fn count_drop(&mut self, reason: DropReason) {
+        tracing::trace!(?reason, "packet dropped");
+        self.drops[reason as usize] += 1;
+    }
+}

@@ -1,0 +1,108 @@
+//! What passes between the engine and its driver, packets aside.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_api::Mtu;
+
+use super::Witness;
+use crate::Limits;
+use crate::wire::{Envelope, Headers};
+
+/// The bits of a QP number below its slot.
+pub(crate) const QPN_SLOT_SHIFT: u32 = 17;
+
+/// What one device is.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceConfig {
+    pub name: String,
+    /// Its GID table, in order. Not empty.
+    pub addresses: Vec<IpAddr>,
+    /// The interface that its GIDs report, or 0.
+    pub ifindex: u32,
+    pub active_mtu: Mtu,
+    /// Has passed [`Limits::check`].
+    pub limits: Limits,
+}
+
+/// What one host is.
+#[derive(Clone, Debug)]
+pub(crate) struct EngineConfig {
+    /// Not empty.
+    pub devices: Vec<DeviceConfig>,
+    /// Picks QP numbers, keys and addresses. Hosts should differ in it, so that a program which
+    /// mixes up its own and its peer's fails.
+    pub seed: u64,
+    /// Whether the clock is real. If so, signals have descriptors.
+    pub real_time: bool,
+    /// The floor under ACK timeouts: zero in simulated time.
+    pub min_ack_timeout: Duration,
+    /// Shared by the hosts of one network in this process.
+    pub witness: Arc<Witness>,
+}
+
+/// A device starts or stops listening to a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Membership {
+    /// The device's address: of the group's family, if it has one.
+    pub local: IpAddr,
+    pub group: IpAddr,
+    pub joined: bool,
+}
+
+/// A batch of packets to send, back to back in one reusable buffer, each with its ICRC zeroed.
+///
+/// It is full at 256 packets or 256 KiB, and overshoots by at most one packet.
+#[derive(Debug, Default)]
+pub(crate) struct Outbox {
+    /// Only grows; the packets fill the first `used` bytes.
+    bytes: Vec<u8>,
+    used: usize,
+    packets: Vec<(Envelope, usize)>,
+}
+
+impl Outbox {
+    const MAX_PACKETS: usize = 256;
+    const MAX_BYTES: usize = 256 << 10;
+
+    pub fn is_empty(&self) -> bool {
+        self.packets.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.packets.len() >= Self::MAX_PACKETS || self.used >= Self::MAX_BYTES
+    }
+
+    pub fn clear(&mut self) {
+        self.used = 0;
+        self.packets.clear();
+    }
+
+    /// Each packet's envelope and length, and the bytes of them all.
+    pub fn parts(&mut self) -> (&mut [(Envelope, usize)], &mut [u8]) {
+        (&mut self.packets, &mut self.bytes[..self.used])
+    }
+
+    /// The number of packets and of bytes.
+    pub fn size(&self) -> (usize, usize) {
+        (self.packets.len(), self.used)
+    }
+
+    /// Adds a packet, and gives the place for its payload.
+    #[inline]
+    pub fn push(&mut self, to: &Envelope, headers: &Headers, payload_len: usize) -> &mut [u8] {
+        let (start, len) = (self.used, headers.packet_len(payload_len));
+        self.used += len;
+        if self.bytes.len() < self.used {
+            self.bytes.resize(self.used, 0);
+        }
+        self.packets.push((*to, len));
+        headers.frame(payload_len, &mut self.bytes[start..self.used])
+    }
+
+    /// Takes back all but the first `packets`.
+    pub fn truncate(&mut self, packets: usize) {
+        self.used -= self.packets.drain(packets..).map(|(_, len)| len).sum::<usize>();
+    }
+}

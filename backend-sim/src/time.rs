@@ -1,0 +1,38 @@
+//! The engine's notion of time, which its caller supplies.
+
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+/// Nanoseconds since the network started, on a real or a simulated clock. Arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Time(pub u64);
+
+impl Time {
+    pub const ZERO: Self = Self(0);
+
+    /// The earlier of two deadlines, where `None` is never.
+    pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        a.into_iter().chain(b).min()
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+impl Sub for Time {
+    type Output = Duration;
+
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// The specification's encoding of a timeout: 4.096 µs × 2 to the power `code`, which has 5 bits.
+pub(crate) fn ib_timeout(code: u8) -> Duration {
+    Duration::from_nanos(4096 << (code & 31))
+}
