@@ -6,3 +6,4 @@
 //! system's headers.
 
 pub mod c;
+pub mod convert;
