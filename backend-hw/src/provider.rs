@@ -1,0 +1,126 @@
+//! The machine's devices.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use softverbs_abi::c::ibv_device;
+use softverbs_abi::convert::read_text;
+use softverbs_api::raw::{Cm, Flag, Provider, Verbs, Waitable};
+use softverbs_api::{DeviceInfo, Error, ErrorKind, Result};
+
+use crate::cm::KernelCm;
+use crate::device::Device;
+use crate::failure::Verb;
+use crate::library::Ibverbs;
+use crate::wait;
+
+/// The machine's own RDMA stack.
+///
+/// # Errors
+///
+/// `NotFound` if libibverbs cannot be loaded or the machine has no RDMA device. The message says
+/// which, and what to do.
+pub fn provider() -> Result<Arc<dyn Provider>> {
+    let lib = Ibverbs::get().map_err(|why| Error::new(ErrorKind::NotFound, why))?;
+    let hardware = Hardware { lib, start: Instant::now(), cm: Arc::default() };
+    if hardware.devices()?.is_empty() {
+        return Err(Error::new(ErrorKind::NotFound, no_device()));
+    }
+    Ok(Arc::new(hardware))
+}
+
+/// Why libibverbs lists no device.
+fn no_device() -> &'static str {
+    if std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut dir| dir.next().is_some()) {
+        "the kernel has an RDMA device, but libibverbs cannot use it; install its user-space \
+         driver (ibverbs-providers), load ib_uverbs, and in a container pass /dev/infiniband in"
+    } else {
+        "this machine has no RDMA device; load the NIC's RDMA driver, add Soft-RoCE with `rdma link \
+         add rxe0 type rxe netdev INTERFACE`, or choose the emulator with SOFTVERBS_BACKEND=udp"
+    }
+}
+
+struct Hardware {
+    lib: &'static Ibverbs,
+    start: Instant,
+    cm: Arc<KernelCm>,
+}
+
+impl std::fmt::Debug for Hardware {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Hardware").finish_non_exhaustive()
+    }
+}
+
+impl Hardware {
+    /// Lends `visit` each device with its name. The pointers are valid during the call.
+    fn with_devices<T>(
+        &self,
+        visit: impl FnOnce(Vec<(String, *mut ibv_device)>) -> Result<T>,
+    ) -> Result<T> {
+        let mut count = 0;
+        // SAFETY: the argument is a place for the count.
+        let list = unsafe { (self.lib.ibv_get_device_list)(&mut count) };
+        let list = match Verb::plain("get_device_list").made(list) {
+            // The kernel has no RDMA support loaded.
+            Err(error) if error.kind() == ErrorKind::Unsupported => return visit(Vec::new()),
+            list => list?,
+        };
+        // SAFETY: the list holds `count` devices, which live until it is freed.
+        unsafe {
+            let devices = (0..count as usize).map(|at| *list.add(at));
+            let result =
+                visit(devices.map(|device| (read_text(&(*device).name), device)).collect());
+            (self.lib.ibv_free_device_list)(list);
+            result
+        }
+    }
+}
+
+impl Provider for Hardware {
+    fn backend(&self) -> &'static str {
+        "hw"
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let describe = |(name, device)| {
+            let mut info = DeviceInfo::default();
+            // SAFETY: the device is of the list that is being lent.
+            info.guid = u64::from_be(unsafe { (self.lib.ibv_get_device_guid)(device) });
+            info.name = name;
+            info
+        };
+        self.with_devices(|devices| Ok(devices.into_iter().map(describe).collect()))
+    }
+
+    fn open(&self, name: &str) -> Result<Arc<dyn Verbs>> {
+        self.with_devices(|devices| match devices.iter().find(|device| device.0 == name) {
+            // SAFETY: the device is of the list that is being lent.
+            Some(&(_, device)) => {
+                Ok(Arc::new(unsafe { Device::open(self.lib, name, device) }?) as _)
+            }
+            None => {
+                let names: Vec<_> = devices.into_iter().map(|device| device.0).collect();
+                let why = format!("there is no device {name:?}; this machine has {names:?}");
+                Err(Error::new(ErrorKind::NotFound, why).in_verb("open_device"))
+            }
+        })
+    }
+
+    fn cm(&self) -> Result<Arc<dyn Cm>> {
+        crate::cm::library()?;
+        Ok(self.cm.clone())
+    }
+
+    fn now(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    fn flag(&self, _name: &str) -> Result<Arc<dyn Flag>> {
+        Ok(Arc::new(wait::PipeFlag::new()?))
+    }
+
+    fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
+        wait::wait(on, timeout)
+    }
+}
