@@ -95,8 +95,8 @@ impl Provider for Hardware {
 
     fn open(&self, name: &str) -> Result<Arc<dyn Verbs>> {
         self.with_devices(|devices| match devices.iter().find(|device| device.0 == name) {
-            // SAFETY: the device is of the list that is being lent.
             Some(&(_, device)) => {
+                // SAFETY: the device is of the list that is being lent.
                 Ok(Arc::new(unsafe { Device::open(self.lib, name, device) }?) as _)
             }
             None => {

@@ -38,3 +38,48 @@ fn a_wrong_offset_is_caught() {
     let complaints = confirm("wrong.c", &wrong).unwrap_err();
     assert!(complaints.contains("Rust says"), "{complaints}");
 }
+
+/// The named values of an open enumeration, under their C prefix.
+macro_rules! codes {
+    ($prefix:literal, $ty:ident, $range:expr) => {
+        $range.filter_map(|n| Some((format!("{}{}", $prefix, $ty(n).name()?), n.into())))
+    };
+}
+
+/// The named bits of a set of flags, under their C prefix.
+macro_rules! bits {
+    ($prefix:literal, $ty:ident) => {
+        $ty::all().iter_names().map(|(name, bit)| (format!("{}{name}", $prefix), bit.bits().into()))
+    };
+}
+
+#[test]
+fn the_apis_codes_and_flags_cross_to_c_unconverted() {
+    use softverbs_api::*;
+    let mut facts: Vec<(String, i128)> = Vec::new();
+    facts.extend(codes!("IBV_WC_", WcStatus, 0..256));
+    facts.extend(codes!("IBV_WC_", WcOpcode, 0..256));
+    facts.extend(codes!("IBV_EVENT_", AsyncEventKind, 0..256));
+    facts.extend(codes!("IBV_PORT_", PortState, 0..256));
+    facts.extend(codes!("IBV_LINK_LAYER_", LinkLayer, 0..=255));
+    facts.extend(codes!("IBV_GID_TYPE_", GidType, 0..256));
+    facts.extend(codes!("IBV_ATOMIC_", AtomicCap, 0..256));
+    facts.extend(codes!("IBV_MIG_", MigState, 0..256));
+    // The kinds after this one are newer than rdma-core 44.
+    facts.extend(codes!("RDMA_CM_EVENT_", CmEventKind, 0..=CmEventKind::TIMEWAIT_EXIT.0));
+    facts.extend(bits!("IBV_ACCESS_", Access));
+    facts.extend(bits!("IBV_SEND_", SendFlags));
+    facts.extend(bits!("IBV_WC_", WcFlags));
+    facts.extend(bits!("IBV_QP_", QpAttrMask));
+    facts.extend(bits!("IBV_DEVICE_", DeviceCaps));
+    facts.extend(bits!("IBV_ODP_SUPPORT_", OdpOps));
+    facts.extend(bits!("IBV_QP_EX_WITH_", SendOps).map(|(name, bit): (String, _)| {
+        let name = name.replace("WITH_WRITE", "WITH_RDMA_WRITE").replace("READ", "RDMA_READ");
+        let name = name.replace("COMPARE_SWAP", "ATOMIC_CMP_AND_SWP");
+        (name.replace("FETCH_ADD", "ATOMIC_FETCH_AND_ADD"), bit)
+    }));
+    assert!(facts.len() > 140, "only {} facts were collected", facts.len());
+    if let Err(complaints) = confirm("api.c", &facts) {
+        panic!("{complaints}");
+    }
+}

@@ -19,8 +19,8 @@ impl Device {
         let made = self.add(|handle| {
             let mut c = ibv_srq_init_attr { srq_context: as_context(handle), attr };
             let (srq, srq_num) = match desc.xrc {
-                // SAFETY: the PD is held.
                 None => {
+                    // SAFETY: the PD is held.
                     (CREATE.made(unsafe { (self.lib.ibv_create_srq)(pd.raw.0, &mut c) })?, None)
                 }
                 // SAFETY: the PD is held.
