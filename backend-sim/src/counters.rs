@@ -58,6 +58,10 @@ drop_reasons! {
     NoListener,
     /// It is a congestion notification, which the emulator does not act on.
     Congestion,
+    /// Its destination is not on the network, or the system refused to send it.
+    NoRoute,
+    /// The receiver's socket buffer or queue was full.
+    Overflow,
 }
 
 impl fmt::Display for DropReason {

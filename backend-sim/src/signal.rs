@@ -1,14 +1,19 @@
 //! The one thing that threads wait on: a level that the engine or the program sets.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::Waker;
 
 use softverbs_api::raw::{Flag, Waitable};
+
+use crate::bell::Bell;
+use crate::sys::lock;
+
+/// Every signal that has a descriptor, for a forked child to make its own.
+static POLLED: Mutex<BTreeMap<RawFd, Weak<Signal>>> = Mutex::new(BTreeMap::new());
 
 /// A level-triggered flag that wakes its subscribers when it becomes ready.
 pub(crate) struct Signal {
@@ -16,17 +21,17 @@ pub(crate) struct Signal {
     ready: AtomicBool,
     /// Also held while the level and the descriptor change, so that the two agree.
     wakers: Mutex<Vec<Waker>>,
-    /// Whether time is real, so that a descriptor makes sense.
-    pollable: bool,
-    /// The end that programs poll and the end that we write: one byte is queued while ready.
-    pipe: OnceLock<(UnixStream, UnixStream)>,
+    /// Itself, if time is real, so that a descriptor makes sense.
+    pollable: Option<Weak<Self>>,
+    /// Rings while this is ready. Made when the descriptor is first asked for.
+    bell: OnceLock<Bell>,
 }
 
 impl Signal {
     /// `name` completes the sentence "the thread waits for …".
     pub fn new(name: impl Into<String>, pollable: bool) -> Arc<Self> {
-        let (ready, wakers, pipe) = Default::default();
-        Arc::new(Self { name: name.into(), ready, wakers, pollable, pipe })
+        let (name, (ready, wakers, bell)) = (name.into(), Default::default());
+        Arc::new_cyclic(|this| Self { name, ready, wakers, pollable: pollable.then(|| this.clone()), bell })
     }
 
     pub fn is_ready(&self) -> bool {
@@ -37,32 +42,29 @@ impl Signal {
     ///
     /// The waker may run under an engine's lock, so it must not take one.
     pub fn subscribe(&self, waker: &Waker) {
-        self.lock().push(waker.clone());
+        lock(&self.wakers).push(waker.clone());
     }
 
     /// Undoes one [`subscribe`](Self::subscribe).
     pub fn unsubscribe(&self, waker: &Waker) {
-        let mut wakers = self.lock();
+        let mut wakers = lock(&self.wakers);
         if let Some(at) = wakers.iter().position(|other| other.data() == waker.data()) {
             wakers.remove(at);
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Vec<Waker>> {
-        self.wakers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn mirror(&self, ready: bool) {
-        if let Some((polled, written)) = self.pipe.get() {
-            // Neither can block or fail, as the pipe holds a byte exactly while we are ready.
-            let _ = if ready { (&*written).write(&[1]) } else { (&*polled).read(&mut [0]) };
+        match self.bell.get() {
+            Some(bell) if ready => bell.ring(),
+            Some(bell) => bell.silence(),
+            None => {}
         }
     }
 }
 
 impl Flag for Signal {
     fn set(&self, ready: bool) {
-        let wakers = self.lock();
+        let wakers = lock(&self.wakers);
         if self.ready.swap(ready, Ordering::AcqRel) != ready {
             self.mirror(ready);
             if ready {
@@ -74,18 +76,49 @@ impl Flag for Signal {
 
 impl Waitable for Signal {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        if self.pollable && self.pipe.get().is_none() {
-            let _level = self.lock();
-            if self.pipe.set(UnixStream::pair().ok()?).is_ok() && self.is_ready() {
-                self.mirror(true);
+        if let (Some(this), None) = (&self.pollable, self.bell.get()) {
+            let (mut polled, _level) = (lock(&POLLED), lock(&self.wakers));
+            let bell = Bell::new().ok()?;
+            let fd = bell.as_fd().as_raw_fd();
+            if self.bell.set(bell).is_ok() {
+                polled.insert(fd, this.clone());
+                self.mirror(self.is_ready());
             }
         }
-        self.pipe.get().map(|(polled, _)| polled.as_fd())
+        self.bell.get().map(Bell::as_fd)
+    }
+}
+
+impl Drop for Signal {
+    fn drop(&mut self) {
+        if let Some(bell) = self.bell.get() {
+            lock(&POLLED).remove(&bell.as_fd().as_raw_fd());
+        }
     }
 }
 
 impl fmt::Debug for Signal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
+    }
+}
+
+/// Keeps signals from gaining or losing a descriptor while the process forks.
+pub(crate) struct Frozen(MutexGuard<'static, BTreeMap<RawFd, Weak<Signal>>>);
+
+impl Frozen {
+    pub fn new() -> Self {
+        Self(lock(&POLLED))
+    }
+
+    /// In the child: stops its events from showing on the parent's descriptors, and the reverse.
+    pub fn part_from_parent(self) {
+        let signals: Vec<_> = self.0.values().filter_map(Weak::upgrade).collect();
+        drop(self);
+        for signal in signals {
+            if signal.bell.get().is_some_and(|bell| bell.renew().is_ok()) {
+                signal.mirror(signal.is_ready());
+            }
+        }
     }
 }

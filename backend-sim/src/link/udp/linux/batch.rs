@@ -1,0 +1,189 @@
+//! Many datagrams for one system call: `sendmmsg` with GSO, and `recvmmsg` with GRO.
+
+use std::ffi::c_int;
+use std::io;
+use std::mem::{self, MaybeUninit};
+use std::net::{SocketAddr, SocketAddrV6};
+
+use crate::link::udp::socket::{Received, Socket, Train};
+use crate::sys::check;
+
+/// The most trains in one `sendmmsg`.
+const SEND_BATCH: usize = 16;
+/// The most trains in one `recvmmsg`.
+const RECEIVE_BATCH: usize = 8;
+const MAX_TRAIN: usize = 1 << 16;
+
+/// A control message whose value fits an `int`, which all of ours do.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Control {
+    header: libc::cmsghdr,
+    value: [u8; 4],
+}
+
+// SAFETY: these two only do arithmetic.
+const _: () = unsafe {
+    assert!(size_of::<Control>() == libc::CMSG_SPACE(4) as usize);
+    assert!(mem::offset_of!(Control, value) == libc::CMSG_LEN(0) as usize);
+};
+
+/// What one message header points to, besides the data.
+struct Parts {
+    /// Large enough for an IPv4 address too.
+    address: libc::sockaddr_in6,
+    data: libc::iovec,
+    controls: [Control; 4],
+}
+
+impl Parts {
+    fn zeroed() -> Self {
+        // SAFETY: these are C structures of integers and pointers, for which zeros are valid.
+        unsafe { mem::zeroed() }
+    }
+
+    /// A header that points into `self`, and to the first `controls` control messages.
+    fn header(&mut self, controls: usize) -> libc::mmsghdr {
+        // SAFETY: as for `zeroed`.
+        let mut header: libc::mmsghdr = unsafe { mem::zeroed() };
+        let message = &mut header.msg_hdr;
+        message.msg_name = (&raw mut self.address).cast();
+        message.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
+        message.msg_iov = &raw mut self.data;
+        message.msg_iovlen = 1;
+        message.msg_control = self.controls.as_mut_ptr().cast();
+        message.msg_controllen = (controls * size_of::<Control>()) as _;
+        header
+    }
+
+    /// Fills itself in for `train`, and returns the number of control messages.
+    fn describe(&mut self, train: &Train, buffer: &[u8]) -> usize {
+        let bytes = &buffer[train.bytes.clone()];
+        self.data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        self.address.sin6_port = train.to.port().to_be();
+        let (level, class, hops) = match train.to {
+            SocketAddr::V4(to) => {
+                self.address.sin6_family = libc::AF_INET as _;
+                // `sin_addr` of a `sockaddr_in` lies where `sin6_flowinfo` does.
+                self.address.sin6_flowinfo = to.ip().to_bits().to_be();
+                (libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL)
+            }
+            SocketAddr::V6(to) => {
+                self.address.sin6_family = libc::AF_INET6 as _;
+                self.address.sin6_addr.s6_addr = to.ip().octets();
+                self.address.sin6_scope_id = to.scope_id();
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
+            }
+        };
+
+        let mut count = 0;
+        let mut add = |level, kind, value: &[u8]| {
+            let control = &mut self.controls[count];
+            control.header.cmsg_len = (mem::offset_of!(Control, value) + value.len()) as _;
+            (control.header.cmsg_level, control.header.cmsg_type) = (level, kind);
+            control.value[..value.len()].copy_from_slice(value);
+            count += 1;
+        };
+        // The kernel refuses a hop limit of 0.
+        add(level, hops, &c_int::from(train.hop_limit.max(1)).to_ne_bytes());
+        if train.traffic_class != 0 {
+            add(level, class, &c_int::from(train.traffic_class).to_ne_bytes());
+        }
+        if bytes.len() > train.segment {
+            add(libc::SOL_UDP, libc::UDP_SEGMENT, &(train.segment as u16).to_ne_bytes());
+        }
+        count
+    }
+
+    fn source(&self) -> SocketAddr {
+        let (address, port) = (&self.address, u16::from_be(self.address.sin6_port));
+        if c_int::from(address.sin6_family) == libc::AF_INET {
+            (address.sin6_flowinfo.to_ne_bytes(), port).into()
+        } else {
+            SocketAddrV6::new(address.sin6_addr.s6_addr.into(), port, 0, 0).into()
+        }
+    }
+}
+
+/// Sends some of `trains`, at least one, and says how many. An error is that of the first.
+pub(in crate::link::udp) fn send(socket: &Socket, buffer: &[u8], trains: &[Train]) -> io::Result<usize> {
+    let mut parts = [const { MaybeUninit::<Parts>::uninit() }; SEND_BATCH];
+    let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BATCH];
+    for ((train, parts), header) in trains.iter().zip(&mut parts).zip(&mut headers) {
+        let parts = parts.write(Parts::zeroed());
+        let controls = parts.describe(train, buffer);
+        header.write(parts.header(controls));
+    }
+    let count = trains.len().min(SEND_BATCH);
+    // SAFETY: the first `count` headers are written, and point into `parts` and `buffer`.
+    let sent = unsafe { libc::sendmmsg(socket.fd(), headers.as_mut_ptr().cast(), count as _, 0) };
+    Ok(check(sent)? as usize)
+}
+
+/// Room for the trains of one receive call.
+pub(in crate::link::udp) struct Inbox {
+    /// Pages that no train has reached are never touched, so they cost nothing.
+    data: Box<[MaybeUninit<u8>]>,
+    parts: Box<[Parts; RECEIVE_BATCH]>,
+    headers: Box<[libc::mmsghdr; RECEIVE_BATCH]>,
+}
+
+// SAFETY: the pointers inside lead only to the inbox's own boxes.
+unsafe impl Send for Inbox {}
+
+impl Inbox {
+    pub fn new() -> Self {
+        let mut parts = Box::new(std::array::from_fn(|_| Parts::zeroed()));
+        let headers = Box::new(parts.each_mut().map(|parts| parts.header(0)));
+        Self { data: Box::new_uninit_slice(RECEIVE_BATCH * MAX_TRAIN), parts, headers }
+    }
+
+    /// Takes what is queued on `socket`, without blocking. Also says whether more may be queued.
+    pub fn receive<'a>(
+        &'a mut self,
+        socket: &Socket,
+    ) -> (impl ExactSizeIterator<Item = Received<'a>> + use<'a>, bool) {
+        let rooms = self.data.chunks_exact_mut(MAX_TRAIN);
+        for ((parts, header), room) in self.parts.iter_mut().zip(&mut *self.headers).zip(rooms) {
+            parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
+            *header = parts.header(parts.controls.len());
+        }
+        let (headers, no_timeout) = (self.headers.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: each header points into `parts` and `data`, with their true lengths.
+        let count = unsafe { libc::recvmmsg(socket.fd(), headers, RECEIVE_BATCH as _, 0, no_timeout) };
+        let (this, count) = (&*self, usize::try_from(count).unwrap_or(0));
+        ((0..count).map(move |index| this.train(index)), count == RECEIVE_BATCH)
+    }
+
+    /// A train that the last `receive` took.
+    fn train(&self, index: usize) -> Received<'_> {
+        let (parts, header) = (&self.parts[index], &self.headers[index]);
+        let len = (header.msg_len as usize).min(MAX_TRAIN);
+        // SAFETY: the kernel has written `msg_len` bytes to this room.
+        let bytes = unsafe { self.data[index * MAX_TRAIN..][..len].assume_init_ref() };
+        let mut train = Received {
+            from: parts.source(),
+            traffic_class: 0,
+            hop_limit: 64,
+            bytes,
+            segment: len,
+            overflows: None,
+        };
+        #[allow(clippy::unnecessary_cast, reason = "the type differs between C libraries")]
+        let controls = (header.msg_hdr.msg_controllen as usize).div_ceil(size_of::<Control>());
+        for control in parts.controls.iter().take(controls) {
+            let value = u32::from_ne_bytes(control.value);
+            match (control.header.cmsg_level, control.header.cmsg_type) {
+                (libc::SOL_UDP, libc::UDP_GRO) => train.segment = value as usize,
+                (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => train.overflows = Some(value),
+                (libc::IPPROTO_IP, libc::IP_TOS) => train.traffic_class = control.value[0],
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => train.traffic_class = value as u8,
+                (libc::IPPROTO_IP, libc::IP_TTL) | (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
+                    train.hop_limit = value as u8;
+                }
+                _ => {}
+            }
+        }
+        train
+    }
+}

@@ -1,0 +1,123 @@
+//! Noticing at once, and without polling, that another node of this machine has gone.
+//!
+//! The holder of a UDP port listens on a Unix name made from it. A watcher connects and never
+//! sends. However the holder ends, the kernel hangs up the connection.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::sys::check;
+
+/// The most connections, watching and watched, that a node keeps.
+const MAX_LINES: usize = 4096;
+
+enum Role {
+    Listener,
+    /// Another node watches this one.
+    Watched,
+    /// This node watches the holder of that port.
+    Watching(SocketAddr),
+}
+
+/// One node's end of its lifelines.
+pub(crate) struct Lifelines {
+    epoll: OwnedFd,
+    lines: BTreeMap<RawFd, (Socket, Role)>,
+    watching: BTreeSet<SocketAddr>,
+}
+
+impl Lifelines {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the call takes no pointer, and on success gives a descriptor that nothing owns.
+        let epoll = unsafe { OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
+        Ok(Self { epoll, lines: BTreeMap::new(), watching: BTreeSet::new() })
+    }
+
+    /// Readable when [`serve`](Self::serve) has work.
+    pub fn fd(&self) -> Option<RawFd> {
+        Some(self.epoll.as_raw_fd())
+    }
+
+    /// Lets others watch this node as the holder of `port`.
+    pub fn offer(&mut self, port: SocketAddr) -> io::Result<()> {
+        let (socket, name) = open(port)?;
+        socket.bind(&name)?;
+        socket.listen(MAX_LINES as i32)?;
+        // Edge-triggered, so that a connection which cannot be accepted wakes nobody twice.
+        self.add(socket, Role::Listener, libc::EPOLLIN | libc::EPOLLET)
+    }
+
+    /// Watches the holder of `port`, and says whether there is one to watch.
+    pub fn watch(&mut self, port: SocketAddr) -> bool {
+        if self.watching.contains(&port) {
+            return true;
+        }
+        let watched = open(port).and_then(|(socket, name)| {
+            socket.connect(&name)?;
+            self.add(socket, Role::Watching(port), libc::EPOLLRDHUP)
+        });
+        watched.is_ok() && self.watching.insert(port)
+    }
+
+    /// Accepts watchers, and appends to `gone` each watched port whose holder has ended.
+    pub fn serve(&mut self, gone: &mut Vec<SocketAddr>) {
+        const BATCH: usize = 32;
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; BATCH];
+        loop {
+            // SAFETY: `events` has room for `BATCH` events.
+            let count =
+                unsafe { libc::epoll_wait(self.epoll.as_raw_fd(), events.as_mut_ptr(), BATCH as _, 0) };
+            let count = usize::try_from(count).unwrap_or(0);
+            for event in &events[..count] {
+                self.handle(event.u64 as RawFd, gone);
+            }
+            if count < BATCH {
+                return;
+            }
+        }
+    }
+
+    fn handle(&mut self, fd: RawFd, gone: &mut Vec<SocketAddr>) {
+        if matches!(self.lines.get(&fd), Some((_, Role::Listener))) {
+            // At the limit watchers wait in the backlog, where they are hung up on just as well.
+            while self.lines.len() < MAX_LINES
+                && let Ok((socket, _)) = self.lines[&fd].0.accept()
+            {
+                let _ = self.add(socket, Role::Watched, libc::EPOLLRDHUP);
+            }
+        } else if let Some((socket, role)) = self.lines.remove(&fd) {
+            // Closing would not be enough while a child that is about to exec has a copy.
+            let _ = self.control(libc::EPOLL_CTL_DEL, &socket, 0);
+            if let Role::Watching(port) = role {
+                self.watching.remove(&port);
+                gone.push(port);
+            }
+        }
+    }
+
+    fn add(&mut self, socket: Socket, role: Role, events: i32) -> io::Result<()> {
+        if self.lines.len() >= MAX_LINES {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        self.control(libc::EPOLL_CTL_ADD, &socket, events)?;
+        self.lines.insert(socket.as_raw_fd(), (socket, role));
+        Ok(())
+    }
+
+    fn control(&self, operation: i32, socket: &Socket, events: i32) -> io::Result<()> {
+        let fd = socket.as_raw_fd();
+        let mut event = libc::epoll_event { events: events as u32, u64: fd as u64 };
+        // SAFETY: both descriptors are open, and `event` is valid.
+        check(unsafe { libc::epoll_ctl(self.epoll.as_raw_fd(), operation, fd, &mut event) }).map(drop)
+    }
+}
+
+/// A socket, and the name of the lifeline of `port`. Users share UDP ports, so it names no user.
+fn open(port: SocketAddr) -> io::Result<(Socket, SockAddr)> {
+    let name = SockAddr::unix(format!("\0softverbs1/alive/{}/{}", port.ip(), port.port()))?;
+    Ok((Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, name))
+}

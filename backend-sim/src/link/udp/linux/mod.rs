@@ -1,0 +1,72 @@
+//! What the link takes from Linux: batched I/O, abstract Unix names and a known IPv4 ID.
+
+mod batch;
+mod lifeline;
+mod names;
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use socket2::{Domain, Socket, Type};
+
+pub(super) use batch::{Inbox, send};
+pub(super) use lifeline::Lifelines;
+pub(super) use names::{Name, Prober};
+
+use crate::sys::check;
+
+/// Whether all of 127.0.0.0/8 can be bound.
+pub(super) const WIDE_LOOPBACK: bool = true;
+/// Whether other processes see a [`Name`].
+pub(super) const NAMES_SPAN_PROCESSES: bool = true;
+
+/// Sets the options of a socket that is about to bind `local`.
+pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
+    let set = |level, option, value: c_int| {
+        let (pointer, len) = ((&raw const value).cast(), size_of::<c_int>() as libc::socklen_t);
+        // SAFETY: the pointer and length describe `value`.
+        check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, pointer, len) })
+    };
+    if local.is_ipv4() {
+        // With DF forced, an unconnected socket numbers the datagrams of each train from 0.
+        set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        set(libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
+        set(libc::IPPROTO_IP, libc::IP_RECVTTL, 1)?;
+    } else {
+        set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        set(libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
+        set(libc::IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1)?;
+    }
+    // The link works without each of these, and sandboxes lack some.
+    let _ = set(libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1); // RoCEv2 peers send no UDP checksum.
+    let _ = set(libc::SOL_UDP, libc::UDP_GRO, 1);
+    let _ = set(libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1);
+    if local.ip().is_multicast() {
+        let _ = set(libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0); // Only this socket's own groups.
+    }
+    Ok(())
+}
+
+/// Whether the kernel splits a train. One that does not would send it as a single datagram.
+pub(super) fn can_segment(socket: &Socket) -> bool {
+    let (mut size, mut len): (c_int, _) = (0, size_of::<c_int>() as libc::socklen_t);
+    let (fd, place) = (socket.as_raw_fd(), (&raw mut size).cast());
+    // SAFETY: `place` and `len` describe `size`.
+    unsafe { libc::getsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, place, &mut len) == 0 }
+}
+
+pub(super) fn interface_mtu(name: &CStr) -> io::Result<usize> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    // SAFETY: an `ifreq` of zeros is valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (place, &byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {
+        *place = byte as libc::c_char;
+    }
+    // SAFETY: this request takes an `ifreq` with a terminated name, and fills in `ifru_mtu`.
+    unsafe {
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request))?;
+        Ok(request.ifr_ifru.ifru_mtu as usize)
+    }
+}

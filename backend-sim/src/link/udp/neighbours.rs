@@ -1,0 +1,89 @@
+//! The other nodes of this machine: which slot a packet is for, and who has ended.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::os::{self, Lifelines};
+use super::plan::Plan;
+use super::slot::Router;
+use crate::link::Sink;
+
+pub(super) struct Neighbours {
+    plan: Arc<Plan>,
+    /// This node's addresses, and its slot on them.
+    own: (Vec<IpAddr>, u8),
+    router: Router,
+    pub lifelines: Lifelines,
+    /// The ports of nodes that have ended, which the engine is yet to hear of.
+    gone: Vec<SocketAddr>,
+    /// Whether the holder of a base port has ended since this was last cleared.
+    pub door_freed: bool,
+}
+
+impl Neighbours {
+    pub fn new(plan: Arc<Plan>, addresses: Vec<IpAddr>, slot: u8, lifelines: Lifelines) -> Self {
+        let (router, gone) = Default::default();
+        Self { plan, own: (addresses, slot), router, lifelines, gone, door_freed: false }
+    }
+
+    pub fn fd(&self) -> Option<RawFd> {
+        self.lifelines.fd()
+    }
+
+    /// Whether `address` is known to be on this machine, so that its slots can be sent to.
+    #[inline]
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.own.0.contains(&address)
+    }
+
+    /// The slot on the local address `dst` that `packet` should go to.
+    ///
+    /// A packet for nobody goes to some node there, which counts or refuses it as a kernel would.
+    #[inline]
+    pub fn slot_for(&mut self, dst: IpAddr, packet: &[u8]) -> u8 {
+        let wanted = self.router.slot_for(self.plan.port_of(dst, 0), packet);
+        if wanted == Some(0) {
+            return 0;
+        }
+        let own = self.own.0.contains(&dst).then_some(self.own.1);
+        if !os::NAMES_SPAN_PROCESSES {
+            return wanted.unwrap_or(0);
+        }
+        match wanted {
+            Some(slot) if wanted == own || self.lifelines.watch(self.plan.port_of(dst, slot)) => slot,
+            _ => own.unwrap_or(0),
+        }
+    }
+
+    /// Watches a node that is about to become a CM peer.
+    ///
+    /// If an earlier holder of its slot has ended, that is reported first, or the engine would take
+    /// the new connection for one of the old holder's.
+    pub fn meet(&mut self, address: IpAddr, slot: u8, sink: &mut dyn Sink) {
+        if self.is_local(address) && !(slot == self.own.1 && self.own.0.contains(&address)) {
+            let port = self.plan.port_of(address, slot);
+            self.look();
+            self.report_gone(|gone| gone == port, sink);
+            self.lifelines.watch(port);
+        }
+    }
+
+    /// Finds out who has ended.
+    pub fn look(&mut self) {
+        self.lifelines.serve(&mut self.gone);
+        self.door_freed |= self.gone.iter().any(|port| port.port() == self.plan.base_port);
+    }
+
+    pub fn any_gone(&self) -> bool {
+        !self.gone.is_empty()
+    }
+
+    pub fn report_gone(&mut self, which: impl Fn(SocketAddr) -> bool, sink: &mut dyn Sink) {
+        for port in self.gone.extract_if(.., |port| which(*port)) {
+            let slot = (port.port() - self.plan.base_port) as u8;
+            self.router.forget(self.plan.port_of(port.ip(), 0), slot);
+            sink.peer_died(port.ip(), slot);
+        }
+    }
+}

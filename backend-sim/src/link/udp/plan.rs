@@ -1,0 +1,196 @@
+//! Which addresses and ports a UDP network has, and how it finds ones that no other has.
+
+use std::fmt;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use softverbs_api::{Error, ErrorKind, Result};
+
+use super::os;
+use super::slot::SLOTS;
+use super::socket::Socket;
+use crate::sys::failed;
+use crate::wire::ROCE_PORT;
+
+/// Hosts are `.1` to this; the next address marks the subnet as taken.
+const LAST_HOST: u8 = 253;
+/// How many subnets are tried before giving up.
+const SUBNET_TRIES: usize = 1024;
+/// A block of ports is one for each slot and one that marks the block as taken.
+const BLOCK: usize = SLOTS + 1;
+const FIRST_BLOCK: usize = 5000;
+/// Where Linux starts its ephemeral ports. Blocks above are the last resort.
+const EPHEMERAL: usize = 32_768;
+/// Starts a network's printed form, and gives the version of that form.
+const PREFIX: &str = "udp1:";
+
+/// The loopback addresses of a network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// 127.a.b.0/24, in which each host has an address of its own.
+    Subnet([u8; 2]),
+    /// Hosts share this address unless they name another. Only the ports set networks apart.
+    Address(IpAddr),
+}
+
+/// What the hosts of one UDP network have in common.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub scope: Scope,
+    pub base_port: u16,
+    /// The bytes to ask for in each socket buffer.
+    pub socket_buffer: usize,
+    /// Keeps other networks away, in the process that made this one.
+    _claim: Option<UdpSocket>,
+    /// Counts the addresses handed out, so that one is used again as late as possible.
+    hosts: AtomicUsize,
+}
+
+impl Plan {
+    pub const DEFAULT_SOCKET_BUFFER: usize = 4 << 20;
+
+    /// A network that is already agreed on, which claims nothing.
+    pub fn agreed(scope: Scope, base_port: u16) -> Result<Self> {
+        if base_port == 0 || base_port.checked_add(SLOTS as u16 - 1).is_none() {
+            let why = format!("base port {base_port} does not start a run of {SLOTS} ports");
+            return Err(Error::new(ErrorKind::InvalidInput, why));
+        }
+        let socket_buffer = Self::DEFAULT_SOCKET_BUFFER;
+        Ok(Self { scope, base_port, socket_buffer, _claim: None, hosts: AtomicUsize::new(0) })
+    }
+
+    /// Whether this system lets a network have a subnet.
+    pub const fn has_subnets() -> bool {
+        os::WIDE_LOOPBACK
+    }
+
+    /// A private network on a free loopback /24.
+    pub fn claim_subnet(base_port: u16) -> Result<Self> {
+        // 127.0.0.0/16 is left to the system, and 127.255.0.0/16 has the broadcast address.
+        let candidates = (0..SUBNET_TRIES).map(|_| {
+            let [a, b] = ((256 + random(254 * 256)) as u16).to_be_bytes();
+            (([127, a, b, LAST_HOST + 1], ROCE_PORT).into(), Scope::Subnet([a, b]), base_port)
+        });
+        Self::claim_first(candidates, "loopback subnet")
+    }
+
+    /// A private network on one address and a free block of ports.
+    pub fn claim_ports(address: IpAddr) -> Result<Self> {
+        let (quiet, all) = ((EPHEMERAL - FIRST_BLOCK) / BLOCK, (65_536 - FIRST_BLOCK) / BLOCK);
+        let start = random(quiet);
+        let candidates = (start..quiet).chain(0..start).chain(quiet..all).map(|block| {
+            let base = (FIRST_BLOCK + block * BLOCK) as u16;
+            ((Ipv4Addr::LOCALHOST, base + SLOTS as u16).into(), Scope::Address(address), base)
+        });
+        // Another program may have the base port of a block that no network has.
+        let free = candidates.filter(|&(_, _, base)| !is_taken((address, base).into()));
+        Self::claim_first(free, "block of UDP ports")
+    }
+
+    fn claim_first(
+        candidates: impl Iterator<Item = (SocketAddr, Scope, u16)>,
+        what: &str,
+    ) -> Result<Self> {
+        for (mark, scope, base_port) in candidates {
+            match UdpSocket::bind(mark) {
+                Ok(claim) => return Ok(Self { _claim: Some(claim), ..Self::agreed(scope, base_port)? }),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => return Err(failed(&error, format!("cannot bind {mark} to claim a {what}"))),
+            }
+        }
+        Err(Error::new(ErrorKind::AddrInUse, format!("no {what} is free for a new network")))
+    }
+
+    /// The network that printed itself as `id`.
+    pub fn parse(id: &str) -> Result<Self> {
+        let parsed = id.strip_prefix(PREFIX).and_then(|rest| match rest.split_once("/24:") {
+            Some((subnet, port)) => match subnet.parse::<Ipv4Addr>().ok()?.octets() {
+                [127, a, b, 0] => Some((Scope::Subnet([a, b]), port.parse().ok()?)),
+                _ => None,
+            },
+            None => {
+                let at = rest.parse::<SocketAddr>().ok().filter(|at| at.ip().is_loopback())?;
+                Some((Scope::Address(at.ip()), at.port()))
+            }
+        });
+        let (scope, base_port) = parsed.ok_or_else(|| {
+            let why = format!("{id:?} is not a network id such as \"{PREFIX}127.8.9.0/24:4791\"");
+            Error::new(ErrorKind::InvalidInput, why)
+        })?;
+        Self::agreed(scope, base_port)
+    }
+
+    /// Whether a loopback address is one of this network's.
+    pub fn covers(&self, loopback: IpAddr) -> bool {
+        match (self.scope, loopback) {
+            (Scope::Subnet([a, b]), IpAddr::V4(ip)) => ip.octets()[..3] == [127, a, b],
+            (Scope::Subnet(_), IpAddr::V6(_)) => false,
+            (Scope::Address(_), _) => true,
+        }
+    }
+
+    /// Whether a packet may go from `src` to `dst`. Nothing from loopback leaves the network.
+    #[inline]
+    pub(super) fn allows(&self, src: IpAddr, dst: IpAddr) -> bool {
+        let same_family = src.is_ipv4() == dst.is_ipv4();
+        if src.is_loopback() {
+            dst.is_multicast() || (same_family && dst.is_loopback() && self.covers(dst))
+        } else {
+            same_family && !dst.is_loopback() && !dst.is_unspecified()
+        }
+    }
+
+    /// The UDP address of a slot.
+    pub fn port_of(&self, address: IpAddr, slot: u8) -> SocketAddr {
+        (address, self.base_port + u16::from(slot)).into()
+    }
+
+    /// The one group through which the network's loopback addresses send all their multicast.
+    pub(super) fn multicast_carrier(&self) -> SocketAddr {
+        let [a, b] = if let Scope::Subnet(subnet) = self.scope { subnet } else { [0, 0] };
+        ([239, 255, a, b], self.base_port).into()
+    }
+
+    /// An address for a device that names none. One of a subnet comes with the socket that
+    /// reserves it, since other processes may be choosing too.
+    pub(super) fn next_address(&self) -> Result<(IpAddr, Option<Socket>)> {
+        let [a, b] = match self.scope {
+            Scope::Address(shared) => return Ok((shared, None)),
+            Scope::Subnet(subnet) => subnet,
+        };
+        for _ in 0..LAST_HOST {
+            let host = 1 + self.hosts.fetch_add(1, Ordering::Relaxed) % usize::from(LAST_HOST);
+            let base = self.port_of([127, a, b, host as u8].into(), 0);
+            match Socket::bind(base, self.socket_buffer) {
+                Ok(socket) => return Ok((base.ip(), Some(socket))),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => return Err(failed(&error, format!("cannot bind {base}"))),
+            }
+        }
+        let why = format!(
+            "all {LAST_HOST} addresses of {self} are taken, or another program (Soft-RoCE, say) has \
+             UDP port {} on every address and the network needs another base port",
+            self.base_port
+        );
+        Err(Error::new(ErrorKind::AddrInUse, why))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.scope {
+            Scope::Subnet([a, b]) => write!(f, "{PREFIX}127.{a}.{b}.0/24:{}", self.base_port),
+            Scope::Address(address) => write!(f, "{PREFIX}{}", self.port_of(address, 0)),
+        }
+    }
+}
+
+/// Whether a socket is bound to `port`.
+fn is_taken(port: SocketAddr) -> bool {
+    UdpSocket::bind(port).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+}
+
+fn random(bound: usize) -> usize {
+    crate::sys::random() as usize % bound
+}

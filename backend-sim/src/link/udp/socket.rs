@@ -1,0 +1,143 @@
+//! One bound UDP socket, and the shapes of what it sends and receives.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
+
+use socket2::{Domain, Type};
+
+use super::os;
+
+/// Datagrams to one destination that lie back to back, all as long as the first but for the last.
+///
+/// The kernel takes a train in one piece (GSO) and, on loopback, hands it over in one (GRO).
+#[derive(Clone, Debug)]
+pub(super) struct Train {
+    pub to: SocketAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    /// Where it lies in the buffer being sent.
+    pub bytes: Range<usize>,
+    /// The length of its first datagram.
+    pub segment: usize,
+}
+
+impl Train {
+    /// The most payload that one IP datagram holds, which bounds a train too.
+    const MAX_BYTES: usize = 65_507;
+    /// The most datagrams that every kernel with GSO accepts in one.
+    pub const MAX_DATAGRAMS: usize = 64;
+
+    /// Each datagram as a train of its own.
+    pub fn uncoupled(&self) -> impl Iterator<Item = Self> {
+        self.bytes.clone().step_by(self.segment).map(|start| {
+            let segment = self.segment.min(self.bytes.end - start);
+            Self { bytes: start..start + segment, segment, ..self.clone() }
+        })
+    }
+
+    pub fn datagrams(&self) -> usize {
+        self.bytes.len().div_ceil(self.segment.max(1))
+    }
+
+    /// Appends the one datagram of `next` if it can follow, with at most `limit` in the train.
+    pub fn couple(&mut self, next: &Self, limit: usize) -> bool {
+        let len = self.bytes.len();
+        let fits = (self.to, self.traffic_class, self.hop_limit, self.bytes.end)
+            == (next.to, next.traffic_class, next.hop_limit, next.bytes.start)
+            && next.segment <= self.segment
+            && len < limit * self.segment
+            && len + next.segment <= Self::MAX_BYTES
+            && len.is_multiple_of(self.segment);
+        if fits {
+            self.bytes.end = next.bytes.end;
+        }
+        fits
+    }
+}
+
+/// A train as it arrived.
+pub(super) struct Received<'a> {
+    pub from: SocketAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub bytes: &'a [u8],
+    pub segment: usize,
+    /// How many datagrams the socket has lost to a full buffer so far, where the system tells.
+    pub overflows: Option<u32>,
+}
+
+/// A non-blocking socket that is never connected: only such a one sends a known IPv4 ID.
+#[derive(Debug)]
+pub(super) struct Socket {
+    pub inner: socket2::Socket,
+    pub local: SocketAddr,
+    /// The last count of overflows that was seen.
+    pub overflows: u32,
+}
+
+impl Socket {
+    /// Binds `local`, asking for `buffer` bytes each way. A multicast address is bound shared.
+    pub fn bind(local: SocketAddr, buffer: usize) -> io::Result<Self> {
+        let inner = socket2::Socket::new(Domain::for_address(local), Type::DGRAM, None)?;
+        inner.set_nonblocking(true)?;
+        if local.ip().is_multicast() {
+            inner.set_reuse_address(true)?;
+        }
+        // The system may grant less, or refuse: the in-flight budget follows what it grants.
+        let _ = inner.set_recv_buffer_size(buffer);
+        let _ = inner.set_send_buffer_size(buffer);
+        os::configure(&inner, local)?;
+        inner.bind(&local.into())?;
+        Ok(Self { inner, local, overflows: 0 })
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        self.local.ip()
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.inner.as_raw_fd()
+    }
+
+    /// Waits a moment for room in the send buffer, as a NIC would for the wire.
+    pub fn wait_for_room(&self) -> bool {
+        const PATIENCE_MS: i32 = 10;
+        let mut entry = libc::pollfd { fd: self.fd(), events: libc::POLLOUT, revents: 0 };
+        // SAFETY: `entry` is one valid `pollfd`.
+        unsafe { libc::poll(&mut entry, 1, PATIENCE_MS) > 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The number of datagrams in each train that datagrams of these lengths form.
+    fn trains(lengths: &[usize], limit: usize) -> Vec<usize> {
+        let (mut trains, mut at) = (Vec::<Train>::new(), 0);
+        for &segment in lengths {
+            let to = ([127, 0, 0, 1], 4791).into();
+            let next = Train { to, traffic_class: 0, hop_limit: 64, bytes: at..at + segment, segment };
+            at += segment;
+            if !trains.last_mut().is_some_and(|last| last.couple(&next, limit)) {
+                trains.push(next);
+            }
+        }
+        trains.iter().map(Train::datagrams).collect()
+    }
+
+    #[test]
+    fn only_the_last_datagram_of_a_train_is_short() {
+        assert_eq!(trains(&[80, 80, 20, 20, 80], 64), [3, 1, 1]);
+        assert_eq!(trains(&[4128, 4112, 4112, 4112], 64), [2, 2]);
+    }
+
+    #[test]
+    fn a_train_is_bounded_in_datagrams_and_bytes() {
+        assert_eq!(trains(&[96; 65], 64), [64, 1]);
+        assert_eq!(trains(&[4112; 16], 64), [15, 1]);
+        assert_eq!(trains(&[96; 2], 1), [1, 1]);
+    }
+}

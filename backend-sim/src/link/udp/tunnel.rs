@@ -1,0 +1,24 @@
+//! A packet inside another datagram, behind the IP and UDP headers that its ICRC covers.
+//!
+//! It is used on this machine only: to relay a packet to the slot that it is for, and to carry
+//! multicast on loopback.
+
+use crate::wire::Envelope;
+
+/// A manufacturer-specific opcode, which starts no packet of ours, a tag and a version.
+const MAGIC: [u8; 4] = [0xff, b's', b'v', 1];
+
+/// Replaces the contents of `out` with the wrapped packet.
+pub(super) fn wrap(envelope: &Envelope, packet: &[u8], out: &mut Vec<u8>) {
+    out.clear();
+    out.extend_from_slice(&MAGIC);
+    out.extend_from_slice(&envelope.headers(packet.len()));
+    out.extend_from_slice(packet);
+}
+
+pub(super) fn unwrap(datagram: &[u8]) -> Option<(Envelope, &[u8])> {
+    let (mut envelope, packet) = Envelope::parse(datagram.strip_prefix(&MAGIC)?)?;
+    // An IPv4 host that sends to an IPv6 group appears in the header as a mapped address.
+    (envelope.src, envelope.dst) = (envelope.src.to_canonical(), envelope.dst.to_canonical());
+    Some((envelope, packet))
+}

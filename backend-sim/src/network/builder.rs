@@ -1,0 +1,93 @@
+//! The options of a network.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use softverbs_api::Result;
+
+use super::{Fabric, Network};
+use crate::link::udp::{Plan, Scope};
+use crate::wire::ROCE_PORT;
+
+/// Makes a [`Network`] with options. A link ignores those that mean nothing to it.
+///
+/// ```
+/// let network = softverbs_sim::Network::builder().socket_buffer(256 << 10).udp()?;
+/// # Ok::<(), softverbs_api::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct NetworkBuilder {
+    pub(super) ipv6: bool,
+    shared_address: bool,
+    base_port: Option<u16>,
+    socket_buffer: Option<usize>,
+}
+
+impl NetworkBuilder {
+    /// Gives hosts IPv6 addresses. Loopback has only `::1`, so on `udp` they all share it.
+    pub fn ipv6(mut self, ipv6: bool) -> Self {
+        self.ipv6 = ipv6;
+        self
+    }
+
+    /// Puts the hosts of a private `udp` network on 127.0.0.1, like processes of one machine, and
+    /// lets them name any loopback address. The network then has a block of ports for a subnet.
+    pub fn shared_address(mut self, shared: bool) -> Self {
+        self.shared_address = shared;
+        self
+    }
+
+    /// Sets the first of the network's 128 UDP ports. Peers that are not softverbs need the
+    /// default, 4791.
+    ///
+    /// Where hosts share an address, networks with the same base port are one network.
+    pub fn base_port(mut self, port: u16) -> Self {
+        self.base_port = Some(port);
+        self
+    }
+
+    /// Sets the bytes to ask for in each socket buffer; by default 4 MiB. The system may grant
+    /// fewer, and senders keep in flight only what fits the size granted.
+    pub fn socket_buffer(mut self, bytes: usize) -> Self {
+        self.socket_buffer = Some(bytes.min(1 << 29));
+        self
+    }
+
+    /// A network inside this process: see [`Network::memory`].
+    pub fn memory(self) -> Network {
+        Network::new(Fabric::Memory(Arc::default()), &self)
+    }
+
+    /// A private network on loopback: see [`Network::udp`].
+    pub fn udp(self) -> Result<Network> {
+        let plan = match self.base_port {
+            port if !self.ipv6 && !self.shared_address && Plan::has_subnets() => {
+                Plan::claim_subnet(port.unwrap_or(ROCE_PORT))
+            }
+            Some(port) => Plan::agreed(Scope::Address(self.localhost()), port),
+            None => Plan::claim_ports(self.localhost()),
+        };
+        self.on(plan)
+    }
+
+    /// The network that all processes of this machine have in common: 127.0.0.1 and port 4791.
+    pub fn well_known(self) -> Result<Network> {
+        self.on(Plan::agreed(Scope::Address(self.localhost()), self.base_port.unwrap_or(ROCE_PORT)))
+    }
+
+    /// The `udp` network whose [`id`](Network::id) this is. The id settles its addresses and ports.
+    pub fn join(self, id: &str) -> Result<Network> {
+        self.on(Plan::parse(id))
+    }
+
+    fn on(&self, plan: Result<Plan>) -> Result<Network> {
+        let mut plan = plan.map_err(|error| error.in_verb("network"))?;
+        plan.socket_buffer = self.socket_buffer.unwrap_or(plan.socket_buffer);
+        Ok(Network::new(Fabric::Udp(Arc::new(plan)), self))
+    }
+
+    fn localhost(&self) -> IpAddr {
+        if self.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() }
+    }
+}

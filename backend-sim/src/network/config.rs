@@ -1,0 +1,130 @@
+//! What a new host is to have.
+
+use std::net::IpAddr;
+
+use softverbs_api::{Error, ErrorKind, Mtu, Result};
+
+use crate::Limits;
+
+const MAX_DEVICES: usize = 32;
+const MAX_ADDRESSES: usize = 16;
+/// What `ibv_device` has room for.
+const MAX_NAME: usize = 63;
+
+/// One emulated device, with one port.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceConfig {
+    pub(super) name: Option<String>,
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) mtu: Option<Mtu>,
+    pub(super) limits: Limits,
+}
+
+impl DeviceConfig {
+    /// A device with default limits, whose name and address the network chooses.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names it. By default the devices of a host are `sim0`, `sim1` and so on.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Adds an address as the next row of its GID table, up to 16.
+    ///
+    /// On `udp` it must be an address of this machine. One that is not loopback exposes the
+    /// device's registered memory to whoever can send to it: an rkey is not authentication.
+    #[must_use]
+    pub fn address(mut self, address: IpAddr) -> Self {
+        self.addresses.push(address.to_canonical());
+        self
+    }
+
+    /// Caps the port's active MTU, which is otherwise the largest that its interface carries.
+    #[must_use]
+    pub fn mtu(mut self, mtu: Mtu) -> Self {
+        self.mtu = Some(mtu);
+        self
+    }
+
+    /// Sets the limits that it reports and enforces.
+    #[must_use]
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+}
+
+/// The devices of a new host: see [`Network::host_with`](crate::Network::host_with).
+#[derive(Clone, Debug, Default)]
+pub struct HostConfig {
+    devices: Vec<DeviceConfig>,
+}
+
+impl HostConfig {
+    /// A host that has one default device, unless any is added.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a device, up to 32.
+    #[must_use]
+    pub fn device(mut self, device: DeviceConfig) -> Self {
+        self.devices.push(device);
+        self
+    }
+
+    /// Adds an address to the last device: see [`DeviceConfig::address`].
+    #[must_use]
+    pub fn address(self, address: IpAddr) -> Self {
+        self.with_last(|device| device.address(address))
+    }
+
+    /// Sets the limits of the last device.
+    #[must_use]
+    pub fn limits(self, limits: Limits) -> Self {
+        self.with_last(|device| device.limits(limits))
+    }
+
+    fn with_last(mut self, change: impl FnOnce(DeviceConfig) -> DeviceConfig) -> Self {
+        let last = self.devices.pop().unwrap_or_default();
+        self.device(change(last))
+    }
+
+    /// The devices, at least one, each with its name.
+    pub(super) fn checked(self) -> Result<Vec<(String, DeviceConfig)>> {
+        let devices = self.with_last(|device| device).devices;
+        if devices.len() > MAX_DEVICES {
+            return invalid(format!("a host has at most {MAX_DEVICES} devices"));
+        }
+        let mut named: Vec<(String, DeviceConfig)> = Vec::new();
+        for (index, mut device) in devices.into_iter().enumerate() {
+            let name = device.name.take().unwrap_or_else(|| format!("sim{index}"));
+            let plain = name.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'/');
+            if !plain || !(1..=MAX_NAME).contains(&name.len()) {
+                return invalid(format!(
+                    "device name {name:?} is not 1 to {MAX_NAME} ASCII characters without space or slash"
+                ));
+            }
+            if named.iter().any(|(other, _)| *other == name) {
+                return invalid(format!("two devices are called {name}"));
+            }
+            if device.addresses.len() > MAX_ADDRESSES {
+                return invalid(format!("{name} has more than {MAX_ADDRESSES} addresses"));
+            }
+            if let Some(bad) = device.addresses.iter().find(|ip| ip.is_unspecified() || ip.is_multicast()) {
+                return invalid(format!("{bad} cannot be the address of a device"));
+            }
+            device.limits.check()?;
+            named.push((name, device));
+        }
+        Ok(named)
+    }
+}
+
+pub(super) fn invalid<T>(why: String) -> Result<T> {
+    Err(Error::new(ErrorKind::InvalidInput, why))
+}

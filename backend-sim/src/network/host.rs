@@ -1,0 +1,44 @@
+//! What an emulated host can tell, beyond what a real one does.
+
+use std::any::Any;
+use std::net::IpAddr;
+
+use softverbs_api::{Error, ErrorKind, Host, Result};
+
+use crate::Counters;
+use crate::node::SimProvider;
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for softverbs_api::Host {}
+}
+
+/// Methods of a [`Host`] that a [`Network`](crate::Network) made. On any other they fail as
+/// unsupported.
+pub trait SimHost: sealed::Sealed {
+    /// The first address of its first device: what peers connect to.
+    fn address(&self) -> Result<IpAddr>;
+
+    /// What the device called `device` has sent, received and dropped.
+    fn counters(&self, device: &str) -> Result<Counters>;
+}
+
+impl SimHost for Host {
+    fn address(&self) -> Result<IpAddr> {
+        emulated(self)?.node.query("address", |engine| Ok(engine.devices[0].config().addresses[0]))
+    }
+
+    fn counters(&self, device: &str) -> Result<Counters> {
+        let provider = emulated(self)?;
+        let index = provider.device_index(device).map_err(|error| error.in_verb("counters"))?;
+        provider.node.query("counters", |engine| Ok(engine.devices[index].counters().clone()))
+    }
+}
+
+/// The emulator behind `host`.
+pub(crate) fn emulated(host: &Host) -> Result<&SimProvider> {
+    (&**host.provider() as &dyn Any).downcast_ref().ok_or_else(|| {
+        let why = format!("the host is not emulated: its backend is {}", host.provider().backend());
+        Error::new(ErrorKind::Unsupported, why)
+    })
+}

@@ -1,0 +1,181 @@
+//! Networks, and the making of their hosts.
+
+mod builder;
+mod config;
+mod host;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use softverbs_api::{Host, Mtu, Result};
+
+pub use builder::NetworkBuilder;
+pub use config::{DeviceConfig, HostConfig};
+pub use host::SimHost;
+
+use crate::engine::{self, Engine, EngineConfig, Witness};
+use crate::link::Link;
+use crate::link::memory::{self, MemoryLink, Switch};
+use crate::link::udp::{Plan, Scope, UdpLink, Wire};
+use crate::node::{Node, RealTime, SimProvider};
+
+/// The floor under ACK timeouts in real time. Without it a busy machine invents retry errors.
+const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(50);
+
+/// Emulated hosts that can reach each other. Clones are the same network.
+///
+/// ```
+/// use softverbs_sim::{Network, SimHost};
+///
+/// let network = Network::udp()?;
+/// let (server, client) = (network.host()?, network.host()?);
+/// assert!(server.address()?.is_loopback() && client.address()?.is_loopback());
+/// # Ok::<(), softverbs_api::Error>(())
+/// ```
+///
+/// A host lives until its last handle and the last object made on it are dropped, whether or not
+/// the `Network` does.
+#[derive(Clone)]
+pub struct Network(Arc<Shared>);
+
+struct Shared {
+    fabric: Fabric,
+    ipv6: bool,
+    epoch: Instant,
+    witness: Arc<Witness>,
+    /// How many addresses have been made up, on a link that can have any.
+    addresses: AtomicU32,
+}
+
+enum Fabric {
+    Udp(Arc<Plan>),
+    Memory(Arc<Switch>),
+}
+
+impl Network {
+    /// A private network of real UDP sockets, on a loopback /24 that no other network has.
+    ///
+    /// Each host gets an address of its own. Other processes can [`join`](NetworkBuilder::join).
+    pub fn udp() -> Result<Self> {
+        Self::builder().udp()
+    }
+
+    /// A network inside this process, with no sockets. Hosts are 10.0.0.1, 10.0.0.2 and so on.
+    pub fn memory() -> Self {
+        Self::builder().memory()
+    }
+
+    /// Starts a network with options, or one that other processes share.
+    pub fn builder() -> NetworkBuilder {
+        NetworkBuilder::default()
+    }
+
+    fn new(fabric: Fabric, options: &NetworkBuilder) -> Self {
+        let (witness, addresses) = Default::default();
+        Self(Arc::new(Shared { fabric, ipv6: options.ipv6, epoch: Instant::now(), witness, addresses }))
+    }
+
+    /// What another process passes to [`NetworkBuilder::join`]. Only a `udp` network has one.
+    pub fn id(&self) -> Option<String> {
+        match &self.0.fabric {
+            Fabric::Udp(plan) => Some(plan.to_string()),
+            Fabric::Memory(_) => None,
+        }
+    }
+
+    /// A new host with one device, `sim0`, at an address that the network chooses.
+    pub fn host(&self) -> Result<Host> {
+        self.host_with(HostConfig::new())
+    }
+
+    /// A new host with these devices, addresses and limits.
+    ///
+    /// On `udp`, up to 128 hosts may have the same address, as processes of one machine do.
+    pub fn host_with(&self, config: HostConfig) -> Result<Host> {
+        self.make_host(config).map_err(|error| error.in_verb("host"))
+    }
+
+    fn make_host(&self, config: HostConfig) -> Result<Host> {
+        let (devices, link, lazy): (_, Box<dyn Link>, _) = match &self.0.fabric {
+            Fabric::Udp(plan) => {
+                let mut link = UdpLink::new(plan.clone());
+                let devices = lay_out(config, |named| {
+                    let address = named.map_or_else(|| link.choose_address(), Ok)?;
+                    Ok((address, link.add_address(address)?))
+                })?;
+                // A program that only lists devices, or forks before it sends, takes no slot.
+                (devices, Box::new(link), matches!(plan.scope, Scope::Address(_)))
+            }
+            Fabric::Memory(switch) => {
+                let wire = Wire { ifindex: 0, mtu: Mtu::B4096 };
+                let devices = lay_out(config, |named| {
+                    Ok((named.unwrap_or_else(|| self.make_up_address(|ip| switch.has_host(ip))), wire))
+                })?;
+                let addresses = devices.iter().flat_map(|device| device.addresses.clone()).collect();
+                (devices, Box::new(MemoryLink::new(switch.clone(), addresses)), false)
+            }
+        };
+        let engine = Engine::new(EngineConfig {
+            devices,
+            seed: crate::sys::random(),
+            real_time: true,
+            min_ack_timeout: MIN_ACK_TIMEOUT,
+            witness: self.0.witness.clone(),
+        });
+        let runtime = RealTime::new(self.0.epoch, matches!(self.0.fabric, Fabric::Udp(_)));
+        let node = Node::new(engine, link, runtime);
+        if !lazy {
+            node.call("host", |_, _| Ok(()))?;
+        }
+        Ok(Host::new(Arc::new(SimProvider { backend: self.backend(), node })))
+    }
+
+    fn make_up_address(&self, is_taken: impl Fn(IpAddr) -> bool) -> IpAddr {
+        loop {
+            let address = memory::nth_address(self.0.addresses.fetch_add(1, Ordering::Relaxed), self.0.ipv6);
+            if !is_taken(address) {
+                return address;
+            }
+        }
+    }
+
+    fn backend(&self) -> &'static str {
+        match self.0.fabric {
+            Fabric::Udp(_) => "udp",
+            Fabric::Memory(_) => "memory",
+        }
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Network").field(&self.id().as_deref().unwrap_or(self.backend())).finish()
+    }
+}
+
+/// Settles each device. `place` accepts an address that was named, or chooses one.
+fn lay_out(
+    config: HostConfig,
+    mut place: impl FnMut(Option<IpAddr>) -> Result<(IpAddr, Wire)>,
+) -> Result<Vec<engine::DeviceConfig>> {
+    let (mut devices, mut taken) = (Vec::new(), Vec::new());
+    for (name, DeviceConfig { addresses: named, mtu, limits, .. }) in config.checked()? {
+        let (mut addresses, mut ifindex, mut active_mtu) = (Vec::new(), None, mtu.unwrap_or(Mtu::B4096));
+        for row in 0..named.len().max(1) {
+            let (address, wire) = place(named.get(row).copied())?;
+            if taken.contains(&address) {
+                return config::invalid(format!("{name} cannot have {address}: the host has it already"));
+            }
+            taken.push(address);
+            addresses.push(address);
+            ifindex.get_or_insert(wire.ifindex);
+            active_mtu = std::cmp::min_by_key(active_mtu, wire.mtu, |mtu| mtu.bytes());
+        }
+        let ifindex = ifindex.unwrap_or(0);
+        devices.push(engine::DeviceConfig { name, addresses, ifindex, active_mtu, limits });
+    }
+    Ok(devices)
+}

@@ -1,0 +1,89 @@
+//! What becomes of nodes when the process forks or exits.
+//!
+//! A child may go on using a device that its parent opened. It closes its copies of the parent's
+//! sockets at once, or the parent's slot and ports would outlive the parent, and takes a slot of
+//! its own at its next call.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError};
+use std::time::Duration;
+
+use super::{Core, Errands, State};
+use crate::signal::Frozen;
+use crate::sys::lock;
+
+/// Every node that runs in real time, by its address in memory. Locked before any node.
+static NODES: Mutex<BTreeMap<usize, Arc<Core>>> = Mutex::new(BTreeMap::new());
+
+/// The locks that the forking thread holds, so that the child finds none of them half way.
+struct Held {
+    signals: Frozen,
+    states: Vec<MutexGuard<'static, State>>,
+    /// Last, as it keeps alive the nodes that `states` borrows from.
+    nodes: MutexGuard<'static, BTreeMap<usize, Arc<Core>>>,
+}
+
+thread_local! {
+    static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
+}
+
+pub(super) fn register(core: &Arc<Core>) {
+    static HOOKS: Once = Once::new();
+    // SAFETY: the hooks take no argument and do not unwind. The C library forgets them if this code
+    // is unloaded.
+    HOOKS.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        libc::atexit(at_exit);
+    });
+    lock(&NODES).insert(Arc::as_ptr(core).addr(), core.clone());
+}
+
+pub(super) fn unregister(core: &Arc<Core>) {
+    lock(&NODES).remove(&Arc::as_ptr(core).addr());
+}
+
+extern "C" fn before_fork() {
+    let _ = HELD.try_with(|held| {
+        let nodes = lock(&NODES);
+        // SAFETY: no node leaves the table while `nodes` is held, and `Held` drops that last.
+        let states = nodes.values().map(|core| unsafe { &*Arc::as_ptr(core) }.lock()).collect();
+        held.replace(Some(Held { signals: Frozen::new(), states, nodes }));
+    });
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD.try_with(RefCell::take);
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(Held { signals, states, nodes })) = HELD.try_with(RefCell::take) else { return };
+    signals.part_from_parent();
+    for (mut state, core) in states.into_iter().zip(nodes.values()) {
+        core.runtime.after_fork();
+        state.after_fork();
+    }
+}
+
+/// A receiver that exits right after its completion must not fail its sender, so what a poll held
+/// back goes out now.
+extern "C" fn at_exit() {
+    let Some(nodes) = lock_briefly(&NODES) else { return };
+    for core in nodes.values() {
+        if let Some(mut state) = lock_briefly(&core.state) {
+            state.send_held(core, core.runtime.now(), &mut Errands::default());
+        }
+    }
+}
+
+/// Gives up after a while: a signal handler may have called `exit` while its thread has the lock.
+fn lock_briefly<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (0..200).find_map(|_| match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => {
+            std::thread::sleep(Duration::from_micros(100));
+            None
+        }
+    })
+}

@@ -1,0 +1,79 @@
+//! A node as a [`Provider`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_api::raw::{Cm, Flag, Provider, Verbs, Waitable};
+use softverbs_api::{DeviceInfo, Error, ErrorKind, Result};
+
+use super::Node;
+use crate::signal::Signal;
+use crate::time::Time;
+
+#[derive(Debug)]
+pub(crate) struct SimProvider {
+    /// The name of its link.
+    pub backend: &'static str,
+    pub node: Arc<Node>,
+}
+
+impl SimProvider {
+    /// The position of the device called `name`.
+    pub fn device_index(&self, name: &str) -> Result<usize> {
+        let names: Vec<_> = self.devices()?.into_iter().map(|device| device.name).collect();
+        names.iter().position(|device| device == name).ok_or_else(|| {
+            let why = format!("there is no device {name:?}; the host has {}", names.join(", "));
+            Error::new(ErrorKind::NotFound, why)
+        })
+    }
+}
+
+impl Provider for SimProvider {
+    fn backend(&self) -> &'static str {
+        self.backend
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        self.node.query("get_device_list", |engine| {
+            let infos = engine.devices.iter().map(|device| {
+                let mut info = DeviceInfo::default();
+                (info.name, info.guid) = (device.config().name.clone(), device.guid());
+                info
+            });
+            Ok(infos.collect())
+        })
+    }
+
+    fn open(&self, name: &str) -> Result<Arc<dyn Verbs>> {
+        let _index = self.device_index(name).map_err(|error| error.in_verb("open_device"))?;
+        Err(Error::new(ErrorKind::Unsupported, "this build has no verbs"))
+    }
+
+    fn cm(&self) -> Result<Arc<dyn Cm>> {
+        Err(Error::new(ErrorKind::Unsupported, "this build has no CM"))
+    }
+
+    fn now(&self) -> Duration {
+        self.node.runtime().now() - Time::ZERO
+    }
+
+    fn flag(&self, name: &str) -> Result<Arc<dyn Flag>> {
+        Ok(Signal::new(name, self.node.runtime().is_real()))
+    }
+
+    fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
+        if timeout != Some(Duration::ZERO) {
+            self.node.end_lease();
+        }
+        self.node.runtime().wait(on, timeout).map_err(|error| error.in_verb("wait"))
+    }
+
+    fn spawn(&self, name: &str, body: Box<dyn FnOnce() + Send>) -> Result<()> {
+        self.node.runtime().spawn(name, body).map_err(|error| error.in_verb("spawn"))
+    }
+
+    fn relax(&self) {
+        // A thread that is refused here is refused, with the reason, at its next verb.
+        let _ = self.node.poll("relax", |_| Ok(None::<()>));
+    }
+}
