@@ -1,9 +1,12 @@
 //! The RoCEv2 emulator of softverbs.
+//!
+//! Make a [`Network`], take hosts from it, and use each as you would a machine with a NIC. Every
+//! host runs the same sans-IO engine, which speaks RoCEv2; the network only chooses what carries
+//! the packets: real UDP sockets, or queues in this process.
+//!
+//! Applications reach this crate as `softverbs::sim`.
 
-// Reachable for fuzz targets and tests only: no part of the stable API.
-#[doc(hidden)]
-pub mod wire;
-
+mod bell;
 #[allow(dead_code)]
 mod counters;
 #[allow(dead_code)]
@@ -11,9 +14,18 @@ mod engine;
 #[allow(dead_code)]
 mod limits;
 #[allow(dead_code)]
+mod link;
+mod network;
+#[allow(dead_code)]
+mod node;
 mod signal;
+mod sys;
 #[allow(dead_code)]
 mod time;
+// Reachable for fuzz targets and tests only: no part of the stable API.
+#[doc(hidden)]
+pub mod wire;
 
 pub use counters::{Counters, DropReason};
 pub use limits::Limits;
+pub use network::{DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost};

@@ -31,7 +31,13 @@ impl Signal {
     /// `name` completes the sentence "the thread waits for …".
     pub fn new(name: impl Into<String>, pollable: bool) -> Arc<Self> {
         let (name, (ready, wakers, bell)) = (name.into(), Default::default());
-        Arc::new_cyclic(|this| Self { name, ready, wakers, pollable: pollable.then(|| this.clone()), bell })
+        Arc::new_cyclic(|this| Self {
+            name,
+            ready,
+            wakers,
+            pollable: pollable.then(|| this.clone()),
+            bell,
+        })
     }
 
     pub fn is_ready(&self) -> bool {

@@ -29,8 +29,10 @@ pub(crate) fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) {
     let (entries, count) = (fds.as_mut_ptr(), fds.len() as libc::nfds_t);
     #[cfg(linux_io)]
     {
-        let spec = timeout
-            .map(|it| libc::timespec { tv_sec: it.as_secs() as _, tv_nsec: it.subsec_nanos() as _ });
+        let spec = timeout.map(|it| libc::timespec {
+            tv_sec: it.as_secs() as _,
+            tv_nsec: it.subsec_nanos() as _,
+        });
         let spec = spec.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
         // SAFETY: `entries` and `count` describe `fds`, and `spec` is null or valid.
         unsafe { libc::ppoll(entries, count, spec, std::ptr::null()) };

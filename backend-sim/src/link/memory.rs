@@ -65,9 +65,11 @@ pub(crate) struct Switch(Mutex<Tables>);
 #[derive(Default)]
 struct Tables {
     hosts: BTreeMap<IpAddr, Arc<Mailbox>>,
-    /// The members of each group, with the addresses that they joined by.
-    groups: BTreeMap<IpAddr, Vec<(Arc<Mailbox>, Vec<IpAddr>)>>,
+    groups: BTreeMap<IpAddr, Vec<Member>>,
 }
+
+/// A node in a multicast group, and the addresses that it joined by.
+type Member = (Arc<Mailbox>, Vec<IpAddr>);
 
 impl Switch {
     pub fn has_host(&self, address: IpAddr) -> bool {
@@ -91,7 +93,11 @@ impl MemoryLink {
     }
 
     fn route_to(&mut self, dst: IpAddr) -> Option<&Mailbox> {
-        if !self.route.as_ref().is_some_and(|(to, mailbox)| *to == dst && mailbox.open.load(Relaxed)) {
+        if !self
+            .route
+            .as_ref()
+            .is_some_and(|(to, mailbox)| *to == dst && mailbox.open.load(Relaxed))
+        {
             self.route = lock(&self.switch.0).hosts.get(&dst).map(|mailbox| (dst, mailbox.clone()));
         }
         self.route.as_ref().map(|(_, mailbox)| &**mailbox)
@@ -106,7 +112,8 @@ impl Link for MemoryLink {
             return Err(Error::new(ErrorKind::AddrInUse, why));
         }
         let (packets, queued) = Default::default();
-        let mailbox = Arc::new(Mailbox { packets, queued, open: true.into(), owner: Arc::downgrade(core) });
+        let mailbox =
+            Arc::new(Mailbox { packets, queued, open: true.into(), owner: Arc::downgrade(core) });
         hosts.extend(self.addresses.iter().map(|&address| (address, mailbox.clone())));
         self.mailbox = Some(mailbox);
         Ok(Attachment { slot: 0, budget: BUDGET })

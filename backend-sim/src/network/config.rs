@@ -115,7 +115,9 @@ impl HostConfig {
             if device.addresses.len() > MAX_ADDRESSES {
                 return invalid(format!("{name} has more than {MAX_ADDRESSES} addresses"));
             }
-            if let Some(bad) = device.addresses.iter().find(|ip| ip.is_unspecified() || ip.is_multicast()) {
+            if let Some(bad) =
+                device.addresses.iter().find(|ip| ip.is_unspecified() || ip.is_multicast())
+            {
                 return invalid(format!("{bad} cannot be the address of a device"));
             }
             device.limits.check()?;

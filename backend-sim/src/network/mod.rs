@@ -6,6 +6,7 @@ mod host;
 
 use std::fmt;
 use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -75,7 +76,13 @@ impl Network {
 
     fn new(fabric: Fabric, options: &NetworkBuilder) -> Self {
         let (witness, addresses) = Default::default();
-        Self(Arc::new(Shared { fabric, ipv6: options.ipv6, epoch: Instant::now(), witness, addresses }))
+        Self(Arc::new(Shared {
+            fabric,
+            ipv6: options.ipv6,
+            epoch: Instant::now(),
+            witness,
+            addresses,
+        }))
     }
 
     /// What another process passes to [`NetworkBuilder::join`]. Only a `udp` network has one.
@@ -84,6 +91,13 @@ impl Network {
             Fabric::Udp(plan) => Some(plan.to_string()),
             Fabric::Memory(_) => None,
         }
+    }
+
+    /// The socket that keeps other networks away. A launcher leaves it open across `exec`.
+    #[doc(hidden)]
+    pub fn claim_fd(&self) -> Option<BorrowedFd<'_>> {
+        let Fabric::Udp(plan) = &self.0.fabric else { return None };
+        plan.claim.as_ref().map(AsFd::as_fd)
     }
 
     /// A new host with one device, `sim0`, at an address that the network chooses.
@@ -112,9 +126,13 @@ impl Network {
             Fabric::Memory(switch) => {
                 let wire = Wire { ifindex: 0, mtu: Mtu::B4096 };
                 let devices = lay_out(config, |named| {
-                    Ok((named.unwrap_or_else(|| self.make_up_address(|ip| switch.has_host(ip))), wire))
+                    Ok((
+                        named.unwrap_or_else(|| self.make_up_address(|ip| switch.has_host(ip))),
+                        wire,
+                    ))
                 })?;
-                let addresses = devices.iter().flat_map(|device| device.addresses.clone()).collect();
+                let addresses =
+                    devices.iter().flat_map(|device| device.addresses.clone()).collect();
                 (devices, Box::new(MemoryLink::new(switch.clone(), addresses)), false)
             }
         };
@@ -135,7 +153,8 @@ impl Network {
 
     fn make_up_address(&self, is_taken: impl Fn(IpAddr) -> bool) -> IpAddr {
         loop {
-            let address = memory::nth_address(self.0.addresses.fetch_add(1, Ordering::Relaxed), self.0.ipv6);
+            let address =
+                memory::nth_address(self.0.addresses.fetch_add(1, Ordering::Relaxed), self.0.ipv6);
             if !is_taken(address) {
                 return address;
             }
@@ -163,11 +182,14 @@ fn lay_out(
 ) -> Result<Vec<engine::DeviceConfig>> {
     let (mut devices, mut taken) = (Vec::new(), Vec::new());
     for (name, DeviceConfig { addresses: named, mtu, limits, .. }) in config.checked()? {
-        let (mut addresses, mut ifindex, mut active_mtu) = (Vec::new(), None, mtu.unwrap_or(Mtu::B4096));
+        let (mut addresses, mut ifindex, mut active_mtu) =
+            (Vec::new(), None, mtu.unwrap_or(Mtu::B4096));
         for row in 0..named.len().max(1) {
             let (address, wire) = place(named.get(row).copied())?;
             if taken.contains(&address) {
-                return config::invalid(format!("{name} cannot have {address}: the host has it already"));
+                return config::invalid(format!(
+                    "{name} cannot have {address}: the host has it already"
+                ));
             }
             taken.push(address);
             addresses.push(address);

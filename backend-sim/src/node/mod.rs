@@ -119,7 +119,11 @@ impl Core {
     ///
     /// Then, still under the lock, shows `plan` the state, whose alarm is when the next turn is due,
     /// and whether this turn had anything to do. Gives `None` once the node is closed.
-    pub fn turn<T>(self: &Arc<Self>, signalled: bool, plan: impl FnOnce(&State, bool) -> T) -> Option<T> {
+    pub fn turn<T>(
+        self: &Arc<Self>,
+        signalled: bool,
+        plan: impl FnOnce(&State, bool) -> T,
+    ) -> Option<T> {
         let mut state = self.lock();
         if !state.is_attached() {
             return None;
@@ -153,7 +157,11 @@ impl Node {
     /// Runs a verb that sends nothing, sets no timer and destroys no QP. It reads no clock, and does
     /// not start the link.
     #[inline]
-    pub fn query<T>(&self, verb: &'static str, body: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+    pub fn query<T>(
+        &self,
+        verb: &'static str,
+        body: impl FnOnce(&mut Engine) -> Result<T>,
+    ) -> Result<T> {
         let entered = self.runtime().enter();
         entered.and_then(|()| body(&mut self.0.lock().engine)).map_err(|error| error.in_verb(verb))
     }
@@ -186,7 +194,11 @@ impl Node {
     /// As [`call`](Self::call), for posting sends. An ACK that a poll held back leaves with them.
     /// The outer error is the node's, and means that `body` has not run.
     #[inline]
-    pub fn post<T>(&self, verb: &'static str, body: impl FnOnce(&mut Engine, Time) -> T) -> Result<T> {
+    pub fn post<T>(
+        &self,
+        verb: &'static str,
+        body: impl FnOnce(&mut Engine, Time) -> T,
+    ) -> Result<T> {
         let (mut state, now) = self.begin(verb)?;
         let result = body(&mut state.engine, now);
         self.0.finish(state, now, Errands::default());

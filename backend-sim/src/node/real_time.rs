@@ -26,7 +26,7 @@ pub(crate) struct RealTime {
     epoch: Instant,
     /// Only a link with sockets has a use for one.
     lease: Option<Lease>,
-    /// Taken under the node's lock alone, until the node is closed, so a fork never finds it held.
+    /// Taken under the node's lock, so a fork finds it held only if the node is being dropped.
     worker: Mutex<Option<Worker>>,
 }
 
@@ -52,7 +52,8 @@ impl RealTime {
         let bell = Bell::new()?;
         let (this, core, fd) = (self.this.clone(), core.clone(), bell.as_fd().as_raw_fd());
         let body = move || this.upgrade().map_or((), |this| this.run(&core, fd));
-        let thread = without_signals(|| thread::Builder::new().name("softverbs".into()).spawn(body))?;
+        let thread =
+            without_signals(|| thread::Builder::new().name("softverbs".into()).spawn(body))?;
         Ok(Worker { thread, bell })
     }
 
@@ -123,7 +124,9 @@ impl Runtime for RealTime {
             Some(worker) => worker.bell.ring(),
             none => {
                 let started = self.start(core);
-                *none = Some(started.map_err(|error| failed(&error, "cannot start the device's thread"))?);
+                *none = Some(
+                    started.map_err(|error| failed(&error, "cannot start the device's thread"))?,
+                );
             }
         }
         Ok(())
@@ -160,7 +163,9 @@ impl Runtime for RealTime {
 
     fn after_fork(&self) {
         // The thread does not exist here, so it can be neither joined nor detached.
-        if let Some(Worker { thread, .. }) = lock(&self.worker).take() {
+        if let Some(Worker { thread, .. }) =
+            self.worker.try_lock().ok().and_then(|mut it| it.take())
+        {
             std::mem::forget(thread);
         }
         if let Some(lease) = &self.lease {

@@ -113,7 +113,13 @@ impl State {
     }
 
     /// One turn of the runtime. Says whether it found anything to do.
-    pub(super) fn turn(&mut self, core: &Arc<Core>, now: Time, signalled: bool, errands: &mut Errands) -> bool {
+    pub(super) fn turn(
+        &mut self,
+        core: &Arc<Core>,
+        now: Time,
+        signalled: bool,
+        errands: &mut Errands,
+    ) -> bool {
         self.link.serve(now, signalled, &mut Input(&mut self.engine, now), errands);
         let busy = self.advance(now) | self.held;
         self.transmit(core, now, errands);

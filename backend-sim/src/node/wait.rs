@@ -14,7 +14,10 @@ use crate::signal::Signal;
 use crate::sys::{self, lock};
 
 /// Blocks until one of `on` is ready and gives its index, or gives `None` after `timeout`.
-pub(super) fn until_ready(on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
+pub(super) fn until_ready(
+    on: &[&dyn Waitable],
+    timeout: Option<Duration>,
+) -> Result<Option<usize>> {
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     let signals: Option<SmallVec<[&Signal; 4]>> =
@@ -66,7 +69,10 @@ fn on_signals(signals: &[&Signal], left: impl Fn() -> Option<Duration>) -> Optio
 }
 
 /// For a set that has another backend's waitables in it.
-fn on_descriptors(on: &[&dyn Waitable], left: impl Fn() -> Option<Duration>) -> Result<Option<usize>> {
+fn on_descriptors(
+    on: &[&dyn Waitable],
+    left: impl Fn() -> Option<Duration>,
+) -> Result<Option<usize>> {
     let entry = |waitable: &&dyn Waitable| match waitable.fd() {
         Some(fd) => Ok(sys::readable(fd.as_raw_fd())),
         None => Err(Error::new(ErrorKind::InvalidInput, format!("{waitable:?} has no descriptor"))),

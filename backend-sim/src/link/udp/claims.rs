@@ -39,4 +39,3 @@ impl CmPort {
         (0..slots).find(|slot| prober.is_held(&format!("{name}/{slot}")))
     }
 }
-

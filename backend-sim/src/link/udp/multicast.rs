@@ -42,7 +42,9 @@ impl Groups {
             (IpAddr::V4(group), IpAddr::V4(interface)) => {
                 socket.inner.join_multicast_v4(&group, &interface)?;
             }
-            (IpAddr::V6(group), IpAddr::V6(_)) => socket.inner.join_multicast_v6(&group, ifindex)?,
+            (IpAddr::V6(group), IpAddr::V6(_)) => {
+                socket.inner.join_multicast_v6(&group, ifindex)?
+            }
             // No packet of this group can reach an address of the other family.
             _ => return Ok(()),
         }

@@ -51,7 +51,9 @@ impl Neighbours {
             return wanted.unwrap_or(0);
         }
         match wanted {
-            Some(slot) if wanted == own || self.lifelines.watch(self.plan.port_of(dst, slot)) => slot,
+            Some(slot) if wanted == own || self.lifelines.watch(self.plan.port_of(dst, slot)) => {
+                slot
+            }
             _ => own.unwrap_or(0),
         }
     }

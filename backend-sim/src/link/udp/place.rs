@@ -41,12 +41,13 @@ impl Place {
     /// Takes the lowest slot that is free on all of `locals`. `reserved` has some doors already.
     pub fn take(plan: &Arc<Plan>, locals: &[Local], mut reserved: Vec<Socket>) -> Result<Self> {
         for slot in 0..SLOTS as u8 {
-            let mut lifelines =
-                Lifelines::new().map_err(|error| failed(&error, "cannot make an epoll descriptor"))?;
+            let mut lifelines = Lifelines::new()
+                .map_err(|error| failed(&error, "cannot make an epoll descriptor"))?;
             let mut unicast = Vec::new();
             for &local in locals {
                 let held = reserved.iter().position(|socket| socket.ip() == local.ip);
-                match occupy(plan, local, slot, held.map(|at| reserved.remove(at)), &mut lifelines) {
+                match occupy(plan, local, slot, held.map(|at| reserved.remove(at)), &mut lifelines)
+                {
                     Ok(socket) => unicast.push(socket),
                     Err(error) if error.kind() == io::ErrorKind::AddrInUse => break,
                     Err(error) => {
@@ -70,7 +71,10 @@ impl Place {
             reserved.clear();
         }
         let addresses: Vec<_> = locals.iter().map(|local| local.ip).collect();
-        let why = format!("all {SLOTS} slots from UDP port {} of {addresses:?} are taken", plan.base_port);
+        let why = format!(
+            "all {SLOTS} slots from UDP port {} of {addresses:?} are taken",
+            plan.base_port
+        );
         Err(Error::new(ErrorKind::AddrInUse, why))
     }
 
@@ -100,7 +104,8 @@ impl Place {
         let Some((_, pause)) = self.retry.take_if(|(at, _)| *at <= now) else { return };
         for &local in &self.locals {
             let door = self.plan.port_of(local.ip, 0);
-            let is_door = |socket: &Socket| (socket.ip(), socket.local.port()) == (local.ip, door.port());
+            let is_door =
+                |socket: &Socket| (socket.ip(), socket.local.port()) == (local.ip, door.port());
             let lifelines = &mut self.neighbours.lifelines;
             if self.unicast.iter().any(is_door) || lifelines.watch(door) {
                 continue;
@@ -109,7 +114,8 @@ impl Place {
                 Ok(socket) => self.unicast.push(socket),
                 // Its holder is halfway in or out, or is some other program.
                 Err(_) => {
-                    let longest = if os::NAMES_SPAN_PROCESSES { LONGEST_RETRY } else { LONGEST_RETRY / 60 };
+                    let longest =
+                        if os::NAMES_SPAN_PROCESSES { LONGEST_RETRY } else { LONGEST_RETRY / 60 };
                     self.retry = Some((now + pause, (pause * 2).min(longest)));
                 }
             }

@@ -42,7 +42,7 @@ pub(crate) struct Plan {
     /// The bytes to ask for in each socket buffer.
     pub socket_buffer: usize,
     /// Keeps other networks away, in the process that made this one.
-    _claim: Option<UdpSocket>,
+    pub claim: Option<UdpSocket>,
     /// Counts the addresses handed out, so that one is used again as late as possible.
     hosts: AtomicUsize,
 }
@@ -57,7 +57,7 @@ impl Plan {
             return Err(Error::new(ErrorKind::InvalidInput, why));
         }
         let socket_buffer = Self::DEFAULT_SOCKET_BUFFER;
-        Ok(Self { scope, base_port, socket_buffer, _claim: None, hosts: AtomicUsize::new(0) })
+        Ok(Self { scope, base_port, socket_buffer, claim: None, hosts: AtomicUsize::new(0) })
     }
 
     /// Whether this system lets a network have a subnet.
@@ -94,9 +94,13 @@ impl Plan {
     ) -> Result<Self> {
         for (mark, scope, base_port) in candidates {
             match UdpSocket::bind(mark) {
-                Ok(claim) => return Ok(Self { _claim: Some(claim), ..Self::agreed(scope, base_port)? }),
+                Ok(claim) => {
+                    return Ok(Self { claim: Some(claim), ..Self::agreed(scope, base_port)? });
+                }
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-                Err(error) => return Err(failed(&error, format!("cannot bind {mark} to claim a {what}"))),
+                Err(error) => {
+                    return Err(failed(&error, format!("cannot bind {mark} to claim a {what}")));
+                }
             }
         }
         Err(Error::new(ErrorKind::AddrInUse, format!("no {what} is free for a new network")))

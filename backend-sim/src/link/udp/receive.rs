@@ -38,24 +38,26 @@ impl Receiver {
         for socket in unicast {
             let door = plan.port_of(socket.ip(), 0);
             let at_door = socket.local.port() == door.port();
-            intake = intake.max(each_datagram(inbox, socket, sink, |socket, outer, datagram, sink| {
-                let from_door = (outer.src, outer.src_port) == (door.ip(), door.port());
-                let relayed = from_door.then(|| tunnel::unwrap(datagram)).flatten();
-                let (mut envelope, packet) = relayed.unwrap_or((outer, datagram));
-                if !verify(&mut envelope, packet, sink) {
-                    return;
-                }
-                let target = if at_door { neighbours.slot_for(door.ip(), packet) } else { *slot };
-                if target == *slot || target == 0 {
-                    return deliver(neighbours, &envelope, packet, sink);
-                }
-                let mut to = socket.local;
-                to.set_port(plan.port_of(door.ip(), target).port());
-                tunnel::wrap(&envelope, packet, wrapped);
-                if socket.inner.send_to(wrapped, &to.into()).is_err() {
-                    sink.dropped(&envelope, DropReason::NoRoute);
-                }
-            }));
+            intake =
+                intake.max(each_datagram(inbox, socket, sink, |socket, outer, datagram, sink| {
+                    let from_door = (outer.src, outer.src_port) == (door.ip(), door.port());
+                    let relayed = from_door.then(|| tunnel::unwrap(datagram)).flatten();
+                    let (mut envelope, packet) = relayed.unwrap_or((outer, datagram));
+                    if !verify(&mut envelope, packet, sink) {
+                        return;
+                    }
+                    let target =
+                        if at_door { neighbours.slot_for(door.ip(), packet) } else { *slot };
+                    if target == *slot || target == 0 {
+                        return deliver(neighbours, &envelope, packet, sink);
+                    }
+                    let mut to = socket.local;
+                    to.set_port(plan.port_of(door.ip(), target).port());
+                    tunnel::wrap(&envelope, packet, wrapped);
+                    if socket.inner.send_to(wrapped, &to.into()).is_err() {
+                        sink.dropped(&envelope, DropReason::NoRoute);
+                    }
+                }));
         }
         for subscription in &mut groups.0 {
             let (carrier, members) = (subscription.interface.is_loopback(), &subscription.members);
@@ -112,7 +114,9 @@ fn each_datagram(
 fn verify(envelope: &mut Envelope, packet: &[u8], sink: &mut dyn Sink) -> bool {
     // On loopback the ID is the place in a train, which leaves nearly all of the check.
     let plausible = |&id: &u16| {
-        id == envelope.ip_id || usize::from(id) < Train::MAX_DATAGRAMS || !envelope.src.is_loopback()
+        id == envelope.ip_id
+            || usize::from(id) < Train::MAX_DATAGRAMS
+            || !envelope.src.is_loopback()
     };
     if let Some(id) = icrc::recover_ip_id(envelope, packet).filter(plausible) {
         envelope.ip_id = id;

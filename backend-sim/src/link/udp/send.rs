@@ -49,7 +49,9 @@ impl Sender {
 
             let packet = &mut buffer[bytes.clone()];
             let near = place.neighbours.is_local(dst);
-            let to = place.plan.port_of(dst, if near { place.neighbours.slot_for(dst, packet) } else { 0 });
+            let to = place
+                .plan
+                .port_of(dst, if near { place.neighbours.slot_for(dst, packet) } else { 0 });
             envelope.src_port = place.unicast[source].local.port();
             (envelope.dst_port, envelope.ip_id) = (to.port(), 0);
             if dst.is_multicast() && src.is_loopback() {
@@ -110,7 +112,12 @@ impl Sender {
         self.trains.clear();
     }
 
-    fn send_to_carrier(&mut self, plan: &Plan, envelope: &Envelope, packet: &[u8]) -> io::Result<()> {
+    fn send_to_carrier(
+        &mut self,
+        plan: &Plan,
+        envelope: &Envelope,
+        packet: &[u8],
+    ) -> io::Result<()> {
         let carrier = match &mut self.carrier {
             Some(carrier) => carrier,
             none => {

@@ -119,7 +119,8 @@ mod tests {
         let (mut trains, mut at) = (Vec::<Train>::new(), 0);
         for &segment in lengths {
             let to = ([127, 0, 0, 1], 4791).into();
-            let next = Train { to, traffic_class: 0, hop_limit: 64, bytes: at..at + segment, segment };
+            let next =
+                Train { to, traffic_class: 0, hop_limit: 64, bytes: at..at + segment, segment };
             at += segment;
             if !trains.last_mut().is_some_and(|last| last.couple(&next, limit)) {
                 trains.push(next);

@@ -59,7 +59,8 @@ impl Parts {
     /// Fills itself in for `train`, and returns the number of control messages.
     fn describe(&mut self, train: &Train, buffer: &[u8]) -> usize {
         let bytes = &buffer[train.bytes.clone()];
-        self.data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        self.data =
+            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
         self.address.sin6_port = train.to.port().to_be();
         let (level, class, hops) = match train.to {
             SocketAddr::V4(to) => {
@@ -106,7 +107,11 @@ impl Parts {
 }
 
 /// Sends some of `trains`, at least one, and says how many. An error is that of the first.
-pub(in crate::link::udp) fn send(socket: &Socket, buffer: &[u8], trains: &[Train]) -> io::Result<usize> {
+pub(in crate::link::udp) fn send(
+    socket: &Socket,
+    buffer: &[u8],
+    trains: &[Train],
+) -> io::Result<usize> {
     let mut parts = [const { MaybeUninit::<Parts>::uninit() }; SEND_BATCH];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BATCH];
     for ((train, parts), header) in trains.iter().zip(&mut parts).zip(&mut headers) {
@@ -150,7 +155,8 @@ impl Inbox {
         }
         let (headers, no_timeout) = (self.headers.as_mut_ptr(), std::ptr::null_mut());
         // SAFETY: each header points into `parts` and `data`, with their true lengths.
-        let count = unsafe { libc::recvmmsg(socket.fd(), headers, RECEIVE_BATCH as _, 0, no_timeout) };
+        let count =
+            unsafe { libc::recvmmsg(socket.fd(), headers, RECEIVE_BATCH as _, 0, no_timeout) };
         let (this, count) = (&*self, usize::try_from(count).unwrap_or(0));
         ((0..count).map(move |index| this.train(index)), count == RECEIVE_BATCH)
     }

@@ -33,7 +33,8 @@ pub(crate) struct Lifelines {
 impl Lifelines {
     pub fn new() -> io::Result<Self> {
         // SAFETY: the call takes no pointer, and on success gives a descriptor that nothing owns.
-        let epoll = unsafe { OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
+        let epoll =
+            unsafe { OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
         Ok(Self { epoll, lines: BTreeMap::new(), watching: BTreeSet::new() })
     }
 
@@ -69,8 +70,9 @@ impl Lifelines {
         let mut events = [libc::epoll_event { events: 0, u64: 0 }; BATCH];
         loop {
             // SAFETY: `events` has room for `BATCH` events.
-            let count =
-                unsafe { libc::epoll_wait(self.epoll.as_raw_fd(), events.as_mut_ptr(), BATCH as _, 0) };
+            let count = unsafe {
+                libc::epoll_wait(self.epoll.as_raw_fd(), events.as_mut_ptr(), BATCH as _, 0)
+            };
             let count = usize::try_from(count).unwrap_or(0);
             for event in &events[..count] {
                 self.handle(event.u64 as RawFd, gone);
@@ -112,7 +114,8 @@ impl Lifelines {
         let fd = socket.as_raw_fd();
         let mut event = libc::epoll_event { events: events as u32, u64: fd as u64 };
         // SAFETY: both descriptors are open, and `event` is valid.
-        check(unsafe { libc::epoll_ctl(self.epoll.as_raw_fd(), operation, fd, &mut event) }).map(drop)
+        check(unsafe { libc::epoll_ctl(self.epoll.as_raw_fd(), operation, fd, &mut event) })
+            .map(drop)
     }
 }
 
