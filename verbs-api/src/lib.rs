@@ -9,10 +9,19 @@ mod macros;
 
 mod error;
 mod host;
+mod memory;
 pub mod raw;
 pub mod transition;
 mod types;
+mod verbs;
 
 pub use error::{Error, ErrorKind, Result};
 pub use host::{Barrier, Host, JoinHandle, Receiver, Sender};
+pub use memory::{Buf, BufPool, Buffer, Buffers, DeviceMemory, ForeignRegion, FrozenBuf};
+pub use memory::{SharedRegion, Writable};
+pub use raw::{AsyncEvent, Element, XrcdDesc};
 pub use types::*;
+pub use verbs::{Ah, CompChannel, Completion, Context, Cq, CqInit, Endpoint, Flow, Pd, PostError};
+pub use verbs::{
+    ParentDomainInit, Qp, QpInit, SendRequest, Srq, Success, ThreadDomain, Window, Xrcd,
+};

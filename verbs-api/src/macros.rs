@@ -36,8 +36,17 @@ macro_rules! open_enum {
     };
 }
 
-/// Chainable setters, each named after its field. `some` marks fields that are `Option`s.
+/// Chainable setters, each named after its field. `some` marks fields that are `Option`s, and
+/// `cloned` those that are `Option`s of a handle.
 macro_rules! setters {
+    (cloned $($field:ident: $ty:ty),* $(,)?) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(mut self, value: &$ty) -> Self {
+            self.$field = Some(value.clone());
+            self
+        }
+    )*};
     (some $($field:ident: $ty:ty),* $(,)?) => {$(
         #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
         #[must_use]
@@ -72,5 +81,35 @@ macro_rules! flags {
                 if self.is_empty() { f.write_str("none") } else { bitflags::parser::to_writer(self, f) }
             }
         }
+    };
+}
+
+/// `Debug`, and equality by identity, for a wrapper of an `Arc`. Shows the named inner fields.
+macro_rules! object {
+    ($name:ident: $($field:ident),*) => {
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name))
+                    $(.field(stringify!($field), &self.0.$field))*
+                    .finish_non_exhaustive()
+            }
+        }
+
+        /// Handles are equal if they are clones of one another.
+        impl PartialEq for $name {
+            #[inline]
+            fn eq(&self, other: &Self) -> bool {
+                std::sync::Arc::ptr_eq(&self.0, &other.0)
+            }
+        }
+
+        impl Eq for $name {}
+    };
+}
+
+/// An `EINVAL` of a verb, with a formatted explanation.
+macro_rules! invalid {
+    ($verb:expr, $($why:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::InvalidInput, format!($($why)*)).in_verb($verb)
     };
 }

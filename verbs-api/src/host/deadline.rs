@@ -35,7 +35,26 @@ impl<'a> Deadline<'a> {
         }
     }
 
-    pub fn expired(&self, awaited: &str) -> Error {
+    /// Calls `take` until it gives something, sleeping while `on` is not ready.
+    pub fn until<T>(
+        &mut self,
+        on: &dyn Waitable,
+        awaited: &str,
+        mut take: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        loop {
+            match take()? {
+                Some(found) => return Ok(found),
+                None => self.wait(&[on], awaited)?,
+            }
+        }
+    }
+
+    pub fn is_over(&mut self) -> bool {
+        self.left() == Some(Duration::ZERO)
+    }
+
+    fn expired(&self, awaited: &str) -> Error {
         let timeout = self.timeout.unwrap_or_default();
         Error::new(ErrorKind::TimedOut, format!("waited {timeout:?} for {awaited}"))
     }

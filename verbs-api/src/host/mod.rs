@@ -1,6 +1,7 @@
 //! One machine: its devices, its clock and its threads.
 
 mod barrier;
+mod baton;
 mod channel;
 mod deadline;
 mod thread;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use barrier::Barrier;
+pub(crate) use baton::Baton;
 pub use channel::{Receiver, Sender};
 pub(crate) use deadline::Deadline;
 pub use thread::JoinHandle;

@@ -342,13 +342,8 @@ pub fn wait_cm_event(
     channel: CmChannelHandle,
     timeout: Option<Duration>,
 ) -> Result<CmEvent> {
-    let mut deadline = Deadline::new(provider, timeout);
-    loop {
-        match cm.get_event(channel)? {
-            Some(event) => return Ok(event),
-            None => deadline.wait(&[&*cm.channel_waitable(channel)?], "a CM event")?,
-        }
-    }
+    let ready = cm.channel_waitable(channel)?;
+    Deadline::new(provider, timeout).until(&*ready, "a CM event", || cm.get_event(channel))
 }
 
 impl CmEvent {

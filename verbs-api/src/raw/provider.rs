@@ -26,7 +26,12 @@ pub trait Flag: Waitable {
 }
 
 /// One machine's RDMA stack.
-pub trait Provider: Any + Debug + Send + Sync {
+///
+/// # Safety
+///
+/// Only the caller uses the context that [`open`](Self::open) gives. The safe layer relies on it that
+/// nobody else deregisters its memory or posts to its queues.
+pub unsafe trait Provider: Any + Debug + Send + Sync {
     /// The backend's name: `udp`, `memory`, `virtual` or `hw` for those of this project.
     fn backend(&self) -> &'static str;
 
@@ -61,6 +66,12 @@ pub trait Provider: Any + Debug + Send + Sync {
                 Err(Error::from_errno(errno, "no thread could be started").in_verb("spawn"))
             }
         }
+    }
+
+    /// Whether its threads run one at a time, and change over only inside `wait`, `relax`, `spawn`
+    /// and the calls that poll for a completion or an event. No lock may be held across those.
+    fn takes_turns(&self) -> bool {
+        false
     }
 
     /// One turn of a loop that spins on memory which a peer will write.

@@ -1,0 +1,215 @@
+//! Buffers with one owner, and pools of them.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use parking_lot::Mutex;
+
+use super::region::Region;
+use crate::raw::Iova;
+use crate::{Error, ErrorKind, Pd, Result};
+
+/// Buffers of a pool start on cache lines of their own.
+const LINE: usize = 64;
+
+/// Registered bytes with one owner. Posting moves it, and the completion gives it back.
+///
+/// Like a `Vec` it has a length and a capacity, and derefs to a slice of that length. Sends, writes,
+/// reads and atomics use the length. A receive offers the capacity, and sets the length to what came.
+///
+/// ```
+/// # use softverbs_api::*;
+/// # fn demo(pd: &Pd, qp: &Qp, cq: &Cq) -> Result<()> {
+/// let mut buf = pd.alloc_buf(64)?;
+/// buf.set(b"hello")?;
+/// qp.post_send(SendRequest::send(buf))?;
+/// let mut buf = cq.wait(None)?.into_buf()?;
+/// buf[0] = b'j';
+/// # Ok(()) }
+/// ```
+///
+/// It cannot be touched while it is in flight:
+///
+/// ```compile_fail,E0382
+/// # use softverbs_api::*;
+/// # fn demo(qp: &Qp, mut buf: Buf) -> Result<()> {
+/// qp.post_send(SendRequest::send(buf))?;
+/// buf[0] = b'j';
+/// # Ok(()) }
+/// ```
+///
+/// Nor can it be lent to a request, or a slice of it be kept across the post:
+///
+/// ```compile_fail,E0277
+/// # use softverbs_api::*;
+/// # fn demo(qp: &Qp, mut buf: Buf) -> Result<()> {
+/// qp.post_recv(0, &mut buf)?;
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0505
+/// # use softverbs_api::*;
+/// # fn demo(qp: &Qp, buf: Buf) -> Result<u8> {
+/// let bytes = &buf[..];
+/// qp.post_recv(0, buf)?;
+/// # Ok(bytes[0]) }
+/// ```
+pub struct Buf {
+    pool: Arc<Pool>,
+    offset: usize,
+    len: u32,
+    capacity: u32,
+}
+
+/// Many [`Buf`]s of one size under one registration. A dropped one returns to the pool.
+#[derive(Clone)]
+pub struct BufPool(Arc<Pool>);
+
+struct Pool {
+    region: Region,
+    base: NonNull<u8>,
+    capacity: u32,
+    /// The offsets of the buffers that nobody has.
+    free: Mutex<Vec<usize>>,
+}
+
+// SAFETY: `base` points into the region, and each part of that is reached through one `Buf` only.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+object!(BufPool: capacity);
+
+impl Pd {
+    /// Allocates and registers `len` zeroed bytes. Registering is slow on a NIC, so use the buffer
+    /// again, or take many from a pool.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn alloc_buf(&self, len: usize) -> Result<Buf> {
+        self.alloc_pool(1, len)?.get()
+    }
+
+    /// Allocates and registers a copy of `data`.
+    pub fn buf_from(&self, data: impl AsRef<[u8]>) -> Result<Buf> {
+        let mut buf = self.alloc_buf(data.as_ref().len())?;
+        buf.copy_from_slice(data.as_ref());
+        Ok(buf)
+    }
+
+    /// Allocates and registers `count` buffers of `len` bytes each.
+    pub fn alloc_pool(&self, count: usize, len: usize) -> Result<BufPool> {
+        let too_big = || invalid!("reg_mr", "{count} buffers of {len} bytes are too large");
+        let capacity = u32::try_from(len).map_err(|_| too_big())?;
+        let stride = len.max(1).checked_next_multiple_of(LINE).ok_or_else(too_big)?;
+        let size = stride.checked_mul(count.max(1)).ok_or_else(too_big)?;
+        let (region, base) = Region::alloc(self, size, None, Iova::Any)?;
+        let free = Mutex::new((0..count).rev().map(|index| index * stride).collect());
+        Ok(BufPool(Arc::new(Pool { region, base, capacity, free })))
+    }
+}
+
+impl BufPool {
+    /// Takes a buffer at its full length, with whatever bytes it last held. Fails with `Exhausted`
+    /// if none is free.
+    #[inline]
+    pub fn get(&self) -> Result<Buf> {
+        let offset = self.0.free.lock().pop();
+        let offset = offset.ok_or_else(|| {
+            Error::new(ErrorKind::Exhausted, "every buffer of the pool is in use")
+        })?;
+        Ok(Buf { pool: self.0.clone(), offset, len: self.0.capacity, capacity: self.0.capacity })
+    }
+
+    /// How many buffers are free.
+    pub fn available(&self) -> usize {
+        self.0.free.lock().len()
+    }
+}
+
+impl Buf {
+    /// The most bytes that it can hold.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity as usize
+    }
+
+    /// Changes its length, within its capacity. No byte changes.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity() {
+            return Err(invalid!("", "{len} bytes do not fit a buffer of {}", self.capacity));
+        }
+        self.len = len as u32;
+        Ok(())
+    }
+
+    /// Makes it a copy of `data`, which must fit its capacity.
+    #[inline]
+    pub fn set(&mut self, data: impl AsRef<[u8]>) -> Result<()> {
+        self.set_len(data.as_ref().len())?;
+        self.copy_from_slice(data.as_ref());
+        Ok(())
+    }
+
+    /// Takes as many of `len` received bytes as fit, and gives the number of the rest.
+    #[inline]
+    pub(super) fn received(&mut self, len: u32) -> u32 {
+        self.len = len.min(self.capacity);
+        len - self.len
+    }
+
+    #[inline]
+    pub(super) fn place(&self) -> (&Region, usize) {
+        (&self.pool.region, self.offset)
+    }
+
+    #[inline]
+    fn ptr(&self) -> *mut u8 {
+        self.pool.base.as_ptr().wrapping_add(self.offset)
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised and this buffer's alone. The device writes them only
+        // while a ledger owns the buffer, and then nobody can call this.
+        unsafe { slice::from_raw_parts(self.ptr(), self.len as usize) }
+    }
+}
+
+impl DerefMut for Buf {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`; and no request shares a buffer that can be borrowed mutably.
+        unsafe { slice::from_raw_parts_mut(self.ptr(), self.len as usize) }
+    }
+}
+
+impl AsRef<[u8]> for Buf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buf {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buf").field("len", &self.len).field("capacity", &self.capacity).finish()
+    }
+}
+
+impl Drop for Buf {
+    #[inline]
+    fn drop(&mut self) {
+        self.pool.free.lock().push(self.offset);
+    }
+}

@@ -1,0 +1,193 @@
+//! Memory that the program, the device and peers use at the same time.
+
+use std::ops::RangeBounds;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::region::{Backing, Pages, Region};
+use super::within;
+use crate::raw::{Iova, MrChange, MrHandle, words};
+use crate::{Access, Advice, Error, ErrorKind, Pd, RemoteAddr, Result};
+
+/// Registered memory that peers may read and write at any moment, or a part of it.
+///
+/// So it lends no slice: copy in and out, or use its aligned `u64`s atomically. It also serves as the
+/// local buffer of any request. Clones and [`slice`](Self::slice)s are the same memory, which stays
+/// registered until the last of them is gone. Offsets count from the start of this part.
+///
+/// ```
+/// # use softverbs_api::*;
+/// # fn demo(pd: &Pd) -> Result<RemoteAddr> {
+/// let table = pd.alloc_shared(4096, Access::REMOTE_READ)?;
+/// table.write(0, b"row")?;
+/// let for_the_peer = table.remote();
+/// # Ok(for_the_peer) }
+/// ```
+///
+/// ```compile_fail,E0608
+/// # fn demo(table: softverbs_api::SharedRegion) {
+/// let row = &table[..3];
+/// # }
+/// ```
+#[doc(alias = "ibv_mr")]
+#[derive(Clone, Debug)]
+pub struct SharedRegion {
+    region: Arc<Region>,
+    offset: usize,
+    len: usize,
+}
+
+impl Pd {
+    /// Allocates `len` zeroed bytes, and registers them with `access`.
+    ///
+    /// Receives, reads, remote writes and remote atomics all need `LOCAL_WRITE`.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn alloc_shared(&self, len: usize, access: Access) -> Result<SharedRegion> {
+        Ok(SharedRegion::new(Region::alloc(self, len, Some(access), Iova::Any)?.0, len))
+    }
+
+    /// As [`alloc_shared`](Self::alloc_shared), with the first byte at the address `iova`, a
+    /// multiple of the page size.
+    #[doc(alias = "ibv_reg_mr_iova")]
+    pub fn alloc_shared_at(&self, iova: u64, len: usize, access: Access) -> Result<SharedRegion> {
+        Ok(SharedRegion::new(Region::alloc(self, len, Some(access), Iova::At(iova))?.0, len))
+    }
+}
+
+impl Pages {
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: pages are aligned and initialised, and those of a shared region are only ever
+        // used as these words.
+        unsafe { slice::from_raw_parts(self.ptr.as_ptr().cast(), self.size() / 8) }
+    }
+}
+
+impl SharedRegion {
+    pub(super) fn new(region: Region, len: usize) -> Self {
+        Self { region: Arc::new(region), offset: 0, len }
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether its length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The address and rkey of its first byte, for a peer. The key opens the whole registration.
+    pub fn remote(&self) -> RemoteAddr {
+        RemoteAddr::new(self.region.addr(self.offset), self.region.info.rkey)
+    }
+
+    /// A part of it.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len)?;
+        Ok(Self {
+            region: self.region.clone(),
+            offset: self.offset + range.start,
+            len: range.len(),
+        })
+    }
+
+    /// Copies the bytes at `offset` into `out`. A loop may spin on this: it lets time pass.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let at = self.locate(offset, out.len())?;
+        self.pd().context().host().relax();
+        match &*self.region.backing {
+            Backing::Device(memory, start) => memory.read(start + at, out)?,
+            _ => words::load(self.words()?, at, out),
+        }
+        Ok(())
+    }
+
+    /// A copy of all its bytes.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len];
+        self.read(0, &mut bytes).map(|()| bytes)
+    }
+
+    /// Copies `data` to the bytes at `offset`.
+    pub fn write(&self, offset: usize, data: impl AsRef<[u8]>) -> Result<()> {
+        let (data, at) = (data.as_ref(), self.locate(offset, data.as_ref().len())?);
+        match &*self.region.backing {
+            Backing::Device(memory, start) => memory.write(start + at, data)?,
+            _ => words::store(self.words()?, at, data),
+        }
+        Ok(())
+    }
+
+    /// The aligned `u64` at `offset`. A loop may spin on this: it lets time pass.
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        let word = self.atomic(offset)?;
+        self.pd().context().host().relax();
+        Ok(word.load(Ordering::Acquire))
+    }
+
+    /// The aligned `u64` at `offset`, for any atomic operation.
+    ///
+    /// Changes are atomic against those of peers only on a device whose `atomic_cap` is `GLOB`. A
+    /// loop that spins on it must call [`Host::relax`](crate::Host::relax).
+    pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
+        let at = self.locate(offset, 8)?;
+        if !at.is_multiple_of(8) {
+            return Err(invalid!("", "byte {at} of the region is not aligned to 8"));
+        }
+        Ok(&self.words()?[at / 8])
+    }
+
+    /// Prefetches its pages, if it is registered `ON_DEMAND`; with `flush`, before returning.
+    #[doc(alias = "ibv_advise_mr")]
+    pub fn advise(&self, advice: Advice, flush: bool) -> Result<()> {
+        let (pd, sge) = (self.pd(), self.region.sge(self.offset, self.len)?);
+        pd.context().raw().advise_mr(pd.handle(), advice, flush, &[sge])
+    }
+
+    /// Changes the PD and rights of the whole registration, and keeps its bytes. The keys may
+    /// change. Fails with `Busy` while a clone, slice, request or window has it.
+    #[doc(alias = "ibv_rereg_mr")]
+    pub fn reregister(&mut self, pd: &Pd, access: Access) -> Result<()> {
+        let region = Arc::get_mut(&mut self.region).ok_or_else(|| {
+            let why = "a clone, slice, request or window still has the region";
+            Error::new(ErrorKind::Busy, why).in_verb("rereg_mr")
+        })?;
+        region.pd.context().owns(pd.context(), "PD", "rereg_mr")?;
+        let mut change = MrChange::default().access(access);
+        change.pd = (*pd != region.pd).then(|| pd.handle());
+        // SAFETY: the memory is the same, and being shared it can bear any rights.
+        region.info = unsafe { pd.context().raw().rereg_mr(region.info.handle, &change) }?;
+        region.pd = pd.clone();
+        Ok(())
+    }
+
+    /// The PD that it is registered in.
+    pub fn pd(&self) -> &Pd {
+        &self.region.pd
+    }
+
+    /// Its registration's name in [`Context::verbs`](crate::Context::verbs).
+    pub fn handle(&self) -> MrHandle {
+        self.region.info.handle
+    }
+
+    #[inline]
+    pub(super) fn place(&self) -> (&Region, usize) {
+        (&self.region, self.offset)
+    }
+
+    /// Where `len` bytes at `offset` of this part are in the registration.
+    fn locate(&self, offset: usize, len: usize) -> Result<usize> {
+        Ok(self.offset + within(offset..offset.saturating_add(len), self.len)?.start)
+    }
+
+    fn words(&self) -> Result<&[AtomicU64]> {
+        match &*self.region.backing {
+            Backing::Host(pages) => Ok(pages.words()),
+            _ => Err(Error::new(ErrorKind::Unsupported, "the CPU can only copy device memory")),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Completion channels.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{Context, Cq, cq, destroyed};
+use crate::Result;
+use crate::host::Deadline;
+use crate::raw::{CompChannelHandle, CqHandle, Waitable};
+
+/// Tells which armed CQ has a completion, so that one thread can serve many.
+///
+/// After an event, [`arm`](Cq::arm) its CQ again and then poll it until it is empty. To wait on one
+/// CQ alone, [`Cq::wait`] does all this.
+#[doc(alias = "ibv_comp_channel")]
+#[derive(Clone)]
+pub struct CompChannel(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    pub context: Context,
+    pub handle: CompChannelHandle,
+    pub ready: Arc<dyn Waitable>,
+    pub cqs: Mutex<BTreeMap<CqHandle, Weak<cq::Inner>>>,
+}
+
+object!(CompChannel: handle);
+
+impl Context {
+    /// Makes a completion channel.
+    #[doc(alias = "ibv_create_comp_channel")]
+    pub fn create_comp_channel(&self) -> Result<CompChannel> {
+        let handle = self.raw().create_comp_channel()?;
+        let ready = self.raw().comp_channel_waitable(handle).inspect_err(|_| {
+            destroyed(self.raw().destroy_comp_channel(handle));
+        })?;
+        let (context, cqs) = (self.clone(), Mutex::default());
+        Ok(CompChannel(Arc::new(Inner { context, handle, ready, cqs })))
+    }
+}
+
+impl CompChannel {
+    /// Takes the next event, if there is one, and gives its CQ. It needs no acknowledgement.
+    pub fn poll(&self) -> Result<Option<Cq>> {
+        while let Some(handle) = self.0.context.raw().get_cq_event(self.0.handle)? {
+            if let Some(cq) = self.0.cqs.lock().get(&handle).and_then(Weak::upgrade) {
+                return Ok(Some(Cq(cq)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes the next event, waiting up to `timeout`, or for ever with `None`.
+    #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Cq> {
+        let mut deadline = Deadline::new(self.0.context.provider(), timeout.into());
+        deadline.until(&*self.0.ready, "a completion event", || self.poll())
+    }
+
+    /// A descriptor that is readable while an event is queued; `None` where time is simulated.
+    /// Poll it, but do not read it.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.ready.fd()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        destroyed(self.context.raw().destroy_comp_channel(self.handle));
+    }
+}

@@ -1,0 +1,156 @@
+//! Completions: how a request ended, and the buffers that it gives back.
+
+use super::Context;
+use crate::raw::Wc;
+use crate::{Buf, Buffer, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
+
+/// The end of a work request. It owns the request's buffers again.
+///
+/// A failed request has no valid opcode or length, so those are behind [`result`](Self::result).
+#[doc(alias = "ibv_wc")]
+#[derive(Debug)]
+pub struct Completion {
+    /// With the user's tag as its `wr_id`.
+    wc: Wc,
+    timestamps: bool,
+    error: Option<Error>,
+    buffers: Buffers,
+}
+
+/// What is known of a request that succeeded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Success {
+    /// What it did.
+    pub opcode: WcOpcode,
+    /// The bytes received or read, a GRH included; 8 for an atomic. Undefined for other requests.
+    pub byte_len: u32,
+    /// The immediate that came with a receive.
+    pub imm: Option<u32>,
+    /// The rkey that the sender of a receive invalidated.
+    pub invalidated: Option<u32>,
+    /// Whether the first [`GRH_LEN`](crate::GRH_LEN) bytes of a UD receive hold its header. The
+    /// payload starts after them in any case.
+    pub has_grh: bool,
+    /// The sending QP's number, for a UD receive.
+    pub src_qp: u32,
+    /// When it completed, in ticks of [`Context::query_clock`], if the CQ takes timestamps.
+    pub timestamp: Option<u64>,
+}
+
+impl Completion {
+    /// Takes the request of `wc` from its ledger; `None` if its QP was reset or destroyed since.
+    #[inline]
+    pub(super) fn retire(context: &Context, wc: &Wc, timestamps: bool) -> Option<Self> {
+        let (tag, mut buffers) = context.ledgers().retire(wc.wr_id)?;
+        let mut error = None;
+        match (wc.status, wc.opcode) {
+            (WcStatus::SUCCESS, WcOpcode::RECV) => buffers.received(wc.byte_len),
+            (WcStatus::SUCCESS, WcOpcode::RECV_RDMA_WITH_IMM) => buffers.received(0),
+            (WcStatus::SUCCESS, _) => {}
+            _ => error = Some(failure(context, wc)),
+        }
+        Some(Self { wc: Wc { wr_id: tag, ..*wc }, timestamps, error, buffers })
+    }
+
+    pub(super) fn wc(&self) -> &Wc {
+        &self.wc
+    }
+
+    /// The tag that the request was posted with.
+    #[doc(alias = "wr_id")]
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.wc.wr_id
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn status(&self) -> WcStatus {
+        self.wc.status
+    }
+
+    /// The number of the local QP.
+    #[inline]
+    pub fn qp_num(&self) -> u32 {
+        self.wc.qp_num
+    }
+
+    /// The device's own code for a failure.
+    pub fn vendor_err(&self) -> u32 {
+        self.wc.vendor_err
+    }
+
+    /// What the request did, or an error with its status and the cause.
+    #[inline]
+    pub fn result(&self) -> Result<Success> {
+        if let Some(error) = &self.error {
+            return Err(error.clone());
+        }
+        let wc = &self.wc;
+        let carried = |flag| wc.flags.contains(flag).then_some(wc.imm_or_rkey);
+        Ok(Success {
+            opcode: wc.opcode,
+            byte_len: wc.byte_len,
+            imm: carried(WcFlags::WITH_IMM),
+            invalidated: carried(WcFlags::WITH_INV),
+            has_grh: wc.flags.contains(WcFlags::GRH),
+            src_qp: wc.src_qp,
+            timestamp: self.timestamps.then_some(wc.timestamp),
+        })
+    }
+
+    /// The request's buffers. After a receive each [`Buf`] is as long as what it got.
+    #[inline]
+    pub fn buffers(&self) -> &Buffers {
+        &self.buffers
+    }
+
+    /// Takes the request's buffers, whether it succeeded or not.
+    #[inline]
+    pub fn into_buffers(self) -> Buffers {
+        self.buffers
+    }
+
+    /// Takes the one [`Buf`] of a request that succeeded.
+    ///
+    /// # Errors
+    ///
+    /// That of [`result`](Self::result), or `InvalidInput` if the request had other buffers.
+    #[inline]
+    pub fn into_buf(mut self) -> Result<Buf> {
+        match (self.error, self.buffers.pop()) {
+            (Some(error), _) => Err(error),
+            (None, Some(Buffer::Unique(buf))) if self.buffers.is_empty() => Ok(buf),
+            _ => Err(Error::new(ErrorKind::InvalidInput, "the request did not hold just one Buf")),
+        }
+    }
+}
+
+#[cold]
+fn failure(context: &Context, wc: &Wc) -> Error {
+    let kind = ErrorKind::Completion(wc.status);
+    match context.raw().explain(wc) {
+        Some(cause) => Error::new(kind, cause),
+        None => Error::new(kind, usual_cause(wc.status)),
+    }
+}
+
+/// What a status most often means, for a device that does not say.
+fn usual_cause(status: WcStatus) -> &'static str {
+    match status {
+        WcStatus::LOC_LEN_ERR => "the message is too long for the receive buffer or the port",
+        WcStatus::LOC_QP_OP_ERR => "the request does not suit the QP",
+        WcStatus::LOC_PROT_ERR => "a local buffer is of another PD, or lacks a right",
+        WcStatus::WR_FLUSH_ERR => "the QP is in an error state, so the request was flushed",
+        WcStatus::MW_BIND_ERR => "the window could not be bound or invalidated",
+        WcStatus::REM_INV_REQ_ERR => {
+            "the peer found the request too long, misaligned or beyond what its QP allows"
+        }
+        WcStatus::REM_ACCESS_ERR => "the peer refused the rkey, the range or the access",
+        WcStatus::REM_OP_ERR => "the peer failed, perhaps on a bad receive buffer",
+        WcStatus::RETRY_EXC_ERR => "the peer did not answer within the retries",
+        WcStatus::RNR_RETRY_EXC_ERR => "the peer had no receive posted within the RNR retries",
+        _ => "the device gives no cause",
+    }
+}

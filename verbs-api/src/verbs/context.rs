@@ -1,0 +1,157 @@
+//! An open device.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::ledger::Ledgers;
+use crate::raw::{Provider, Verbs, Waitable};
+use crate::{DeviceAttr, Error, ErrorKind, GidEntry, GidType, Host, PortAttr, PortState, Result};
+
+/// An open device. Objects work only with others of the same context.
+#[doc(alias = "ibv_context")]
+#[derive(Clone)]
+pub struct Context(Arc<Inner>);
+
+struct Inner {
+    host: Host,
+    name: String,
+    verbs: Arc<dyn Verbs>,
+    events: Arc<dyn Waitable>,
+    ledgers: Ledgers,
+}
+
+object!(Context: name);
+
+impl Host {
+    /// Opens a new context on the device of this name.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(&self, name: &str) -> Result<Context> {
+        let verbs = self.provider().open(name)?;
+        let (host, name, events) = (self.clone(), name.to_owned(), verbs.async_waitable()?);
+        Ok(Context(Arc::new(Inner { host, name, verbs, events, ledgers: Ledgers::default() })))
+    }
+
+    /// Opens the first device that has an active port.
+    pub fn open_default(&self) -> Result<Context> {
+        let mut last = Error::new(ErrorKind::NotFound, "the host has no RDMA device");
+        for device in self.devices()? {
+            match self.open(&device.name).and_then(|it| it.default_gid().map(|_| it)) {
+                Ok(context) => return Ok(context),
+                Err(error) => last = error,
+            }
+        }
+        Err(last.in_verb("open_device"))
+    }
+
+    /// The address at which peers reach this host: the default GID of its default RoCE device.
+    pub fn ip(&self) -> Result<IpAddr> {
+        Ok(self.open_default()?.default_gid()?.gid.to_ip())
+    }
+}
+
+impl Context {
+    /// The machine that the device is in.
+    pub fn host(&self) -> &Host {
+        &self.0.host
+    }
+
+    /// The device's name.
+    #[doc(alias = "ibv_get_device_name")]
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The device's limits and capabilities.
+    #[doc(alias = "ibv_query_device", alias = "ibv_query_device_ex")]
+    pub fn query_device(&self) -> Result<DeviceAttr> {
+        self.raw().query_device()
+    }
+
+    /// The state of a port, counted from 1.
+    #[doc(alias = "ibv_query_port")]
+    pub fn query_port(&self, port: u8) -> Result<PortAttr> {
+        self.raw().query_port(port)
+    }
+
+    /// The filled rows of a port's GID table.
+    #[doc(alias = "ibv_query_gid", alias = "ibv_query_gid_table")]
+    pub fn query_gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.raw().query_gid_table(port)
+    }
+
+    /// An entry of a port's P_Key table.
+    #[doc(alias = "ibv_query_pkey")]
+    pub fn query_pkey(&self, port: u8, index: u16) -> Result<u16> {
+        self.raw().query_pkey(port, index)
+    }
+
+    /// The clock that completion timestamps are read from.
+    #[doc(alias = "ibv_query_rt_values_ex")]
+    pub fn query_clock(&self) -> Result<u64> {
+        self.raw().query_clock()
+    }
+
+    /// The GID to use when there is no reason to choose another, from the first active port:
+    /// RoCEv2 before the rest, then IPv4, then an address that is not link-local.
+    pub fn default_gid(&self) -> Result<GidEntry> {
+        let rank = |entry: &GidEntry| {
+            let scope = match entry.gid.to_ip() {
+                IpAddr::V4(_) => 0,
+                IpAddr::V6(ip) => 1 + u8::from(ip.is_unicast_link_local()),
+            };
+            (entry.gid_type != GidType::ROCE_V2, scope)
+        };
+        for port in 1..=self.query_device()?.phys_port_cnt {
+            if self.query_port(port)?.state == PortState::ACTIVE
+                && let Some(entry) = self.query_gids(port)?.into_iter().min_by_key(rank)
+            {
+                return Ok(entry);
+            }
+        }
+        let why = format!("{} has no active port with a GID", self.name());
+        Err(Error::new(ErrorKind::NotFound, why))
+    }
+
+    /// The backend's context, for what the safe layer does not offer.
+    ///
+    /// # Safety
+    ///
+    /// Do not destroy, re-register, reset, post to or poll anything that the safe layer made. Poll
+    /// your own requests from CQs of your own.
+    pub unsafe fn verbs(&self) -> &Arc<dyn Verbs> {
+        &self.0.verbs
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> &Arc<dyn Verbs> {
+        &self.0.verbs
+    }
+
+    pub(crate) fn provider(&self) -> &dyn Provider {
+        &**self.0.host.provider()
+    }
+
+    pub(super) fn events(&self) -> &dyn Waitable {
+        &*self.0.events
+    }
+
+    #[inline]
+    pub(super) fn ledgers(&self) -> &Ledgers {
+        &self.0.ledgers
+    }
+
+    /// Refuses an object of another context, whose handle or key may mean something else here.
+    #[inline]
+    pub(crate) fn owns(&self, other: &Self, what: &str, verb: &'static str) -> Result<()> {
+        if self == other { Ok(()) } else { Err(self.foreign(other, what, verb)) }
+    }
+
+    #[cold]
+    fn foreign(&self, other: &Self, what: &str, verb: &'static str) -> Error {
+        let (theirs, ours) = (other.name(), self.name());
+        invalid!(
+            verb,
+            "the {what} belongs to another context (of {theirs}) than this one of {ours}"
+        )
+    }
+}

@@ -1,0 +1,64 @@
+//! Thread domains and parent domains.
+
+use std::sync::Arc;
+
+use super::{Context, Pd, destroyed};
+use crate::Result;
+use crate::raw::{ParentDomainDesc, QueueAllocator, TdHandle};
+
+/// A hint that the queues made under it are used by one thread. They stay safe to share.
+#[doc(alias = "ibv_td")]
+#[derive(Clone)]
+pub struct ThreadDomain(Arc<Inner>);
+
+struct Inner {
+    context: Context,
+    handle: TdHandle,
+}
+
+object!(ThreadDomain: handle);
+
+/// What a parent domain adds to its PD.
+#[doc(alias = "ibv_parent_domain_init_attr")]
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ParentDomainInit {
+    /// Its thread domain.
+    pub thread_domain: Option<ThreadDomain>,
+    /// What supplies the memory of its queues.
+    pub allocator: Option<Arc<dyn QueueAllocator>>,
+}
+
+impl ParentDomainInit {
+    setters!(some thread_domain: ThreadDomain, allocator: Arc<dyn QueueAllocator>);
+}
+
+impl Context {
+    /// Makes a thread domain.
+    #[doc(alias = "ibv_alloc_td")]
+    pub fn alloc_thread_domain(&self) -> Result<ThreadDomain> {
+        let handle = self.raw().alloc_td()?;
+        Ok(ThreadDomain(Arc::new(Inner { context: self.clone(), handle })))
+    }
+}
+
+impl Pd {
+    /// Makes a parent domain: a PD that shares this one's protection, and adds `init`.
+    #[doc(alias = "ibv_alloc_parent_domain")]
+    pub fn alloc_parent_domain(&self, init: ParentDomainInit) -> Result<Pd> {
+        let (context, mut desc) = (self.context(), ParentDomainDesc::new(self.handle()));
+        desc.allocator = init.allocator;
+        if let Some(td) = &init.thread_domain {
+            context.owns(&td.0.context, "thread domain", "alloc_parent_domain")?;
+            desc.td = Some(td.0.handle);
+        }
+        let handle = context.raw().alloc_parent_domain(&desc)?;
+        Ok(Pd::new(context, handle, Some((self.clone(), init.thread_domain))))
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        destroyed(self.context.raw().dealloc_td(self.handle));
+    }
+}

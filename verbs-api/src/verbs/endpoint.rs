@@ -1,0 +1,143 @@
+//! Bringing a QP to RTS without the connection manager.
+
+use super::Qp;
+use crate::{Access, AhAttr, Gid, GlobalRoute, Mtu, QpAttr, QpState, QpType, Result, transition};
+
+/// The first byte of [`Endpoint::to_bytes`].
+const FORMAT: u8 = 1;
+
+/// What a peer must know to reach a QP. Exchange it by any means, then [`Qp::connect`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// The QP's port.
+    pub port: u8,
+    /// Its GID.
+    pub gid: Gid,
+    /// That GID's index in the port's table.
+    pub gid_index: u8,
+    /// The port's LID, on InfiniBand.
+    pub lid: u16,
+    /// The port's MTU.
+    pub mtu: Mtu,
+    /// The QP's number.
+    pub qp_num: u32,
+    /// The first PSN that it sends.
+    pub psn: u32,
+    /// The most reads and atomics that it serves, and has outstanding, at once.
+    pub read_depth: u8,
+}
+
+impl Endpoint {
+    /// The address of `peer`, as seen from here.
+    pub fn ah_attr(&self, peer: &Self) -> AhAttr {
+        AhAttr::new(self.port).dlid(peer.lid).grh(GlobalRoute::new(peer.gid, self.gid_index))
+    }
+
+    /// All that [`Qp::bring_up`] needs to connect to `peer`: every remote right, 7 retries of 67 ms,
+    /// and RNR retries without end. Change what you like with the setters.
+    pub fn qp_attr(&self, peer: &Self) -> QpAttr {
+        let depth = self.read_depth.min(peer.read_depth);
+        let attr = QpAttr::default().port(self.port).access(Access::READ_WRITE_ATOMIC);
+        let attr = attr.av(self.ah_attr(peer)).path_mtu(self.mtu.min(peer.mtu));
+        let attr = attr.dest_qp_num(peer.qp_num).rq_psn(peer.psn).sq_psn(self.psn);
+        let attr = attr.max_dest_rd_atomic(depth).max_rd_atomic(depth);
+        attr.timeout(14).retry_cnt(7).rnr_retry(7).min_rnr_timer(12)
+    }
+
+    /// Its form for a message.
+    pub fn to_bytes(&self) -> [u8; 32] {
+        let mut bytes = [0; 32];
+        bytes[..5].copy_from_slice(&[
+            FORMAT,
+            self.port,
+            self.gid_index,
+            self.mtu as u8,
+            self.read_depth,
+        ]);
+        bytes[6..8].copy_from_slice(&self.lid.to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.qp_num.to_be_bytes());
+        bytes[12..16].copy_from_slice(&self.psn.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.gid.0);
+        bytes
+    }
+
+    /// Reads [`to_bytes`](Self::to_bytes) from the front of `bytes`; `None` if it is not there.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let bytes = bytes.first_chunk::<32>().filter(|bytes| bytes[0] == FORMAT)?;
+        Some(Self {
+            port: bytes[1],
+            gid_index: bytes[2],
+            mtu: Mtu::from_code(bytes[3].into())?,
+            read_depth: bytes[4],
+            lid: u16::from_be_bytes(*bytes[6..].first_chunk()?),
+            qp_num: u32::from_be_bytes(*bytes[8..].first_chunk()?),
+            psn: u32::from_be_bytes(*bytes[12..].first_chunk()?),
+            gid: Gid(*bytes[16..].first_chunk()?),
+        })
+    }
+}
+
+impl Qp {
+    /// How peers reach it through [`Context::default_gid`](super::Context::default_gid).
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let context = self.context();
+        let (entry, device) = (context.default_gid()?, context.query_device()?);
+        let port = context.query_port(entry.port)?;
+        let gid_index = u8::try_from(entry.index)
+            .map_err(|_| invalid!("query_gid", "GID index {} fits no address", entry.index))?;
+        Ok(Endpoint {
+            port: entry.port,
+            gid: entry.gid,
+            gid_index,
+            lid: port.lid,
+            mtu: port.active_mtu,
+            qp_num: self.qp_num(),
+            // Any start is legal. This one differs between QPs and is the same in every replay.
+            psn: self.qp_num().wrapping_mul(0x9e_3779) & 0xff_ffff,
+            read_depth: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(255) as u8,
+        })
+    }
+
+    /// Connects an RC, UC or XRC QP to `peer`, with the choices of [`Endpoint::qp_attr`].
+    pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        self.bring_up(&self.endpoint()?.qp_attr(peer))
+    }
+
+    /// Moves it from RESET, INIT or RTR to RTS, giving each step those of `attr` that it requires.
+    ///
+    /// The port defaults to 1, and the P_Key index and first PSN to 0. So a UD QP needs only
+    /// `QpAttr::default().qkey(..)`, and a raw packet QP nothing.
+    pub fn bring_up(&self, attr: &QpAttr) -> Result<()> {
+        use QpState::{Init, Reset, Rtr, Rts};
+        let mut attr = QpAttr::default().port(1).pkey_index(0).sq_psn(0).merged(attr);
+        if self.qp_type() == QpType::Uc {
+            attr.access = attr.access.map(|it| it - Access::REMOTE_READ - Access::REMOTE_ATOMIC);
+        }
+        let (state, path) = (self.state()?, [Reset, Init, Rtr, Rts]);
+        let start = path[..3].iter().position(|step| *step == state).ok_or_else(|| {
+            invalid!("modify_qp", "the QP is in {state}: reset it before bringing it up")
+        })?;
+        path[start..].windows(2).try_for_each(|step| {
+            let rule = transition::rule(self.qp_type(), step[0], step[1]);
+            self.modify(
+                &attr.only(rule.map(|rule| rule.required).unwrap_or_default()).state(step[1]),
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_carry_every_field_and_nothing_else_parses() {
+        let (gid, mtu) = (Gid([9; 16]), Mtu::B2048);
+        let end =
+            Endpoint { port: 2, gid, gid_index: 3, lid: 4, mtu, qp_num: 5, psn: 6, read_depth: 7 };
+        assert_eq!(Endpoint::from_bytes(&end.to_bytes()), Some(end));
+        assert_eq!(Endpoint::from_bytes(&end.to_bytes()[..31]), None);
+        assert_eq!(Endpoint::from_bytes(&[2; 32]), None);
+    }
+}

@@ -1,0 +1,46 @@
+//! The safe verbs, a file for each object.
+//!
+//! Every object is a cheap handle to shared state, and keeps its parents alive, so drop order never
+//! matters. An object is destroyed with its last handle. If the device refuses that, whatever the
+//! device may still touch is leaked.
+
+mod ah;
+mod comp_channel;
+mod completion;
+mod context;
+mod cq;
+mod domain;
+mod endpoint;
+mod event;
+mod flow;
+mod ledger;
+mod pd;
+mod post;
+mod qp;
+mod request;
+mod srq;
+mod window;
+mod xrc;
+
+pub use ah::Ah;
+pub use comp_channel::CompChannel;
+pub use completion::{Completion, Success};
+pub use context::Context;
+pub use cq::{Cq, CqInit};
+pub use domain::{ParentDomainInit, ThreadDomain};
+pub use endpoint::Endpoint;
+pub use flow::Flow;
+pub use pd::Pd;
+pub use post::PostError;
+pub use qp::{Qp, QpInit};
+pub use request::SendRequest;
+pub use srq::Srq;
+pub use window::Window;
+pub use xrc::Xrcd;
+
+use crate::Result;
+
+/// Whether an object was destroyed. A drop has no caller to tell, so a failure is logged.
+pub(crate) fn destroyed(result: Result<()>) -> bool {
+    result.inspect_err(|error| tracing::warn!(%error, "an RDMA object is leaked")).is_ok()
+}

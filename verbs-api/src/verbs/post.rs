@@ -1,0 +1,259 @@
+//! Posting: from requests to the device, and into the ledger.
+//!
+//! A ledger stays locked from taking a ticket until its request is recorded. That keeps the ledger in
+//! the device's order, and holds off a poller that sees the completion first.
+
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use smallvec::SmallVec;
+
+use super::ledger::{Entry, Ledger};
+use super::{Context, Qp, SendRequest};
+use crate::memory::{Sges, Use};
+use crate::raw::{BadWr, RecvWr, SendWr, Sge};
+use crate::{Buffers, Error, Result, Writable};
+
+/// The longest list that is posted without allocating.
+const LIST: usize = 64;
+
+/// A refused post, with what was not posted. `?` turns it into an [`Error`].
+#[doc(alias = "bad_wr")]
+pub struct PostError<T = ()>(Box<(BadWr, T)>);
+
+impl<T> PostError<T> {
+    #[cold]
+    pub(super) fn new(bad: BadWr, returned: T) -> Self {
+        Self(Box::new((bad, returned)))
+    }
+
+    /// Why it was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.0.error
+    }
+
+    /// The place in the list of the first request that was not posted.
+    pub fn index(&self) -> usize {
+        self.0.0.index
+    }
+
+    /// Gives back the request or the buffers. A list keeps its own.
+    pub fn into_inner(self) -> T {
+        self.0.1
+    }
+}
+
+impl<T> fmt::Display for PostError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.0.fmt(f)
+    }
+}
+
+impl<T> fmt::Debug for PostError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl<T> std::error::Error for PostError<T> {}
+
+impl<T> From<PostError<T>> for Error {
+    fn from(refused: PostError<T>) -> Self {
+        refused.0.0.error
+    }
+}
+
+fn first(error: Error) -> BadWr {
+    BadWr { index: 0, error }
+}
+
+/// The scatter/gather entries of a list, back to back.
+#[derive(Default)]
+struct Described {
+    sges: Sges,
+    ends: SmallVec<[usize; LIST]>,
+}
+
+impl Described {
+    /// Describes each request. If one fails, none will be posted, so the error names it.
+    fn fill<T>(&mut self, list: &[T], each: impl Fn(&T, &mut Sges) -> Result<()>) -> Result<()> {
+        for (index, request) in list.iter().enumerate() {
+            each(request, &mut self.sges).map_err(|error| {
+                let why =
+                    format!("none was posted, for in request {index} {}", error.explanation());
+                error.explained(why)
+            })?;
+            self.ends.push(self.sges.len());
+        }
+        Ok(())
+    }
+
+    fn get(&self, index: usize) -> &[Sge] {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.sges[start..self.ends[index]]
+    }
+}
+
+/// How many of `len` requests a post took.
+fn taken(outcome: &Result<(), BadWr>, len: usize) -> usize {
+    outcome.as_ref().map_or_else(|bad| bad.index.min(len), |()| len)
+}
+
+impl Ledger {
+    /// Records a request with no buffers of ours, if `post` takes it under the ticket it is given.
+    pub(super) fn record<T>(
+        &self,
+        tag: u64,
+        held: Option<Arc<dyn Send + Sync>>,
+        post: impl FnOnce(u64) -> Result<T>,
+    ) -> Result<T> {
+        let mut book = self.lock();
+        book.admit(1)?;
+        let posted = post(book.ticket(0))?;
+        book.push(Entry { tag, buffers: Buffers::default(), _held: held });
+        Ok(posted)
+    }
+}
+
+/// A QP's own receive queue, or an SRQ.
+pub(super) trait RecvQueue {
+    fn parts(&self) -> (&Context, &Ledger);
+
+    /// # Safety
+    ///
+    /// As for [`Verbs::post_recv`](crate::raw::Verbs::post_recv).
+    unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr>;
+
+    #[inline]
+    fn receive(&self, tag: u64, buffers: Buffers) -> Result<(), PostError<Buffers>> {
+        let (context, ledger) = self.parts();
+        let (mut sges, mut book) = (Sges::new(), ledger.lock());
+        let checked = buffers.describe(context, Use::Receive, &mut sges).and(book.admit(1));
+        let outcome = checked.map_err(first).and_then(|()| {
+            // SAFETY: the buffers are unique or shared, and the ledger owns them from here on.
+            unsafe { self.submit(&[RecvWr::new(book.ticket(0), &sges)]) }
+        });
+        match outcome {
+            Ok(()) => book.push(Entry { tag, buffers, _held: None }),
+            Err(bad) => return Err(PostError::new(bad, buffers)),
+        }
+        Ok(())
+    }
+
+    fn receive_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
+        let (context, ledger) = self.parts();
+        let (mut described, mut book) = (Described::default(), ledger.lock());
+        described
+            .fill(list, |(_, buffers), sges| buffers.describe(context, Use::Receive, sges))
+            .and(book.admit(list.len()))
+            .map_err(|error| PostError::new(first(error), ()))?;
+        let mut wrs = SmallVec::<[_; LIST]>::new();
+        wrs.extend((0..list.len()).map(|at| RecvWr::new(book.ticket(at), described.get(at))));
+        // SAFETY: the buffers are unique or shared, and the ledger owns those taken from here on.
+        let outcome = unsafe { self.submit(&wrs) };
+        for (tag, buffers) in list.drain(..taken(&outcome, wrs.len())) {
+            book.push(Entry { tag, buffers, _held: None });
+        }
+        outcome.map_err(|bad| PostError::new(bad, ()))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    unsafe fn receive_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let post = |ticket| Ok(unsafe { self.submit(&[RecvWr::new(ticket, wr.sges)]) }?);
+        self.parts().1.record(wr.wr_id, None, post)
+    }
+}
+
+impl RecvQueue for Qp {
+    #[inline]
+    fn parts(&self) -> (&Context, &Ledger) {
+        (self.context(), &self.0.receives)
+    }
+
+    #[inline]
+    unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
+        // SAFETY: the caller's promise.
+        unsafe { self.context().raw().post_recv(self.handle(), wrs) }
+    }
+}
+
+impl Qp {
+    /// Posts to the send queue. A refusal gives the request back.
+    #[doc(alias = "ibv_post_send", alias = "ibv_wr_complete")]
+    #[inline]
+    pub fn post_send<'a>(
+        &self,
+        request: SendRequest<'a>,
+    ) -> Result<(), PostError<SendRequest<'a>>> {
+        let (mut sges, mut book) = (Sges::new(), self.0.sends.lock());
+        let checked = request.describe(self.context(), &mut sges).and(book.admit(1));
+        let outcome = checked.map_err(first).and_then(|()| {
+            let wr = request.to_raw(book.ticket(0), &sges);
+            // SAFETY: the ledger owns the buffers from here on, one that the request fills is not
+            // frozen, and inline data is borrowed for the call.
+            unsafe { self.context().raw().post_send(self.handle(), slice::from_ref(&wr)) }
+        });
+        match outcome {
+            Ok(()) => book.push(request.into_entry()),
+            Err(bad) => return Err(PostError::new(bad, request)),
+        }
+        Ok(())
+    }
+
+    /// Posts several requests with one doorbell, and takes them out of `list`. After a refusal the
+    /// list holds those that were not posted.
+    pub fn post_send_list(&self, list: &mut Vec<SendRequest<'_>>) -> Result<(), PostError> {
+        let (mut described, mut book) = (Described::default(), self.0.sends.lock());
+        described
+            .fill(list, |request, sges| request.describe(self.context(), sges))
+            .and(book.admit(list.len()))
+            .map_err(|error| PostError::new(first(error), ()))?;
+        let mut wrs = SmallVec::<[_; LIST]>::new();
+        let numbered = list.iter().enumerate();
+        wrs.extend(numbered.map(|(at, it)| it.to_raw(book.ticket(at), described.get(at))));
+        // SAFETY: as in `post_send`, for each request that is taken.
+        let outcome = unsafe { self.context().raw().post_send(self.handle(), &wrs) };
+        list.drain(..taken(&outcome, wrs.len())).for_each(|it| book.push(it.into_entry()));
+        outcome.map_err(|bad| PostError::new(bad, ()))
+    }
+
+    /// Posts a receive, whose completion will carry `tag`. A [`Buf`](crate::Buf) offers its whole
+    /// capacity; an array or `Vec` of buffers scatters. A refusal gives them back.
+    #[doc(alias = "ibv_post_recv")]
+    #[inline]
+    pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
+        self.receive(tag, into.into())
+    }
+
+    /// Posts several receives, each a tag and its buffers, and takes them out of `list`. After a
+    /// refusal the list holds those that were not posted.
+    pub fn post_recv_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
+        self.receive_list(list)
+    }
+
+    /// Posts a request that names memory by address and key. Its `wr_id` becomes the tag.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Verbs::post_send`](crate::raw::Verbs::post_send).
+    pub unsafe fn post_send_raw(&self, wr: &SendWr<'_>) -> Result<()> {
+        let verbs = self.context().raw();
+        // SAFETY: the caller's promise.
+        let post =
+            |wr_id| Ok(unsafe { verbs.post_send(self.handle(), &[SendWr { wr_id, ..*wr }]) }?);
+        self.0.sends.record(wr.wr_id, None, post)
+    }
+
+    /// Posts a receive that names memory by address and key. Its `wr_id` becomes the tag.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Verbs::post_recv`](crate::raw::Verbs::post_recv).
+    pub unsafe fn post_recv_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.receive_raw(wr) }
+    }
+}

@@ -1,0 +1,224 @@
+//! Queue pairs: making them, and moving them through their states.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::ledger::Ledger;
+use super::{Context, Cq, Pd, Srq, destroyed};
+use crate::raw::{QpDesc, QpHandle, QpInfo};
+use crate::{Buffers, Ece, Error, ErrorKind, Gid, QpAttr, QpCap, QpState, QpType, Result};
+use crate::{SendOps, transition};
+
+/// A queue pair to make.
+#[doc(alias = "ibv_qp_init_attr", alias = "ibv_qp_init_attr_ex")]
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QpInit {
+    /// Its transport.
+    pub qp_type: QpType,
+    /// The least sizes of its queues.
+    pub cap: QpCap,
+    /// Where its send queue completes.
+    pub send_cq: Cq,
+    /// Where its receives complete, if not on `send_cq`.
+    pub recv_cq: Option<Cq>,
+    /// The SRQ that it takes receives from, in place of a queue of its own.
+    pub srq: Option<Srq>,
+    /// Whether every send-queue request is signalled, whatever it says.
+    pub signal_all: bool,
+    /// The operations that it is for, which makes it an extended QP. Atomic writes need one.
+    pub send_ops: Option<SendOps>,
+}
+
+impl QpInit {
+    /// A QP whose queues both complete on `cq`.
+    pub fn new(qp_type: QpType, cq: &Cq, cap: QpCap) -> Self {
+        let send_cq = cq.clone();
+        Self { qp_type, cap, send_cq, recv_cq: None, srq: None, signal_all: false, send_ops: None }
+    }
+
+    setters!(cloned recv_cq: Cq, srq: Srq);
+    setters!(some send_ops: SendOps);
+    setters!(signal_all: bool);
+}
+
+/// A queue pair. Any number of threads may post to it.
+///
+/// When its last handle is dropped it is destroyed, and then the buffers of its requests are.
+#[doc(alias = "ibv_qp", alias = "ibv_qp_ex")]
+#[derive(Clone)]
+pub struct Qp(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    context: Context,
+    info: QpInfo,
+    qp_type: QpType,
+    pub sends: Ledger,
+    pub receives: Ledger,
+    /// The multicast groups that it must leave before it can be destroyed.
+    groups: Mutex<Vec<(Gid, u16)>>,
+    _parents: Box<dyn Send + Sync>,
+}
+
+object!(Qp: qp_type, info);
+
+impl Pd {
+    /// Makes a queue pair, in RESET.
+    #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
+    pub fn create_qp(&self, init: &QpInit) -> Result<Qp> {
+        let (context, recv_cq) = (self.context(), init.recv_cq.as_ref().unwrap_or(&init.send_cq));
+        context.owns(init.send_cq.context(), "send CQ", "create_qp")?;
+        context.owns(recv_cq.context(), "receive CQ", "create_qp")?;
+        let desc = QpDesc::new(init.qp_type, init.cap).pd(self.handle());
+        let mut desc = desc.send_cq(init.send_cq.handle()).sq_sig_all(init.signal_all);
+        desc.recv_cq = (init.qp_type != QpType::XrcSend).then(|| recv_cq.handle());
+        desc.send_ops = init.send_ops;
+        if let Some(srq) = &init.srq {
+            context.owns(srq.context(), "SRQ", "create_qp")?;
+            desc.srq = Some(srq.handle());
+        }
+        let info = context.raw().create_qp(&desc)?;
+        Ok(Qp::new(context, info, init.qp_type, Box::new((self.clone(), init.clone()))))
+    }
+}
+
+impl Qp {
+    pub(super) fn new(
+        context: &Context,
+        info: QpInfo,
+        qp_type: QpType,
+        parents: Box<dyn Send + Sync>,
+    ) -> Self {
+        Self(Arc::new(Inner {
+            context: context.clone(),
+            info,
+            qp_type,
+            sends: Ledger::ordered(context, info.cap.max_send_wr),
+            receives: Ledger::loose(context, info.cap.max_recv_wr),
+            groups: Mutex::default(),
+            _parents: parents,
+        }))
+    }
+
+    /// Its number.
+    pub fn qp_num(&self) -> u32 {
+        self.0.info.qp_num
+    }
+
+    /// Its transport.
+    pub fn qp_type(&self) -> QpType {
+        self.0.qp_type
+    }
+
+    /// The sizes that its queues were given.
+    pub fn cap(&self) -> QpCap {
+        self.0.info.cap
+    }
+
+    /// The context that it was made in.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Its name in [`Context::verbs`].
+    #[inline]
+    pub fn handle(&self) -> QpHandle {
+        self.0.info.handle
+    }
+
+    /// Its state, sizes and other attributes.
+    #[doc(alias = "ibv_query_qp")]
+    pub fn query(&self) -> Result<QpAttr> {
+        self.context().raw().query_qp(self.handle())
+    }
+
+    /// The state that it is in now.
+    pub fn state(&self) -> Result<QpState> {
+        let silent =
+            || Error::new(ErrorKind::Other, "the device gave no state").in_verb("query_qp");
+        self.query()?.state.ok_or_else(silent)
+    }
+
+    /// Changes its state and attributes: all of them, or on failure none.
+    ///
+    /// A move to RESET drops the buffers in flight; [`reset`](Self::reset) gives them back.
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn modify(&self, attr: &QpAttr) -> Result<()> {
+        if attr.state == Some(QpState::Reset) {
+            return self.restart(attr).map(drop);
+        }
+        self.context().raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))
+    }
+
+    /// Moves it to RESET, and gives back the tag and buffers of each request whose completion was
+    /// not yet polled: first the sends in order, then the receives. None of them will complete.
+    pub fn reset(&self) -> Result<Vec<(u64, Buffers)>> {
+        self.restart(&QpAttr::to(QpState::Reset))
+    }
+
+    fn restart(&self, attr: &QpAttr) -> Result<Vec<(u64, Buffers)>> {
+        let qp = &*self.0;
+        let (mut sends, mut receives) = (qp.sends.lock(), qp.receives.lock());
+        qp.context.raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))?;
+        let mut entries = qp.sends.restart(&qp.context, &mut sends);
+        entries.extend(qp.receives.restart(&qp.context, &mut receives));
+        Ok(entries.into_iter().map(|entry| (entry.tag, entry.buffers)).collect())
+    }
+
+    /// The device's refusal of `attr`, in the words of the transition table if that objects too.
+    fn explain(&self, attr: &QpAttr, error: Error) -> Error {
+        let (ErrorKind::InvalidInput, Ok(from)) = (error.kind(), self.state()) else {
+            return error;
+        };
+        match transition::check(self.qp_type(), from, attr.state.unwrap_or(from), attr.mask()) {
+            Err(objection) => error.explained(objection.explanation().to_owned()),
+            Ok(()) => error,
+        }
+    }
+
+    /// Has a UD QP receive what is sent to a multicast group. `lid` is 0 on RoCE.
+    #[doc(alias = "ibv_attach_mcast")]
+    pub fn attach_mcast(&self, gid: Gid, lid: u16) -> Result<()> {
+        let mut groups = self.0.groups.lock();
+        self.context().raw().attach_mcast(self.handle(), gid, lid)?;
+        if !groups.contains(&(gid, lid)) {
+            groups.push((gid, lid));
+        }
+        Ok(())
+    }
+
+    /// Undoes [`attach_mcast`](Self::attach_mcast).
+    #[doc(alias = "ibv_detach_mcast")]
+    pub fn detach_mcast(&self, gid: Gid, lid: u16) -> Result<()> {
+        let mut groups = self.0.groups.lock();
+        self.context().raw().detach_mcast(self.handle(), gid, lid)?;
+        groups.retain(|group| *group != (gid, lid));
+        Ok(())
+    }
+
+    /// The ECE options that it supports or has agreed to.
+    #[doc(alias = "ibv_query_ece")]
+    pub fn query_ece(&self) -> Result<Ece> {
+        self.context().raw().query_ece(self.handle())
+    }
+
+    /// Offers it the peer's ECE options, and gives those that it takes.
+    #[doc(alias = "ibv_set_ece")]
+    pub fn set_ece(&self, ece: Ece) -> Result<Ece> {
+        self.context().raw().set_ece(self.handle(), ece)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let (verbs, handle) = (self.context.raw(), self.info.handle);
+        for (gid, lid) in self.groups.get_mut().drain(..) {
+            destroyed(verbs.detach_mcast(handle, gid, lid));
+        }
+        let gone = destroyed(verbs.destroy_qp(handle));
+        self.sends.close(&self.context, gone);
+        self.receives.close(&self.context, gone);
+    }
+}

@@ -1,0 +1,191 @@
+//! Send-queue requests.
+
+use super::ledger::Entry;
+use super::{Ah, Context};
+use crate::memory::{Sges, Use};
+use crate::raw::{SendOp, SendWr, Sge, Target};
+use crate::{Buffers, RemoteAddr, Result, SendFlags, Writable};
+
+/// A request for [`Qp::post_send`](super::Qp::post_send). It is signalled, with tag 0, unless
+/// changed.
+///
+/// It owns its buffers, and the completion gives them back. Only inline data is borrowed.
+#[doc(alias = "ibv_send_wr", alias = "ibv_wr_start")]
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is posted"]
+pub struct SendRequest<'a> {
+    op: SendOp,
+    buffers: Buffers,
+    inline: &'a [u8],
+    tag: u64,
+    flags: SendFlags,
+    target: Target,
+    ah: Option<Ah>,
+    /// Whether it was given an immediate or an rkey that its operation cannot carry.
+    overloaded: bool,
+}
+
+impl<'a> SendRequest<'a> {
+    #[inline]
+    fn new(op: SendOp, buffers: Buffers) -> Self {
+        let (flags, target) = (SendFlags::SIGNALED, Target::Connected);
+        Self { op, buffers, inline: &[], tag: 0, flags, target, ah: None, overloaded: false }
+    }
+
+    #[inline]
+    fn inlined(op: SendOp, inline: &'a [u8]) -> Self {
+        Self { inline, ..Self::new(op, Buffers::default()) }.with(SendFlags::INLINE)
+    }
+
+    #[inline]
+    fn with(mut self, flag: SendFlags) -> Self {
+        self.flags |= flag;
+        self
+    }
+
+    /// Sends `data`: a buffer of any kind, an array or `Vec` of them to gather, or `()`.
+    #[inline]
+    pub fn send(data: impl Into<Buffers>) -> Self {
+        Self::new(SendOp::Send, data.into())
+    }
+
+    /// Sends bytes that need no registration, for the post copies them. The QP's
+    /// `max_inline_data` limits them.
+    #[inline]
+    pub fn send_inline(data: &'a [u8]) -> Self {
+        Self::inlined(SendOp::Send, data)
+    }
+
+    /// Writes `data` to the peer's memory.
+    #[inline]
+    pub fn write(data: impl Into<Buffers>, to: RemoteAddr) -> Self {
+        Self::new(SendOp::Write(to), data.into())
+    }
+
+    /// Writes bytes that the post copies, as [`send_inline`](Self::send_inline) does.
+    #[inline]
+    pub fn write_inline(data: &'a [u8], to: RemoteAddr) -> Self {
+        Self::inlined(SendOp::Write(to), data)
+    }
+
+    /// Fills `into`, for its present length, from the peer's memory.
+    #[inline]
+    pub fn read(into: impl Writable, from: RemoteAddr) -> Self {
+        Self::new(SendOp::Read(from), into.into())
+    }
+
+    /// Replaces the peer's aligned `u64` with `swap` if it equals `compare`. The 8 bytes of `old`
+    /// get the value that it had, in this machine's byte order.
+    pub fn compare_swap(old: impl Writable, at: RemoteAddr, compare: u64, swap: u64) -> Self {
+        Self::new(SendOp::CompareSwap { remote: at, compare, swap }, old.into())
+    }
+
+    /// Adds to the peer's aligned `u64`. The 8 bytes of `old` get the value that it had.
+    pub fn fetch_add(old: impl Writable, at: RemoteAddr, add: u64) -> Self {
+        Self::new(SendOp::FetchAdd(at, add), old.into())
+    }
+
+    /// Writes 8 aligned bytes as one. The QP's `send_ops` must have `ATOMIC_WRITE`.
+    pub fn atomic_write(data: [u8; 8], to: RemoteAddr) -> Self {
+        Self::new(SendOp::AtomicWrite(to, data), Buffers::default())
+    }
+
+    /// Sets the number that its completion will carry.
+    #[doc(alias = "wr_id")]
+    #[inline]
+    pub fn tag(mut self, tag: u64) -> Self {
+        self.tag = tag;
+        self
+    }
+
+    /// Has a send or a write deliver an immediate. Such a write consumes a receive of the peer's.
+    pub fn imm(mut self, value: u32) -> Self {
+        match self.op {
+            SendOp::Send => self.op = SendOp::SendWithImm(value),
+            SendOp::Write(to) => self.op = SendOp::WriteWithImm(to, value),
+            _ => self.overloaded = true,
+        }
+        self
+    }
+
+    /// Has a send invalidate the rkey of a type 2 window of the peer's.
+    pub fn invalidate(mut self, rkey: u32) -> Self {
+        match self.op {
+            SendOp::Send => self.op = SendOp::SendWithInv(rkey),
+            _ => self.overloaded = true,
+        }
+        self
+    }
+
+    /// Sets whether success gives a completion; failure always does.
+    ///
+    /// Without one, its slot stays taken until a later completion of the queue is polled. Its
+    /// buffers are dropped then, which returns them to their pool.
+    #[inline]
+    pub fn signaled(mut self, signaled: bool) -> Self {
+        self.flags.set(SendFlags::SIGNALED, signaled);
+        self
+    }
+
+    /// Has it start only when earlier reads and atomics have completed.
+    pub fn fence(self) -> Self {
+        self.with(SendFlags::FENCE)
+    }
+
+    /// Has it wake a receiver that waits for solicited completions only.
+    pub fn solicited(self) -> Self {
+        self.with(SendFlags::SOLICITED)
+    }
+
+    /// Addresses a UD send.
+    #[doc(alias = "ibv_wr_set_ud_addr")]
+    pub fn to(mut self, ah: &Ah, qp_num: u32, qkey: u32) -> Self {
+        self.target = Target::Ud { ah: ah.handle(), qp_num, qkey };
+        self.ah = Some(ah.clone());
+        self
+    }
+
+    /// Addresses an XRC request to the SRQ with this number.
+    #[doc(alias = "ibv_wr_set_xrc_srqn")]
+    pub fn to_srq(mut self, srq_num: u32) -> Self {
+        self.target = Target::XrcSrq(srq_num);
+        self
+    }
+
+    /// Gives its buffers back.
+    pub fn into_buffers(self) -> Buffers {
+        self.buffers
+    }
+
+    /// Checks what the device cannot, and appends its scatter/gather entries.
+    #[inline]
+    pub(super) fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        if self.overloaded {
+            let why = "only a send carries an rkey to invalidate, and only a send or a write an \
+                       immediate; none carries two";
+            return Err(invalid!("post_send", "{why}"));
+        }
+        if let Some(ah) = &self.ah {
+            context.owns(ah.0.pd.context(), "address handle", "post_send")?;
+        }
+        if !self.inline.is_empty() {
+            // No device takes 4 GiB inline, so it refuses a length that is cut to that.
+            let length = u32::try_from(self.inline.len()).unwrap_or(u32::MAX);
+            let addr = self.inline.as_ptr().expose_provenance() as u64;
+            sges.push(Sge { addr, length, lkey: 0 });
+        }
+        let fills =
+            matches!(self.op, SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..));
+        self.buffers.describe(context, if fills { Use::Fill } else { Use::Source }, sges)
+    }
+
+    #[inline]
+    pub(super) fn to_raw<'s>(&self, ticket: u64, sges: &'s [Sge]) -> SendWr<'s> {
+        SendWr { wr_id: ticket, op: self.op, sges, flags: self.flags, target: self.target }
+    }
+
+    #[inline]
+    pub(super) fn into_entry(self) -> Entry {
+        Entry { tag: self.tag, buffers: self.buffers, _held: self.ah.map(|ah| ah.0 as _) }
+    }
+}
