@@ -77,7 +77,8 @@ impl Hardware {
     }
 }
 
-impl Provider for Hardware {
+// SAFETY: each `open` makes a new context, which only the caller gets.
+unsafe impl Provider for Hardware {
     fn backend(&self) -> &'static str {
         "hw"
     }

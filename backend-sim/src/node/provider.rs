@@ -28,7 +28,8 @@ impl SimProvider {
     }
 }
 
-impl Provider for SimProvider {
+// SAFETY: each `open` makes a new context, which only the caller gets.
+unsafe impl Provider for SimProvider {
     fn backend(&self) -> &'static str {
         self.backend
     }
