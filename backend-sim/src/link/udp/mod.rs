@@ -13,6 +13,8 @@ mod receive;
 mod send;
 mod slot;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod tunnel;
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
@@ -108,6 +110,14 @@ impl UdpLink {
         Ok(wire)
     }
 
+    fn take_place(&mut self) -> Result<Attachment> {
+        let place = Place::take(&self.plan, &self.locals, std::mem::take(&mut self.reserved))?;
+        let attachment = Attachment { slot: place.slot, budget: place.granted_buffer() };
+        let sender = Sender::new(&place);
+        self.attached = Some((place, sender, Receiver::new()));
+        Ok(attachment)
+    }
+
     fn local(&self, ip: IpAddr) -> Option<Local> {
         self.locals.iter().copied().find(|local| local.ip == ip)
     }
@@ -119,11 +129,7 @@ impl UdpLink {
 
 impl Link for UdpLink {
     fn attach(&mut self, _: &Arc<Core>) -> Result<Attachment> {
-        let place = Place::take(&self.plan, &self.locals, std::mem::take(&mut self.reserved))?;
-        let attachment = Attachment { slot: place.slot, budget: place.granted_buffer() };
-        let sender = Sender::new(&place);
-        self.attached = Some((place, sender, Receiver::new()));
-        Ok(attachment)
+        self.take_place()
     }
 
     fn detach(&mut self) {

@@ -1,0 +1,216 @@
+//! The link alone, between recording sinks.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::DropReason;
+use crate::engine::QPN_SLOT_SHIFT;
+use crate::wire::{Envelope, Headers, MULTICAST_QPN, Opcode, Packet, Psn, ROCE_PORT, icrc};
+
+const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
+
+#[derive(Debug, Default)]
+struct Record {
+    packets: Vec<(Envelope, Vec<u8>)>,
+    drops: Vec<DropReason>,
+    deaths: Vec<(IpAddr, u8)>,
+}
+
+impl Sink for Record {
+    fn packet(&mut self, envelope: &Envelope, bytes: &[u8]) {
+        assert!(icrc::verify(envelope, bytes), "{envelope:?}");
+        self.packets.push((*envelope, Packet::parse(bytes).unwrap().payload.to_vec()));
+    }
+
+    fn dropped(&mut self, _: &Envelope, reason: DropReason) {
+        self.drops.push(reason);
+    }
+
+    fn peer_died(&mut self, address: IpAddr, slot: u8) {
+        self.deaths.push((address, slot));
+    }
+}
+
+struct End {
+    link: UdpLink,
+    ip: IpAddr,
+    slot: u8,
+    seen: Record,
+    start: Instant,
+}
+
+impl End {
+    fn new(plan: &Arc<Plan>) -> Self {
+        let mut link = UdpLink::new(plan.clone());
+        let ip = link.choose_address().unwrap();
+        link.add_address(ip).unwrap();
+        let slot = link.take_place().unwrap().slot;
+        Self { link, ip, slot, seen: Record::default(), start: Instant::now() }
+    }
+
+    fn qpn(&self) -> u32 {
+        u32::from(self.slot) << QPN_SLOT_SHIFT | 77
+    }
+
+    fn send(&mut self, envelope: Envelope, qpn: u32, payloads: &[Vec<u8>]) {
+        let (mut batch, headers) =
+            (Outbox::default(), Headers::new(Opcode::SEND_ONLY, qpn, Psn::new(0)));
+        for payload in payloads {
+            batch.push(&envelope, &headers, payload.len()).copy_from_slice(payload);
+        }
+        self.link.send(Time::ZERO, &mut batch, &mut self.seen, &mut Errands::default());
+    }
+
+    fn turn(&mut self) {
+        let now = Time::ZERO + self.start.elapsed();
+        self.link.serve(now, true, &mut self.seen, &mut Errands::default());
+        while self.link.receive(now, &mut self.seen) == Intake::More {}
+    }
+
+    fn until(&mut self, done: impl Fn(&Self) -> bool) {
+        self.turn();
+        while !done(self) {
+            assert!(self.start.elapsed() < Duration::from_secs(60), "{:?}", self.seen);
+            std::thread::sleep(Duration::from_millis(1));
+            self.turn();
+        }
+    }
+
+    fn payloads(&mut self, count: usize) -> Vec<Vec<u8>> {
+        self.until(|end| end.seen.packets.len() >= count);
+        self.seen.packets.iter().map(|(_, payload)| payload.clone()).collect()
+    }
+
+    fn join(&mut self, group: IpAddr, joined: bool) {
+        self.link.set_membership(Membership { local: self.ip, group, joined }).unwrap();
+    }
+}
+
+fn shared(address: IpAddr) -> Arc<Plan> {
+    Arc::new(Plan::claim_ports(address).unwrap())
+}
+
+/// Sends to the door as a peer that knows nothing of slots, from any port.
+fn knock(plan: &Plan, ip: IpAddr, qpn: u32, payload: &[u8]) -> u16 {
+    let (socket, door) = (UdpSocket::bind((ip, 0)).unwrap(), plan.port_of(ip, 0));
+    let from = socket.local_addr().unwrap();
+    let mut packet = Headers::new(Opcode::SEND_ONLY, qpn, Psn::new(0)).to_packet(payload);
+    icrc::seal(&send::envelope_of(from, door), &mut packet);
+    socket.send_to(&packet, door).unwrap();
+    from.port()
+}
+
+#[test]
+fn a_batch_arrives_whole_and_in_order_with_its_envelope() {
+    for plan in [shared(V4), shared(V6)] {
+        let (mut a, mut b) = (End::new(&plan), End::new(&plan));
+        let lengths = [vec![4096; 17], vec![0, 1, 64, 5], vec![64; 70]].concat();
+        let payloads: Vec<_> = (0..).zip(lengths).map(|(n, len)| vec![n; len]).collect();
+        let sent = Envelope { traffic_class: 0x68, hop_limit: 9, ..Envelope::new(a.ip, b.ip) };
+        a.send(sent, b.qpn(), &payloads);
+        assert_eq!(b.payloads(payloads.len()), payloads);
+        assert_eq!((&a.seen.drops, &b.seen.drops), (&vec![], &vec![]));
+        let last = b.seen.packets.last().unwrap().0;
+        assert_eq!(last.dst_port, plan.base_port + u16::from(b.slot));
+        if cfg!(linux_io) {
+            assert_eq!((last.traffic_class, last.hop_limit), (0x68, 9));
+        }
+    }
+}
+
+#[test]
+fn the_door_relays_and_is_taken_over() {
+    for ip in [V4, V6] {
+        let plan = shared(ip);
+        let [mut first, mut second, mut third] = [(); 3].map(|()| End::new(&plan));
+        assert_eq!(first.slot, 0);
+        let port = knock(&plan, ip, third.qpn(), b"relayed");
+        first.turn();
+        assert_eq!(third.payloads(1), [b"relayed"]);
+        assert_eq!((third.seen.packets[0].0.src_port, first.seen.packets.len()), (port, 0));
+
+        second.turn();
+        drop(first);
+        second.until(|end| end.link.place().unwrap().unicast.len() == 2);
+        knock(&plan, ip, third.qpn(), b"relayed again");
+        knock(&plan, ip, second.qpn(), b"kept");
+        assert_eq!(second.payloads(1), [b"kept"]);
+        assert_eq!(third.payloads(2)[1], b"relayed again");
+    }
+}
+
+#[cfg(linux_io)]
+#[test]
+fn a_death_is_reported_after_the_last_packet_and_only_once() {
+    let plan = shared(V4);
+    let (mut a, mut b) = (End::new(&plan), End::new(&plan));
+    a.send(Envelope::new(V4, V4), b.qpn(), &[b"hello".to_vec()]);
+    b.send(Envelope::new(V4, V4), a.qpn(), &[b"goodbye".to_vec()]);
+    let (slot, qpn) = (b.slot, b.qpn());
+    drop(b);
+    a.link.serve(Time::ZERO, true, &mut a.seen, &mut Errands::default());
+    assert_eq!(a.seen.packets.len(), a.seen.deaths.len());
+    a.until(|end| !end.seen.deaths.is_empty());
+
+    // What is sent to the empty slot now goes to a node that can count it.
+    a.send(Envelope::new(V4, V4), qpn, &[b"late".to_vec()]);
+    assert_eq!(a.payloads(2)[1], b"late");
+    assert_eq!(a.seen.deaths, [(V4, slot)]);
+    assert_eq!(a.link.next_deadline(), None);
+}
+
+#[test]
+fn multicast_reaches_the_members_of_one_network() {
+    let groups: [IpAddr; 2] = ["239.1.2.3".parse().unwrap(), "ff0e::1234".parse().unwrap()];
+    for (plan, group) in [(shared(V4), groups[0]), (shared(V6), groups[1]), (shared(V4), groups[1])]
+    {
+        let [mut sender, mut member, mut leaver] = [(); 3].map(|()| End::new(&plan));
+        let mut stranger = End::new(&shared(sender.ip));
+        for end in [&mut sender, &mut member, &mut leaver, &mut stranger] {
+            end.join(group, true);
+        }
+        leaver.join("239.9.9.9".parse().unwrap(), true);
+        leaver.join(group, false);
+
+        sender.send(Envelope::new(sender.ip, group), MULTICAST_QPN, &[b"all".to_vec()]);
+        assert_eq!(member.payloads(1), [b"all"]);
+        assert_eq!(sender.payloads(1), [b"all"]);
+        assert_eq!(member.seen.packets[0].0.dst, group);
+        assert!(leaver.payloads(0).is_empty() && stranger.payloads(0).is_empty());
+    }
+}
+
+#[test]
+fn nothing_from_loopback_leaves_the_network() {
+    if !Plan::has_subnets() {
+        return assert!(!shared(V4).allows(V4, V6));
+    }
+    let [ours, theirs] = [(); 2].map(|()| Arc::new(Plan::claim_subnet(ROCE_PORT).unwrap()));
+    let (mut a, mut b) = (End::new(&ours), End::new(&theirs));
+    assert!(!a.link.reaches(a.ip, b.ip) && a.link.reaches(a.ip, a.ip));
+    assert!(!ours.allows(a.ip, [192, 0, 2, 1].into()) && !ours.allows(a.ip, V6));
+    a.send(Envelope::new(a.ip, b.ip), b.qpn(), &[vec![1]]);
+    assert_eq!(a.seen.drops, [DropReason::NoRoute]);
+    assert!(b.payloads(0).is_empty());
+}
+
+#[cfg(linux_io)]
+#[test]
+fn what_overflows_the_socket_buffer_is_counted() {
+    let mut plan = Plan::claim_ports(V4).unwrap();
+    plan.socket_buffer = 16 << 10;
+    let mut end = End::new(&Arc::new(plan));
+    let mut send = |count| {
+        (0..count).for_each(|_| end.send(Envelope::new(V4, V4), end.qpn(), &[vec![0; 4096]]));
+        end.turn();
+    };
+    send(50);
+    // The kernel tells of losses with the next datagram that fits.
+    send(1);
+    end.until(|end| end.seen.packets.len() + end.seen.drops.len() == 51);
+    assert!(
+        end.seen.drops.len() > 40 && end.seen.drops.iter().all(|&it| it == DropReason::Overflow)
+    );
+}
