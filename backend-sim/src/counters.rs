@@ -62,6 +62,14 @@ drop_reasons! {
     NoRoute,
     /// The receiver's socket buffer or queue was full.
     Overflow,
+    /// It is for QP 1, but is no well-formed CM message.
+    CmMalformed,
+    /// It is a CM message about a connection that the host does not have with its sender.
+    CmForeign,
+    /// It is a CM message that repeats another, or that its connection has moved past.
+    CmUntimely,
+    /// It is a connection request, and the listener's backlog is full.
+    CmBacklog,
 }
 
 impl fmt::Display for DropReason {

@@ -7,6 +7,7 @@
 //! Applications reach this crate as `softverbs::sim`.
 
 mod bell;
+mod cm;
 #[allow(dead_code)]
 mod counters;
 #[allow(dead_code)]
@@ -26,6 +27,7 @@ mod time;
 #[doc(hidden)]
 pub mod wire;
 
+pub use cm::{CmState, CmStats, CmTimeouts};
 pub use counters::{Counters, DropReason};
 pub use limits::Limits;
 pub use network::{DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost};

@@ -7,8 +7,8 @@ use std::time::Duration;
 use softverbs_api::Mtu;
 
 use super::Witness;
-use crate::Limits;
 use crate::wire::{Envelope, Headers};
+use crate::{CmTimeouts, Limits};
 
 /// The bits of a QP number below its slot.
 pub(crate) const QPN_SLOT_SHIFT: u32 = 17;
@@ -38,6 +38,8 @@ pub(crate) struct EngineConfig {
     pub real_time: bool,
     /// The floor under ACK timeouts: zero in simulated time.
     pub min_ack_timeout: Duration,
+    /// Has passed [`CmTimeouts::check`].
+    pub cm: CmTimeouts,
     /// Shared by the hosts of one network in this process.
     pub witness: Arc<Witness>,
 }

@@ -11,9 +11,13 @@ pub(crate) use device::Device;
 pub(crate) use io::*;
 pub(crate) use witness::Witness;
 
+use std::net::IpAddr;
+
 use crate::DropReason;
+use crate::cm::{Adapter, Manager};
 use crate::time::Time;
-use crate::wire::{Envelope, Packet};
+use crate::wire::mad::{GSI_QPN, Mad};
+use crate::wire::{Envelope, Packet, Psn};
 
 /// A host's devices and its connection manager.
 ///
@@ -22,17 +26,27 @@ use crate::wire::{Envelope, Packet};
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub devices: Vec<Device>,
+    pub cm: Manager,
+    /// The PSN of the next packet from QP 1.
+    gsi_psn: Psn,
 }
 
 impl Engine {
     pub fn new(config: EngineConfig) -> Self {
-        let devices = (0..config.devices.len()).map(|index| Device::new(&config, index)).collect();
-        Self { devices }
+        let devices: Vec<_> =
+            (0..config.devices.len()).map(|index| Device::new(&config, index)).collect();
+        let adapters = devices.iter().map(|device| {
+            let DeviceConfig { name, addresses, active_mtu, .. } = device.config().clone();
+            Adapter { name, addresses, guid: device.guid(), mtu: active_mtu }
+        });
+        let cm = Manager::new(adapters.collect(), config.cm, config.seed, config.real_time);
+        Self { devices, cm, gsi_psn: Psn::default() }
     }
 
-    /// Puts `slot` in the top bits of the QP numbers made from now on.
+    /// Puts `slot` in the top bits of the QP numbers and communication ids made from now on.
     pub fn set_slot(&mut self, slot: u8) {
         self.devices.iter_mut().for_each(|device| device.set_slot(slot));
+        self.cm.set_slot(slot);
     }
 
     /// Bounds what is in flight to one destination by the bytes of its socket buffer, counted as
@@ -44,6 +58,12 @@ impl Engine {
     /// Silences what a forked child inherited, which stays the parent's on the network.
     pub fn after_fork(&mut self) {
         self.devices.iter_mut().for_each(Device::after_fork);
+        self.cm.after_fork(crate::sys::random());
+    }
+
+    /// Ends the CM's connections with the process that had `slot` on `address`.
+    pub fn peer_died(&mut self, now: Time, address: IpAddr, slot: u8) {
+        self.cm.peer_died(now, address, slot);
     }
 
     /// Takes a packet whose ICRC the link has dealt with.
@@ -54,8 +74,16 @@ impl Engine {
         let mut taken = false;
         for device in self.devices.iter_mut().filter(|device| device.listens_to(from.dst)) {
             taken = true;
-            if device.admit(&packet, bytes.len()) {
+            if !device.admit(&packet, bytes.len()) {
+                continue;
+            }
+            if packet.headers.bth.dest_qp != GSI_QPN {
                 device.handle_packet(now, from, &packet, bytes.len());
+                continue;
+            }
+            let mad = Mad::from_packet(&packet).or(Err(DropReason::CmMalformed));
+            if let Err(reason) = mad.and_then(|mad| self.cm.handle_mad(now, from, &mad)) {
+                device.counters().count_drop(reason);
             }
         }
         if !taken {
@@ -75,11 +103,33 @@ impl Engine {
 
     pub fn handle_timeout(&mut self, now: Time) {
         self.devices.iter_mut().for_each(|device| device.handle_timeout(now));
+        self.cm.handle_timeout(now);
     }
 
     /// Adds what is ready to send, until `out` is full.
     pub fn poll_transmit(&mut self, now: Time, out: &mut Outbox) {
+        // An RTU must lead the data that follows it, and a DREQ must not overtake the last ACK.
+        self.transmit_mads(out, false);
         self.devices.iter_mut().for_each(|device| device.poll_transmit(now, out));
+        self.transmit_mads(out, true);
+    }
+
+    #[inline]
+    fn transmit_mads(&mut self, out: &mut Outbox, dreq_too: bool) {
+        while !out.is_full()
+            && let Some((to, mad)) = self.cm.poll_transmit(dreq_too)
+        {
+            let device = &mut self.devices[self.cm.adapter_of(to.src).unwrap_or_default()];
+            if !device.is_up() {
+                device.counters().count_drop(DropReason::PortDown);
+                continue;
+            }
+            let headers = Mad::headers(self.gsi_psn);
+            self.gsi_psn += 1;
+            out.push(&to, &headers, Mad::LEN).copy_from_slice(&mad.to_bytes());
+            device.counters().tx_packets += 1;
+            device.counters().tx_bytes += headers.packet_len(Mad::LEN) as u64;
+        }
     }
 
     /// The next multicast group for the link to join or leave.
@@ -89,6 +139,6 @@ impl Engine {
 
     /// When [`handle_timeout`](Self::handle_timeout) is due. It may then find nothing to do.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.devices.iter().filter_map(Device::next_deadline).min()
+        self.devices.iter().filter_map(Device::next_deadline).chain(self.cm.next_deadline()).min()
     }
 }

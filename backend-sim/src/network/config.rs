@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use softverbs_api::{Error, ErrorKind, Mtu, Result};
 
-use crate::Limits;
+use crate::{CmTimeouts, Limits};
 
 const MAX_DEVICES: usize = 32;
 const MAX_ADDRESSES: usize = 16;
@@ -62,6 +62,7 @@ impl DeviceConfig {
 #[derive(Clone, Debug, Default)]
 pub struct HostConfig {
     devices: Vec<DeviceConfig>,
+    pub(super) cm: CmTimeouts,
 }
 
 impl HostConfig {
@@ -89,6 +90,12 @@ impl HostConfig {
         self.with_last(|device| device.limits(limits))
     }
 
+    /// Sets how long its connection manager waits for peers.
+    #[must_use]
+    pub fn cm_timeouts(self, cm: CmTimeouts) -> Self {
+        Self { cm, ..self }
+    }
+
     fn with_last(mut self, change: impl FnOnce(DeviceConfig) -> DeviceConfig) -> Self {
         let last = self.devices.pop().unwrap_or_default();
         self.device(change(last))
@@ -96,6 +103,7 @@ impl HostConfig {
 
     /// The devices, at least one, each with its name.
     pub(super) fn checked(self) -> Result<Vec<(String, DeviceConfig)>> {
+        self.cm.check()?;
         let devices = self.with_last(|device| device).devices;
         if devices.len() > MAX_DEVICES {
             return invalid(format!("a host has at most {MAX_DEVICES} devices"));

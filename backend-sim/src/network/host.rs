@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
-use crate::Counters;
 use crate::node::SimProvider;
+use crate::{CmStats, Counters};
 
 mod sealed {
     pub trait Sealed {}
@@ -21,6 +21,9 @@ pub trait SimHost: sealed::Sealed {
 
     /// What the device called `device` has sent, received and dropped.
     fn counters(&self, device: &str) -> Result<Counters>;
+
+    /// What its connection manager holds, and the states that it has been in.
+    fn cm_stats(&self) -> Result<CmStats>;
 }
 
 impl SimHost for Host {
@@ -32,6 +35,10 @@ impl SimHost for Host {
         let provider = emulated(self)?;
         let index = provider.device_index(device).map_err(|error| error.in_verb("counters"))?;
         provider.node.query("counters", |engine| Ok(engine.devices[index].counters().clone()))
+    }
+
+    fn cm_stats(&self) -> Result<CmStats> {
+        emulated(self)?.node.query("cm_stats", |engine| Ok(engine.cm.stats()))
     }
 }
 

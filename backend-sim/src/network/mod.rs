@@ -113,6 +113,7 @@ impl Network {
     }
 
     fn make_host(&self, config: HostConfig) -> Result<Host> {
+        let config_cm = config.cm;
         let (devices, link, lazy): (_, Box<dyn Link>, _) = match &self.0.fabric {
             Fabric::Udp(plan) => {
                 let mut link = UdpLink::new(plan.clone());
@@ -141,6 +142,7 @@ impl Network {
             seed: crate::sys::random(),
             real_time: true,
             min_ack_timeout: MIN_ACK_TIMEOUT,
+            cm: config_cm,
             witness: self.0.witness.clone(),
         });
         let runtime = RealTime::new(self.0.epoch, matches!(self.0.fabric, Fabric::Udp(_)));

@@ -7,6 +7,7 @@ use softverbs_api::raw::{Cm, Flag, Provider, Verbs, Waitable};
 use softverbs_api::{DeviceInfo, Error, ErrorKind, Result};
 
 use super::Node;
+use crate::cm::SimCm;
 use crate::signal::Signal;
 use crate::time::Time;
 
@@ -51,7 +52,7 @@ unsafe impl Provider for SimProvider {
     }
 
     fn cm(&self) -> Result<Arc<dyn Cm>> {
-        Err(Error::new(ErrorKind::Unsupported, "this build has no CM"))
+        Ok(Arc::new(SimCm(self.node.clone())))
     }
 
     fn now(&self) -> Duration {

@@ -43,6 +43,7 @@ impl Sink for Input<'_> {
 
     fn peer_died(&mut self, address: IpAddr, slot: u8) {
         tracing::debug!(%address, slot, "a node on this machine has ended");
+        self.0.peer_died(self.1, address, slot);
     }
 }
 

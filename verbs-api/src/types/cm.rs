@@ -198,7 +198,7 @@ open_enum! {
         INVALID_GID = 12,
         /// The peer cannot use that MTU.
         INVALID_MTU = 26,
-        /// The peer's program refused, or its backlog is full.
+        /// The peer's program refused.
         CONSUMER_DEFINED = 28,
         /// The peer cannot meet the ECE options.
         VENDOR_OPTION_NOT_SUPPORTED = 35,

@@ -1,0 +1,209 @@
+//! Ids: making, asking, setting options on and destroying them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use smallvec::SmallVec;
+use softverbs_api::raw::{CmChannelHandle, CmIdHandle, CmIdInfo};
+use softverbs_api::{CmOption, Ece, Gid, PortSpace, QpType, Result};
+
+use super::exchange::Path;
+use super::{HOST, Manager, PORT, invalid};
+use crate::time::Time;
+use crate::wire::mad::service_id;
+
+/// How far an id has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    New,
+    Bound,
+    /// `room` more requests may wait in the channel.
+    Listening {
+        room: u32,
+    },
+    AddrResolved,
+    RouteResolved,
+    /// From the request on, whatever comes of it, until `DISCONNECTED`.
+    Connecting,
+    Disconnected,
+}
+
+impl Phase {
+    /// Completes the sentence "the id …".
+    fn describe(self) -> &'static str {
+        match self {
+            Self::New => "is not bound yet",
+            Self::Bound => "is bound, with no address resolved",
+            Self::Listening { .. } => "is listening",
+            Self::AddrResolved => "has resolved an address, but no route",
+            Self::RouteResolved => "has resolved a route",
+            Self::Connecting => "has been used for a connection",
+            Self::Disconnected => "is disconnected",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Options {
+    pub tos: u8,
+    pub reuse_addr: bool,
+    pub af_only: bool,
+    pub ack_timeout: Option<u8>,
+}
+
+#[derive(Debug)]
+pub(super) struct Id {
+    pub channel: u32,
+    /// The keys of its events in that channel. A listener has those of its requests.
+    pub queued: SmallVec<[u64; 2]>,
+    pub port_space: PortSpace,
+    pub qp_type: QpType,
+    pub phase: Phase,
+    pub options: Options,
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    /// `None` while it is unbound or bound to a wildcard.
+    pub adapter: Option<usize>,
+    pub route: Option<Path>,
+    pub connection: Option<u32>,
+    pub local_ece: Ece,
+    pub remote_ece: Ece,
+    pub groups: Vec<IpAddr>,
+}
+
+impl Id {
+    pub fn new(channel: u32, port_space: PortSpace, qp_type: QpType) -> Self {
+        Self {
+            channel,
+            queued: SmallVec::new(),
+            port_space,
+            qp_type,
+            phase: Phase::New,
+            options: Options::default(),
+            local: None,
+            peer: None,
+            adapter: None,
+            route: None,
+            connection: None,
+            local_ece: Ece::default(),
+            remote_ece: Ece::default(),
+            groups: Vec::new(),
+        }
+    }
+
+    pub fn start_over(&mut self) {
+        let queued = std::mem::take(&mut self.queued);
+        *self = Self { queued, ..Self::new(self.channel, self.port_space, self.qp_type) };
+    }
+
+    /// Refuses a call that `needs` another phase.
+    pub fn require(&self, allowed: bool, needs: &str) -> Result<()> {
+        if allowed {
+            return Ok(());
+        }
+        invalid(format!("the id {}, and this needs one that {needs}", self.phase.describe()))
+    }
+
+    /// The service at `address` in its port space.
+    pub fn service_at(&self, address: Option<SocketAddr>) -> u64 {
+        service_id(self.port_space as u16, address.map_or(0, |address| address.port()))
+    }
+}
+
+impl Manager {
+    pub(super) fn find_id(&self, id: CmIdHandle) -> Result<u32> {
+        self.ids.find(HOST, id.0)
+    }
+
+    pub(super) fn id_handle(&self, id: u32) -> CmIdHandle {
+        CmIdHandle(self.ids.handle(id))
+    }
+
+    pub(super) fn add_id(&mut self, id: Id) -> Result<u32> {
+        let channel = id.channel;
+        let index = self.ids.insert(HOST, id)?;
+        self.channels[channel].ids += 1;
+        Ok(index)
+    }
+
+    pub fn create_id(
+        &mut self,
+        channel: CmChannelHandle,
+        port_space: PortSpace,
+        qp_type: QpType,
+    ) -> Result<CmIdHandle> {
+        let channel = self.find_channel(channel)?;
+        let qp_type = if port_space == PortSpace::Ib { qp_type } else { port_space.qp_type() };
+        if qp_type == QpType::RawPacket {
+            return invalid("raw packet QPs have no connections");
+        }
+        let id = self.add_id(Id::new(channel, port_space, qp_type))?;
+        Ok(self.id_handle(id))
+    }
+
+    pub fn destroy_id(&mut self, now: Time, id: CmIdHandle) -> Result<()> {
+        self.find_id(id).map(|id| self.remove_id(now, id))
+    }
+
+    fn remove_id(&mut self, now: Time, index: u32) {
+        // Requests that nobody has seen go with their listener.
+        for request in self.unseen_requests(index) {
+            self.remove_id(now, request);
+        }
+        self.drop_events(index, |_| true);
+        let id = self.ids.remove(index);
+        self.channels[id.channel].ids -= 1;
+        self.ports.release(index, &id);
+        if let Some(connection) = id.connection {
+            self.exchanges.close(now, connection, id.service_at(id.local));
+        }
+    }
+
+    pub fn query_id(&self, id: CmIdHandle) -> Result<CmIdInfo> {
+        let id = &self.ids[self.find_id(id)?];
+        let mut info = CmIdInfo::default();
+        (info.local, info.peer, info.mtu) = (id.local, id.peer, id.route.map(|route| route.mtu));
+        if let Some(adapter) = id.adapter {
+            let gid = |at: Option<SocketAddr>| at.map_or(Gid::default(), |at| at.ip().into());
+            info.device = Some(self.adapters[adapter].name.clone());
+            (info.port, info.pkey, info.sgid, info.dgid) =
+                (PORT, 0xffff, gid(id.local), gid(id.peer));
+        }
+        Ok(info)
+    }
+
+    pub fn set_option(&mut self, id: CmIdHandle, option: CmOption) -> Result<()> {
+        let index = self.find_id(id)?;
+        let id = &mut self.ids[index];
+        match option {
+            CmOption::Tos(tos) => id.options.tos = tos,
+            CmOption::ReuseAddr(reuse) => {
+                let listening = matches!(id.phase, Phase::Listening { .. });
+                id.require(id.phase == Phase::New || reuse && !listening, "is not bound")?;
+                id.options.reuse_addr = reuse;
+            }
+            CmOption::AfOnly(only) => {
+                id.require(matches!(id.phase, Phase::New | Phase::Bound), "is at most bound")?;
+                id.options.af_only = only;
+            }
+            CmOption::AckTimeout(_) if !matches!(id.qp_type, QpType::Rc | QpType::XrcSend) => {
+                return invalid(format!("a {} QP waits for no ACKs", id.qp_type));
+            }
+            CmOption::AckTimeout(timeout) => id.options.ack_timeout = Some(timeout),
+            _ => return Err(softverbs_api::Error::from_errno(libc::ENOSYS, "no such option")),
+        }
+        Ok(())
+    }
+
+    pub fn set_local_ece(&mut self, id: CmIdHandle, ece: Ece) -> Result<()> {
+        let id = self.find_id(id)?;
+        if ece.vendor_id == 0 {
+            return invalid("ECE options need a vendor");
+        }
+        self.ids[id].local_ece = ece;
+        Ok(())
+    }
+
+    pub fn get_remote_ece(&self, id: CmIdHandle) -> Result<Ece> {
+        Ok(self.ids[self.find_id(id)?].remote_ece)
+    }
+}
