@@ -1,7 +1,6 @@
 //! What an emulated host can tell, beyond what a real one does.
 
 use std::any::Any;
-use std::net::IpAddr;
 
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
@@ -16,9 +15,6 @@ mod sealed {
 /// Methods of a [`Host`] that a [`Network`](crate::Network) made. On any other they fail as
 /// unsupported.
 pub trait SimHost: sealed::Sealed {
-    /// The first address of its first device: what peers connect to.
-    fn address(&self) -> Result<IpAddr>;
-
     /// What the device called `device` has sent, received and dropped.
     fn counters(&self, device: &str) -> Result<Counters>;
 
@@ -27,10 +23,6 @@ pub trait SimHost: sealed::Sealed {
 }
 
 impl SimHost for Host {
-    fn address(&self) -> Result<IpAddr> {
-        emulated(self)?.node.query("address", |engine| Ok(engine.devices[0].config().addresses[0]))
-    }
-
     fn counters(&self, device: &str) -> Result<Counters> {
         let provider = emulated(self)?;
         let index = provider.device_index(device).map_err(|error| error.in_verb("counters"))?;

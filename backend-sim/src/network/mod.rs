@@ -29,11 +29,11 @@ const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(50);
 /// Emulated hosts that can reach each other. Clones are the same network.
 ///
 /// ```
-/// use softverbs_sim::{Network, SimHost};
+/// use softverbs_sim::Network;
 ///
 /// let network = Network::udp()?;
 /// let (server, client) = (network.host()?, network.host()?);
-/// assert!(server.address()?.is_loopback() && client.address()?.is_loopback());
+/// assert!(server.ip()?.is_loopback() && client.ip()?.is_loopback());
 /// # Ok::<(), softverbs_api::Error>(())
 /// ```
 ///
