@@ -2,8 +2,6 @@
 //!
 //! "Local" is the sender and "remote" the receiver. A timeout of `n` is 4.096 µs × 2ⁿ.
 
-#![expect(clippy::erasing_op, reason = "the first field of each message is at byte 0")]
-
 use super::field::{Field, layouts};
 
 layouts! {
