@@ -7,7 +7,7 @@ use std::time::Duration;
 use softverbs_api::Mtu;
 
 use super::Witness;
-use crate::wire::{Envelope, Headers};
+use crate::wire::{Envelope, Headers, MAX_PACKET, MAX_PAYLOAD};
 use crate::{CmTimeouts, Limits};
 
 /// The bits of a QP number below its slot.
@@ -76,6 +76,12 @@ impl Outbox {
         self.packets.len() >= Self::MAX_PACKETS || self.used >= Self::MAX_BYTES
     }
 
+    /// Whether a packet with this much payload may be the last that fits.
+    pub fn fills_with(&self, payload_len: usize) -> bool {
+        let most = MAX_PACKET - MAX_PAYLOAD + payload_len;
+        self.packets.len() + 1 >= Self::MAX_PACKETS || self.used + most >= Self::MAX_BYTES
+    }
+
     pub fn clear(&mut self) {
         self.used = 0;
         self.packets.clear();
@@ -101,6 +107,19 @@ impl Outbox {
         }
         self.packets.push((*to, len));
         headers.frame(payload_len, &mut self.bytes[start..self.used])
+    }
+
+    /// Adds a packet whose payload `fill` writes, unless that fails.
+    #[inline]
+    pub fn try_push<E>(
+        &mut self,
+        to: &Envelope,
+        headers: &Headers,
+        payload_len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let before = self.packets.len();
+        fill(self.push(to, headers, payload_len)).inspect_err(|_| self.truncate(before))
     }
 
     /// Takes back all but the first `packets`.

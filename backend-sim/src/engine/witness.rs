@@ -1,33 +1,59 @@
 //! How a responder's reason reaches a requester in the same process, which the wire cannot carry.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::DropReason;
 use crate::wire::Psn;
 
 /// A request packet: the address and QP that it went to, and its PSN.
 pub(crate) type Request = (IpAddr, u32, Psn);
 
-/// Why the latest requests on a network were refused or dropped. Only explanations depend on it.
+#[derive(Debug)]
+enum Note {
+    /// It was answered with a NAK: the end of a sentence whose subject is the request.
+    Refused(String),
+    Dropped(DropReason),
+}
+
+/// What became of the latest requests that failed on a network. Only explanations depend on it.
 #[derive(Debug, Default)]
-pub(crate) struct Witness(Mutex<VecDeque<(Request, Cow<'static, str>)>>);
+pub(crate) struct Witness(Mutex<VecDeque<(Request, Note)>>);
 
 impl Witness {
     /// Older notes are forgotten.
     const MAX_NOTES: usize = 1024;
 
-    pub fn note(&self, request: Request, why: impl Into<Cow<'static, str>>) {
-        let mut notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if notes.len() == Self::MAX_NOTES {
-            notes.pop_back();
-        }
-        notes.push_front((request, why.into()));
+    fn notes(&self) -> MutexGuard<'_, VecDeque<(Request, Note)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn recall(&self, request: Request) -> Option<Cow<'static, str>> {
-        let notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        notes.iter().find(|note| note.0 == request).map(|note| note.1.clone())
+    fn add(&self, request: Request, note: Note) {
+        let mut notes = self.notes();
+        notes.truncate(Self::MAX_NOTES - 1);
+        notes.push_front((request, note));
+    }
+
+    pub fn note_refusal(&self, request: Request, why: String) {
+        self.add(request, Note::Refused(why));
+    }
+
+    pub fn note_drop(&self, request: Request, reason: DropReason) {
+        self.add(request, Note::Dropped(reason));
+    }
+
+    pub fn refusal(&self, request: Request) -> Option<String> {
+        self.notes().iter().find_map(|entry| match entry {
+            (its, Note::Refused(why)) if *its == request => Some(why.clone()),
+            _ => None,
+        })
+    }
+
+    pub fn drop_reason(&self, request: Request) -> Option<DropReason> {
+        self.notes().iter().find_map(|entry| match entry {
+            (its, Note::Dropped(reason)) if *its == request => Some(*reason),
+            _ => None,
+        })
     }
 }

@@ -1,0 +1,49 @@
+//! Address vectors and address handles.
+
+use softverbs_api::raw::{AhHandle, PdHandle};
+use softverbs_api::{AhAttr, Result};
+
+use super::Device;
+use super::query::check_port;
+use crate::engine::errors::{invalid, require};
+use crate::engine::shared::Ah;
+use crate::engine::table::Owner;
+use crate::wire::Envelope;
+
+impl Device {
+    /// Checks an address vector, and gives the addresses of the packets that follow it.
+    pub(super) fn resolve(&self, attr: &AhAttr) -> Result<Envelope> {
+        check_port(attr.port)?;
+        let grh = attr.grh.ok_or_else(|| invalid!("the address has no GRH, which a RoCE port needs"))?;
+        let (index, dst) = (grh.sgid_index, grh.dgid.to_ip());
+        let src = self.config().addresses.get(usize::from(index));
+        let src = *src.ok_or_else(|| invalid!("the source GID index {index} is an empty row"))?;
+        require!(!dst.is_unspecified(), "the destination GID is all zeros");
+        require!(
+            src.is_ipv4() == dst.is_ipv4(),
+            "the destination {dst} and the source {src} at GID index {index} are of different IP versions"
+        );
+        require!(attr.sl < 16, "the service level is {}, and has only 4 bits", attr.sl);
+        let mut route = Envelope::new(src, dst);
+        (route.traffic_class, route.flow_label) = (grh.traffic_class, grh.flow_label & 0xf_ffff);
+        // Linux gives unicast the hop limit of its route, whatever was asked for.
+        if dst.is_multicast() {
+            route.hop_limit = grh.hop_limit.max(1);
+        }
+        Ok(route)
+    }
+
+    pub fn create_ah(&mut self, owner: Owner, pd: PdHandle, attr: &AhAttr) -> Result<AhHandle> {
+        let (pd, domain) = self.find_pd(owner, pd)?;
+        let route = self.resolve(attr)?;
+        let index = self.shared.ahs.insert(owner, Ah { pd, domain, route })?;
+        self.pds[pd].users += 1;
+        Ok(AhHandle(self.shared.ahs.handle(index)))
+    }
+
+    pub fn destroy_ah(&mut self, owner: Owner, ah: AhHandle) -> Result<()> {
+        let index = self.shared.ahs.find(owner, ah.0)?;
+        self.pds[self.shared.ahs.remove(index).pd].users -= 1;
+        Ok(())
+    }
+}

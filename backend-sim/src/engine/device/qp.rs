@@ -1,0 +1,256 @@
+//! The verbs of queue pairs.
+
+use softverbs_api::raw::*;
+use softverbs_api::{Access, Ece, MwType, QpAttr, QpCap, QpState, QpType, Result, SendFlags, transition};
+
+use super::Device;
+use super::query::{VENDOR_ID, check_pkey_index, check_port};
+use crate::engine::errors::{invalid, require};
+use crate::engine::recv_queue::RecvQueue;
+use crate::engine::ring::{Purpose, Ring};
+use crate::engine::table::Owner;
+use crate::engine::transport::{Identity, Qp, SendQueue};
+use crate::wire::{Envelope, MASK_24};
+
+/// Runs `post` on each request, up to the first that it refuses.
+#[inline]
+pub(super) fn each<T>(wrs: &[T], mut post: impl FnMut(usize, &T) -> Result<()>) -> Result<(), BadWr> {
+    let mut numbered = wrs.iter().enumerate();
+    numbered.try_for_each(|(index, wr)| post(index, wr).map_err(|error| BadWr { index, error }))
+}
+
+pub(super) fn first_wr(error: softverbs_api::Error) -> BadWr {
+    BadWr { index: 0, error }
+}
+
+impl Device {
+    pub fn create_qp(&mut self, owner: Owner, desc: &QpDesc) -> Result<QpInfo> {
+        let id = self.identify(owner, desc)?;
+        let (cap, allocator) = (id.cap, id.pd.map_or(&None, |pd| &self.pds[pd].allocator));
+        let sq = SendQueue::new(Ring::new(cap.max_send_wr, allocator, Purpose::SendQueue)?);
+        let rq = RecvQueue::new(Ring::new(cap.max_recv_wr, allocator, Purpose::RecvQueue)?, cap.max_recv_sge);
+        let info = QpInfo { handle: id.handle, qp_num: id.num, cap };
+        let index = self.qps.insert(owner, Box::new(Qp::new(id, sq, rq)))?;
+        self.count_parents(index, 1);
+        Ok(info)
+    }
+
+    /// Checks what a new QP is to have, and finds it.
+    fn identify(&self, owner: Owner, desc: &QpDesc) -> Result<Identity> {
+        let (qp_type, dev) = (desc.qp_type, &self.shared);
+        let sends = qp_type != QpType::XrcRecv;
+        let receives = sends && qp_type != QpType::XrcSend;
+        let lacks = |what: &str| invalid!("a QP of type {qp_type} needs {what}");
+        let cq = |cq: Option<CqHandle>, what| dev.cqs.find(owner, cq.ok_or_else(|| lacks(what))?.0);
+        let pd = sends.then(|| self.find_pd(owner, desc.pd.ok_or_else(|| lacks("a PD"))?)).transpose()?;
+        let send_cq = sends.then(|| cq(desc.send_cq, "a send CQ")).transpose()?;
+        let recv_cq = receives.then(|| cq(desc.recv_cq, "a receive CQ")).transpose()?;
+        let xrcd = (!sends).then(|| self.xrcds.find(owner, desc.xrcd.ok_or_else(|| lacks("an XRC domain"))?.0));
+        let xrcd = xrcd.transpose()?;
+        let srq = desc.srq.filter(|_| receives).map(|srq| dev.srqs.find(owner, srq.0)).transpose()?;
+        require!(srq.is_none_or(|srq| dev.srqs[srq].xrc.is_none()), "an XRC SRQ cannot be attached to a QP");
+        require!(srq.is_none() || matches!(qp_type, QpType::Rc | QpType::Ud), "only RC and UD QPs can have an SRQ");
+        let foreign = desc.send_ops.unwrap_or_default().bits() & !Qp::operations(qp_type).bits();
+        let foreign = softverbs_api::SendOps::from_bits_retain(foreign);
+        require!(foreign.is_empty(), else Unsupported, "a QP of type {qp_type} cannot carry {foreign}");
+
+        let mut cap = if sends { desc.cap } else { QpCap::new(0, 0).max_send_sge(0) };
+        if !receives || srq.is_some() {
+            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+        }
+        let limits = &dev.config.limits;
+        for (name, asked, most) in [
+            ("max_send_wr", cap.max_send_wr, limits.max_qp_wr),
+            ("max_recv_wr", cap.max_recv_wr, limits.max_qp_wr),
+            ("max_send_sge", cap.max_send_sge, limits.max_sge),
+            ("max_recv_sge", cap.max_recv_sge, limits.max_sge),
+            ("max_inline_data", cap.max_inline_data, limits.max_inline_data),
+        ] {
+            require!(asked <= most, "{name} is {asked}, and the device allows {most}");
+        }
+        let index = self.qps.vacancy()?;
+        Ok(Identity {
+            index,
+            handle: QpHandle(self.qps.handle(index)),
+            owner,
+            num: dev.numbering.number(index),
+            qp_type,
+            cap,
+            sig_all: desc.sq_sig_all,
+            send_ops: desc.send_ops,
+            pd: pd.map(|pd| pd.0),
+            domain: pd.map_or(0, |pd| pd.1),
+            send_cq,
+            recv_cq,
+            srq,
+            xrcd,
+            xrc_domain: xrcd.map(|xrcd| self.xrcds[xrcd].domain),
+        })
+    }
+
+    /// Adds `change` to the use counts of all that a QP keeps alive.
+    fn count_parents(&mut self, index: u32, change: i32) {
+        let id = &self.qps[index].id;
+        let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
+        id.pd.inspect(|pd| count(&mut self.pds[*pd].users));
+        id.send_cq.inspect(|cq| count(&mut self.shared.cqs[*cq].users));
+        id.recv_cq.inspect(|cq| count(&mut self.shared.cqs[*cq].users));
+        id.srq.inspect(|srq| count(&mut self.shared.srqs[*srq].users));
+        id.xrcd.inspect(|xrcd| count(&mut self.xrcds[*xrcd].users));
+    }
+
+    pub fn destroy_qp(&mut self, owner: Owner, handle: QpHandle) -> Result<()> {
+        if let Some(share) = Self::as_share(handle) {
+            return self.close_qp(owner, share);
+        }
+        let index = self.qps.find(owner, handle.0)?;
+        let users = self.qps[index].users;
+        require!(users == 0, else Busy, "the QP is attached to {users} multicast groups or flow rules");
+        self.count_parents(index, -1);
+        self.shared.forget_events(owner, Element::Qp(handle));
+        self.disown_qp(index);
+        Ok(())
+    }
+
+    /// Removes a QP that nothing names any longer.
+    pub(super) fn remove_qp(&mut self, index: u32) {
+        self.qps[index].reset(&mut self.shared);
+        self.purge_completions(index);
+        self.qps.remove(index);
+    }
+
+    fn purge_completions(&mut self, index: u32) {
+        let Identity { send_cq, recv_cq, .. } = self.qps[index].id;
+        for cq in send_cq.into_iter().chain(recv_cq.filter(|_| recv_cq != send_cq)) {
+            self.purge_cq(cq, |cqe| cqe.qp == index);
+        }
+    }
+
+    pub fn modify_qp(&mut self, owner: Owner, qp: QpHandle, attr: &QpAttr) -> Result<()> {
+        let index = self.find_qp(owner, qp)?;
+        let qp = &self.qps[index];
+        let (from, to) = (qp.state, attr.state.unwrap_or(qp.state));
+        if !matches!(to, QpState::Reset | QpState::Error) {
+            self.check_alive()?;
+        }
+        transition::check(qp.id.qp_type, from, to, attr.mask())?;
+        require!(attr.cur_state.is_none_or(|state| state == from), "the QP is in {from}, which CUR_STATE does not say");
+        require!(to != QpState::Sqd || !qp.is_draining(), "the send queue has not drained yet");
+        let route = self.check_attributes(attr)?;
+        self.qps[index].modify(&mut self.shared, attr, route);
+        if to == QpState::Reset {
+            self.purge_completions(index);
+        }
+        self.settle();
+        Ok(())
+    }
+
+    /// Checks each attribute's value, and resolves the address vector.
+    fn check_attributes(&self, attr: &QpAttr) -> Result<Option<Envelope>> {
+        let config = self.config();
+        let depth = config.limits.max_rd_atomic;
+        for (name, value, most) in [
+            ("timeout", attr.timeout.map(u32::from), 31),
+            ("retry_cnt", attr.retry_cnt.map(u32::from), 7),
+            ("rnr_retry", attr.rnr_retry.map(u32::from), 7),
+            ("min_rnr_timer", attr.min_rnr_timer.map(u32::from), 31),
+            ("max_rd_atomic", attr.max_rd_atomic.map(u32::from), depth),
+            ("max_dest_rd_atomic", attr.max_dest_rd_atomic.map(u32::from), depth),
+            ("dest_qp_num", attr.dest_qp_num, MASK_24),
+            ("path_mtu", attr.path_mtu.map(|mtu| mtu.bytes()), config.active_mtu.bytes()),
+            ("path_mig_state", attr.path_mig_state.map(|state| state.0), 2),
+            ("the alternate path's timeout", attr.alt_path.map(|path| path.timeout.into()), 31),
+        ] {
+            let value = value.unwrap_or(0);
+            require!(value <= most, "{name} is {value}, and the device allows at most {most}");
+        }
+        let unknown = attr.access.unwrap_or_default().bits() & !Access::all().bits();
+        require!(unknown == 0, "the access flags have unknown bits {unknown:#x}");
+        require!(attr.rate_limit.unwrap_or(0) == 0, else Unsupported, "the device does not pace packets");
+        attr.port.map(check_port).transpose()?;
+        attr.pkey_index.map(check_pkey_index).transpose()?;
+        if let Some(path) = &attr.alt_path {
+            check_port(path.port)?;
+            check_pkey_index(path.pkey_index)?;
+            self.resolve(&path.av)?;
+        }
+        let route = attr.av.as_ref().map(|av| self.resolve(av)).transpose()?;
+        require!(route.is_none_or(|route| !route.dst.is_multicast()), "a connected QP cannot have a multicast peer");
+        Ok(route)
+    }
+
+    pub fn query_qp(&self, owner: Owner, qp: QpHandle) -> Result<QpAttr> {
+        Ok(self.qps[self.find_qp(owner, qp)?].query())
+    }
+
+    /// The emulator has no options to agree on, so this is its vendor with none.
+    pub fn query_ece(&self, owner: Owner, qp: QpHandle) -> Result<Ece> {
+        self.find_qp(owner, qp).map(|_| Ece::new(VENDOR_ID, 0))
+    }
+
+    pub fn set_ece(&self, owner: Owner, qp: QpHandle, ece: Ece) -> Result<Ece> {
+        let vendor = ece.vendor_id;
+        require!(vendor == VENDOR_ID, "the ECE options are of vendor {vendor:#x}, and the device is of {VENDOR_ID:#x}");
+        self.query_ece(owner, qp)
+    }
+
+    /// # Safety
+    ///
+    /// The contract of `Verbs::post_send`.
+    #[inline]
+    pub unsafe fn post_send(&mut self, owner: Owner, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
+        let index = self.qps.find(owner, qp.0).map_err(first_wr)?;
+        let (qp, dev) = (&mut self.qps[index], &mut self.shared);
+        let check = |qp: &Qp, dev: &crate::engine::shared::Shared, wr: &SendWr<'_>, behind: usize| {
+            if let SendOp::BindMw { mw, .. } = wr.op {
+                let window = &dev.memory.windows[dev.memory.windows.find(owner, mw.0)?];
+                require!(window.mw_type == MwType::Type2, "a type 1 window is bound by bind_mw, not by a request");
+            }
+            qp.check_send(dev, wr, behind as u32)
+        };
+        if qp.id.send_ops.is_some() {
+            let whole_list = each(wrs, |behind, wr| check(qp, dev, wr, behind));
+            whole_list.map_err(|bad| first_wr(bad.error))?;
+        }
+        let result = each(wrs, |_, wr| {
+            // SAFETY: the caller promises inline data.
+            check(qp, dev, wr, 0).map(|()| unsafe { qp.push_send(dev, wr) })
+        });
+        self.settle();
+        result
+    }
+
+    pub fn bind_mw(&mut self, owner: Owner, qp: QpHandle, mw: MwHandle, wr: (u64, SendFlags), bind: &MwBind) -> Result<u32> {
+        let (index, dev) = (self.qps.find(owner, qp.0)?, &mut self.shared);
+        let window = dev.memory.windows.find(owner, mw.0)?;
+        require!(dev.memory.windows[window].mw_type == MwType::Type1, "a type 2 window is bound by a work request");
+        bind.mr.map(|mr| dev.memory.regions.find(owner, mr.0)).transpose()?;
+        require!(bind.mr.is_some() || bind.length == 0, "a bind with a length needs a region");
+        let tag = dev.memory.windows[window].promised_tag.wrapping_add(1);
+        let rkey = dev.memory.window_key(window, tag);
+        let wr = SendWr::new(wr.0, SendOp::BindMw { mw, rkey, bind: *bind }, &[]).flags(wr.1);
+        self.qps[index].check_send(dev, &wr, 0)?;
+        dev.memory.windows[window].promised_tag = tag;
+        // SAFETY: the request has no entries.
+        unsafe { self.qps[index].push_send(dev, &wr) };
+        self.settle();
+        Ok(rkey)
+    }
+
+    #[inline]
+    pub fn post_recv(&mut self, owner: Owner, qp: QpHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
+        let index = self.qps.find(owner, qp.0).map_err(first_wr)?;
+        let qp = &mut self.qps[index];
+        let result = each(wrs, |_, wr| {
+            require!(qp.state != QpState::Reset, "the QP is in RESET; receives can be posted from INIT on");
+            require!(qp.id.srq.is_none(), "the QP takes its receives from an SRQ; post them there");
+            require!(qp.id.recv_cq.is_some(), "a QP of type {} has no receive queue", qp.id.qp_type);
+            qp.rq.post(wr)
+        });
+        if qp.state == QpState::Error {
+            qp.flush_receives(&mut self.shared);
+            self.settle();
+        }
+        result
+    }
+}

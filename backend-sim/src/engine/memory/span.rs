@@ -1,0 +1,139 @@
+//! The only place where the engine touches a program's memory.
+
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::{ptr, slice};
+
+use softverbs_api::raw::words;
+
+use super::os;
+
+/// How memory must be touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// By plain copies: no Rust code uses it meanwhile.
+    Plain,
+    /// By aligned 64-bit atomics alone: Rust code may use it at any time.
+    Shared,
+    /// Through the kernel, which reports an address that is not mapped.
+    OnDemand,
+}
+
+/// An on-demand page is not mapped, or not writable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PageFault;
+
+/// Registered memory, or a part of it. A copy must not outlive the registration.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    start: *mut u8,
+    len: usize,
+    mode: Mode,
+}
+
+// SAFETY: whoever registers memory promises it to the device, on whatever thread that runs.
+unsafe impl Send for Span {}
+
+impl Span {
+    /// # Safety
+    ///
+    /// While the span and its parts are used, the contract of `Verbs::reg_mr` holds for the memory,
+    /// and for [`Mode::Shared`] that of `MrDesc::shared`. They are written only if it is writable.
+    pub unsafe fn new(start: *mut u8, len: usize, mode: Mode) -> Self {
+        Self { start, len, mode }
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The `len` bytes at `offset`, if it has them all.
+    #[inline]
+    pub fn part(&self, offset: u64, len: u64) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len as u64).then(|| Self {
+            start: self.start.wrapping_add(offset as usize),
+            len: len as usize,
+            mode: self.mode,
+        })
+    }
+
+    /// Whether it starts on a 64-bit word.
+    pub fn is_aligned(&self) -> bool {
+        self.start.addr().is_multiple_of(8)
+    }
+
+    /// Whether all its pages are mapped, and if asked writable, which also brings them in.
+    pub fn populate(&self, write: bool) -> bool {
+        os::populate(self.start, self.len, write)
+    }
+
+    /// The words that cover shared memory, and where in them it starts.
+    fn words(&self) -> (&[AtomicU64], usize) {
+        let lead = self.start.addr() % 8;
+        // SAFETY: a shared region starts on a word and extends to a whole one, so the words that
+        // cover any part of it are valid, and everyone uses them as atomics.
+        let words = unsafe {
+            slice::from_raw_parts(self.start.sub(lead).cast(), (lead + self.len).div_ceil(8))
+        };
+        (words, lead)
+    }
+
+    /// Copies the span into `out`, which is as long.
+    #[inline]
+    pub fn read(&self, out: &mut [u8]) -> Result<(), PageFault> {
+        assert_eq!(out.len(), self.len);
+        match self.mode {
+            // SAFETY: the memory is registered, and `out` is the engine's own.
+            Mode::Plain => unsafe { ptr::copy_nonoverlapping(self.start, out.as_mut_ptr(), self.len) },
+            Mode::Shared => {
+                let (words, lead) = self.words();
+                words::load(words, lead, out);
+            }
+            Mode::OnDemand => return os::read(self.start, out),
+        }
+        Ok(())
+    }
+
+    /// Copies `data`, which is as long, into the span. Programs poll on the last byte, so it goes last.
+    #[inline]
+    pub fn write(&self, data: &[u8]) -> Result<(), PageFault> {
+        assert_eq!(data.len(), self.len);
+        let Some((last, rest)) = data.split_last() else { return Ok(()) };
+        match self.mode {
+            // SAFETY: the memory is registered as writable, and `data` is the engine's own.
+            Mode::Plain => unsafe {
+                ptr::copy_nonoverlapping(rest.as_ptr(), self.start, rest.len());
+                AtomicU8::from_ptr(self.start.add(rest.len())).store(*last, Ordering::Release);
+            },
+            Mode::Shared => {
+                let (words, lead) = self.words();
+                words::store(words, lead, data);
+            }
+            // SAFETY: the memory is registered as writable, wherever it is mapped.
+            Mode::OnDemand => return unsafe { os::write(self.start, data) },
+        }
+        Ok(())
+    }
+
+    /// Replaces the aligned word that is the whole span, as one step, and gives its old value.
+    pub fn update(&self, change: impl Fn(u64) -> u64) -> Result<u64, PageFault> {
+        assert!(self.len == 8 && self.is_aligned());
+        if self.mode == Mode::OnDemand {
+            // The device's lock makes this atomic against the device's other operations.
+            let mut old = [0; 8];
+            self.read(&mut old)?;
+            let old = u64::from_ne_bytes(old);
+            return self.write(&change(old).to_ne_bytes()).map(|()| old);
+        }
+        // SAFETY: the word is aligned, and registered as writable.
+        let word = unsafe { AtomicU64::from_ptr(self.start.cast()) };
+        Ok(word.update(Ordering::AcqRel, Ordering::Acquire, change))
+    }
+}
