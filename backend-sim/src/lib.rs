@@ -8,21 +8,16 @@
 
 mod bell;
 mod cm;
-#[allow(dead_code)]
 mod counters;
-#[allow(dead_code)]
 mod engine;
-#[allow(dead_code)]
 mod limits;
-#[allow(dead_code)]
 mod link;
 mod network;
-#[allow(dead_code)]
 mod node;
 mod signal;
 mod sys;
-#[allow(dead_code)]
 mod time;
+mod verbs;
 // Reachable for fuzz targets and tests only: no part of the stable API.
 #[doc(hidden)]
 pub mod wire;

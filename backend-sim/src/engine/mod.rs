@@ -1,13 +1,22 @@
 //! The sans-IO engine of one host: packets and time go in; packets, completions and deadlines come
 //! out.
 
+mod cq;
 mod device;
+mod errors;
+mod events;
 mod io;
+mod memory;
+mod paths;
+mod recv_queue;
+mod ring;
+mod shared;
 pub(crate) mod table;
 pub(crate) mod timers;
+mod transport;
 mod witness;
 
-pub(crate) use device::Device;
+pub(crate) use device::{Device, pin};
 pub(crate) use io::*;
 pub(crate) use witness::Witness;
 

@@ -91,7 +91,8 @@ impl Paths {
     pub fn join(&mut self, destination: Destination) -> Share {
         let index = *self.by_destination.entry(destination).or_insert_with(|| {
             let (waiters, scheduled, stall) = Default::default();
-            let path = Path { destination, users: 0, in_flight: 0, epoch: 0, waiters, scheduled, stall };
+            let path =
+                Path { destination, users: 0, in_flight: 0, epoch: 0, waiters, scheduled, stall };
             self.table.insert(0, path).expect("there are fewer paths than QPs")
         });
         self.table[index].users += 1;

@@ -44,7 +44,10 @@ impl RecvQueue {
             else Exhausted,
             "all {slots} slots of the receive queue are in use; one frees when its completion is polled"
         );
-        require!(entries <= most as usize, "the list has {entries} entries, and the queue takes {most}");
+        require!(
+            entries <= most as usize,
+            "the list has {entries} entries, and the queue takes {most}"
+        );
         self.waiting.push(RecvWqe { wr_id: wr.wr_id, sges: SgList::from_slice(wr.sges) });
         self.occupied += 1;
         Ok(())

@@ -35,7 +35,8 @@ unsafe impl<T: Send> Send for Ring<T> {}
 
 impl<T> Ring<T> {
     pub fn new(capacity: u32, allocator: &Allocator, purpose: Purpose) -> Result<Self> {
-        let mut ring = Self { slots: NonNull::dangling(), capacity: 0, head: 0, len: 0, source: None };
+        let mut ring =
+            Self { slots: NonNull::dangling(), capacity: 0, head: 0, len: 0, source: None };
         if capacity == 0 {
             return Ok(ring);
         }
@@ -44,7 +45,8 @@ impl<T> Ring<T> {
             Error::new(ErrorKind::Exhausted, why)
         };
         let layout = Self::layout(capacity).ok_or_else(|| no_memory("the process"))?;
-        let ask = |it: &Arc<dyn QueueAllocator>| it.alloc(layout.size(), layout.align(), purpose as u64);
+        let ask =
+            |it: &Arc<dyn QueueAllocator>| it.alloc(layout.size(), layout.align(), purpose as u64);
         let memory = match allocator.as_ref().map_or(Allocation::UseDefault, ask) {
             Allocation::At(memory) => {
                 ring.source = allocator.clone().map(|allocator| (allocator, purpose));

@@ -119,7 +119,13 @@ impl Shared {
     }
 
     /// Raises an asynchronous event on a context, if that is still open.
-    pub fn raise(&mut self, owner: Owner, kind: AsyncEventKind, element: Element, why: Option<String>) {
+    pub fn raise(
+        &mut self,
+        owner: Owner,
+        kind: AsyncEventKind,
+        element: Element,
+        why: Option<String>,
+    ) {
         tracing::debug!(device = self.config.name, ?kind, ?element, why, "asynchronous event");
         if let Some(events) = self.contexts.get_mut(owner) {
             let mut event = AsyncEvent::new(kind, element);

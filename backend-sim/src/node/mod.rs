@@ -246,6 +246,18 @@ impl Node {
         taken.map_err(|error| error.in_verb(verb))
     }
 
+    /// Destroys objects whose owner is going. It cannot fail, and does not start the link.
+    pub fn tear_down(&self, body: impl FnOnce(&mut Engine)) {
+        let (mut state, mut errands) = (self.0.lock(), Errands::default());
+        if !state.is_attached() {
+            return body(&mut state.engine);
+        }
+        let now = state.tick(self.runtime().now());
+        state.send_held(&self.0, now, &mut errands);
+        body(&mut state.engine);
+        self.0.finish(state, now, errands);
+    }
+
     /// Gives the link back to the runtime, because the caller has armed a CQ or is about to wait.
     pub fn end_lease(&self) {
         let _state = self.0.lock();

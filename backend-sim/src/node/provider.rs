@@ -47,8 +47,8 @@ unsafe impl Provider for SimProvider {
     }
 
     fn open(&self, name: &str) -> Result<Arc<dyn Verbs>> {
-        let _index = self.device_index(name).map_err(|error| error.in_verb("open_device"))?;
-        Err(Error::new(ErrorKind::Unsupported, "this build has no verbs"))
+        let index = self.device_index(name).map_err(|error| error.in_verb("open_device"))?;
+        crate::verbs::Context::open(self.node.clone(), index)
     }
 
     fn cm(&self) -> Result<Arc<dyn Cm>> {

@@ -14,7 +14,8 @@ impl Device {
     /// Checks an address vector, and gives the addresses of the packets that follow it.
     pub(super) fn resolve(&self, attr: &AhAttr) -> Result<Envelope> {
         check_port(attr.port)?;
-        let grh = attr.grh.ok_or_else(|| invalid!("the address has no GRH, which a RoCE port needs"))?;
+        let grh =
+            attr.grh.ok_or_else(|| invalid!("the address has no GRH, which a RoCE port needs"))?;
         let (index, dst) = (grh.sgid_index, grh.dgid.to_ip());
         let src = self.config().addresses.get(usize::from(index));
         let src = *src.ok_or_else(|| invalid!("the source GID index {index} is an empty row"))?;

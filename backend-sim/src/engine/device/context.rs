@@ -19,7 +19,8 @@ impl Device {
 
     pub(super) fn event_queue<T>(&self, what: &str) -> EventQueue<T> {
         let config = self.config();
-        let signal = Signal::new(format!("{what} of {}", config.addresses[0]), self.shared.real_time);
+        let signal =
+            Signal::new(format!("{what} of {}", config.addresses[0]), self.shared.real_time);
         EventQueue::new(signal, config.limits.max_events)
     }
 

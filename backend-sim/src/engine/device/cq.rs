@@ -33,7 +33,11 @@ impl Device {
         Ok(channels[channels.find(owner, channel.0)?].events.signal.clone())
     }
 
-    pub fn get_cq_event(&mut self, owner: Owner, channel: CompChannelHandle) -> Result<Option<CqHandle>> {
+    pub fn get_cq_event(
+        &mut self,
+        owner: Owner,
+        channel: CompChannelHandle,
+    ) -> Result<Option<CqHandle>> {
         let index = self.shared.channels.find(owner, channel.0)?;
         Ok(self.shared.channels[index].events.pop())
     }
@@ -47,7 +51,10 @@ impl Device {
 
     pub fn create_cq(&mut self, owner: Owner, desc: &CqDesc) -> Result<CqInfo> {
         let vector = desc.comp_vector;
-        require!(vector == 0, "there is no completion vector {vector}; the device has only vector 0");
+        require!(
+            vector == 0,
+            "there is no completion vector {vector}; the device has only vector 0"
+        );
         let channel = desc.channel.map(|it| self.shared.channels.find(owner, it.0)).transpose()?;
         let parent_domain = desc.parent_domain.map(|it| self.pds.find(owner, it.0)).transpose()?;
         require!(
@@ -55,7 +62,15 @@ impl Device {
             "a CQ takes a parent domain, and this is a plain PD"
         );
         let (entries, timestamps) = (self.cq_ring(desc.entries, parent_domain)?, desc.timestamps);
-        let cq = Cq { entries, channel, parent_domain, arm: Arm::None, timestamps, broken: false, users: 0 };
+        let cq = Cq {
+            entries,
+            channel,
+            parent_domain,
+            arm: Arm::None,
+            timestamps,
+            broken: false,
+            users: 0,
+        };
         let index = self.shared.cqs.insert(owner, cq)?;
         if let Some(channel) = channel {
             self.shared.channels[channel].users += 1;
@@ -87,7 +102,10 @@ impl Device {
         let index = self.shared.cqs.find(owner, cq.0)?;
         let cq = &self.shared.cqs[index];
         let held = cq.entries.len();
-        require!(entries >= held, "the CQ holds {held} completions, which do not fit {entries} entries");
+        require!(
+            entries >= held,
+            "the CQ holds {held} completions, which do not fit {entries} entries"
+        );
         let ring = self.cq_ring(entries, cq.parent_domain)?;
         self.shared.cqs[index].entries.move_into(ring);
         Ok(entries)
@@ -122,7 +140,12 @@ impl Device {
         dev.cqs[index].entries.retain(keep);
     }
 
-    pub fn req_notify_cq(&mut self, owner: Owner, cq: CqHandle, solicited_only: bool) -> Result<()> {
+    pub fn req_notify_cq(
+        &mut self,
+        owner: Owner,
+        cq: CqHandle,
+        solicited_only: bool,
+    ) -> Result<()> {
         let index = self.shared.cqs.find(owner, cq.0)?;
         // The worst moment for a held completion is between the last poll and this call.
         self.shared.release_late(Time(u64::MAX));
@@ -133,6 +156,10 @@ impl Device {
     }
 
     pub fn explain(&self, wc: &Wc) -> Option<String> {
-        self.shared.causes.get(wc.vendor_err).filter(|_| wc.status != WcStatus::SUCCESS).map(Into::into)
+        self.shared
+            .causes
+            .get(wc.vendor_err)
+            .filter(|_| wc.status != WcStatus::SUCCESS)
+            .map(Into::into)
     }
 }

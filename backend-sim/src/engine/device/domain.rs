@@ -24,7 +24,11 @@ impl Device {
         Ok(PdHandle(self.pds.handle(index)))
     }
 
-    pub fn alloc_parent_domain(&mut self, owner: Owner, desc: &ParentDomainDesc) -> Result<PdHandle> {
+    pub fn alloc_parent_domain(
+        &mut self,
+        owner: Owner,
+        desc: &ParentDomainDesc,
+    ) -> Result<PdHandle> {
         let pd = self.pds.find(owner, desc.pd.0)?;
         require!(self.pds[pd].parent.is_none(), "a parent domain cannot be made over another");
         let td = desc.td.map(|td| self.tds.find(owner, td.0)).transpose()?;

@@ -20,11 +20,23 @@ pub(super) struct Flow {
 }
 
 impl Device {
-    pub fn create_flow(&mut self, owner: Owner, qp: QpHandle, attr: &FlowAttr) -> Result<FlowHandle> {
+    pub fn create_flow(
+        &mut self,
+        owner: Owner,
+        qp: QpHandle,
+        attr: &FlowAttr,
+    ) -> Result<FlowHandle> {
         let qp = self.qps.find(owner, qp.0)?;
-        require!(self.qps[qp].id.qp_type == QpType::RawPacket, "only a raw packet QP takes flow rules");
+        require!(
+            self.qps[qp].id.qp_type == QpType::RawPacket,
+            "only a raw packet QP takes flow rules"
+        );
         check_port(attr.port)?;
-        require!(attr.specs.len() <= MAX_SPECS, "a rule has at most {MAX_SPECS} specs, not {}", attr.specs.len());
+        require!(
+            attr.specs.len() <= MAX_SPECS,
+            "a rule has at most {MAX_SPECS} specs, not {}",
+            attr.specs.len()
+        );
         let index = self.flows.insert(owner, Flow { qp, attr: attr.clone() })?;
         self.qps[qp].users += 1;
         self.follow_frames();
@@ -47,9 +59,16 @@ impl Device {
     pub(super) fn steer(&mut self, bytes: &[u8]) -> Result<(), DropReason> {
         let frame = Frame::parse(bytes).ok_or(DropReason::Malformed)?;
         let matching = self.flows.iter().map(|(_, flow)| flow);
-        let matching: Vec<&Flow> = matching.filter(|flow| flow.attr.specs.iter().all(|spec| frame.matches(spec))).collect();
-        let trap = matching.iter().filter(|flow| !flow.attr.dont_trap).map(|flow| flow.attr.priority).min();
-        let reached = matching.iter().filter(|flow| trap.is_none_or(|trap| flow.attr.priority <= trap));
+        let matching: Vec<&Flow> = matching
+            .filter(|flow| flow.attr.specs.iter().all(|spec| frame.matches(spec)))
+            .collect();
+        let trap = matching
+            .iter()
+            .filter(|flow| !flow.attr.dont_trap)
+            .map(|flow| flow.attr.priority)
+            .min();
+        let reached =
+            matching.iter().filter(|flow| trap.is_none_or(|trap| flow.attr.priority <= trap));
         let qps: std::collections::BTreeSet<u32> = reached.map(|flow| flow.qp).collect();
         for &qp in &qps {
             if let Err(reason) = self.qps[qp].handle_frame(&mut self.shared, bytes) {
@@ -86,13 +105,22 @@ fn fits<T: Copy + Into<u128>>(wanted: &Masked<T>, field: u128) -> bool {
     (field ^ wanted.value.into()) & wanted.mask.into() == 0
 }
 
-fn bytes_fit<T: Copy, const N: usize>(wanted: &Masked<T>, octets: fn(T) -> [u8; N], field: &[u8]) -> bool {
-    fits(&Masked { value: number(&octets(wanted.value)), mask: number(&octets(wanted.mask)) }, number(field))
+fn bytes_fit<T: Copy, const N: usize>(
+    wanted: &Masked<T>,
+    octets: fn(T) -> [u8; N],
+    field: &[u8],
+) -> bool {
+    fits(
+        &Masked { value: number(&octets(wanted.value)), mask: number(&octets(wanted.mask)) },
+        number(field),
+    )
 }
 
 impl<'a> Frame<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let word = |bytes: &'a [u8]| bytes.split_first_chunk().map(|(word, rest)| (u16::from_be_bytes(*word), rest));
+        let word = |bytes: &'a [u8]| {
+            bytes.split_first_chunk().map(|(word, rest)| (u16::from_be_bytes(*word), rest))
+        };
         let (macs, rest) = bytes.split_first_chunk()?;
         let (mut vlan, (mut ether_type, mut rest)) = (None, word(rest)?);
         if ether_type == VLAN {
@@ -103,14 +131,19 @@ impl<'a> Frame<'a> {
         let ipv6 = rest.first_chunk::<40>().filter(|_| ether_type == IPV6);
         // Only the first fragment of an IPv4 datagram has the ports.
         let unfragmented = ipv4.filter(|ip| number(&ip[6..8]) & 0x1fff == 0);
-        let above = unfragmented.map(|ip| (ip[9], usize::from(ip[0] & 15) * 4)).or(ipv6.map(|ip| (ip[6], 40)));
-        let ports = above.and_then(|(protocol, at)| Some((protocol, rest.get(at..)?.first_chunk()?)));
+        let above = unfragmented
+            .map(|ip| (ip[9], usize::from(ip[0] & 15) * 4))
+            .or(ipv6.map(|ip| (ip[6], 40)));
+        let ports =
+            above.and_then(|(protocol, at)| Some((protocol, rest.get(at..)?.first_chunk()?)));
         Some(Self { macs, vlan, ether_type, ipv4, ipv6, ports })
     }
 
     fn matches(&self, spec: &FlowSpec) -> bool {
         let ports_fit = |protocol, src, dst| {
-            self.ports.is_some_and(|(its, ports)| its == protocol && fits(src, number(&ports[..2])) && fits(dst, number(&ports[2..])))
+            self.ports.is_some_and(|(its, ports)| {
+                its == protocol && fits(src, number(&ports[..2])) && fits(dst, number(&ports[2..]))
+            })
         };
         match spec {
             FlowSpec::Eth { dst, src, ether_type, vlan } => {
@@ -122,16 +155,20 @@ impl<'a> Frame<'a> {
             FlowSpec::Ipv4 { src, dst, proto, tos, ttl, flags } => self.ipv4.is_some_and(|ip| {
                 bytes_fit(src, |address| address.octets(), &ip[12..16])
                     && bytes_fit(dst, |address| address.octets(), &ip[16..])
-                    && [(proto, ip[9]), (tos, ip[1]), (ttl, ip[8]), (flags, ip[6] >> 5)].iter().all(|(wanted, field)| fits(wanted, (*field).into()))
+                    && [(proto, ip[9]), (tos, ip[1]), (ttl, ip[8]), (flags, ip[6] >> 5)]
+                        .iter()
+                        .all(|(wanted, field)| fits(wanted, (*field).into()))
             }),
-            FlowSpec::Ipv6 { src, dst, flow_label, next_header, traffic_class, hop_limit } => self.ipv6.is_some_and(|ip| {
-                bytes_fit(src, |address| address.octets(), &ip[8..24])
-                    && bytes_fit(dst, |address| address.octets(), &ip[24..])
-                    && fits(flow_label, number(&ip[..4]) & 0xf_ffff)
-                    && fits(traffic_class, number(&ip[..4]) >> 20 & 0xff)
-                    && fits(next_header, ip[6].into())
-                    && fits(hop_limit, ip[7].into())
-            }),
+            FlowSpec::Ipv6 { src, dst, flow_label, next_header, traffic_class, hop_limit } => {
+                self.ipv6.is_some_and(|ip| {
+                    bytes_fit(src, |address| address.octets(), &ip[8..24])
+                        && bytes_fit(dst, |address| address.octets(), &ip[24..])
+                        && fits(flow_label, number(&ip[..4]) & 0xf_ffff)
+                        && fits(traffic_class, number(&ip[..4]) >> 20 & 0xff)
+                        && fits(next_header, ip[6].into())
+                        && fits(hop_limit, ip[7].into())
+                })
+            }
             FlowSpec::Tcp { src_port, dst_port } => ports_fit(TCP, src_port, dst_port),
             FlowSpec::Udp { src_port, dst_port } => ports_fit(UDP, src_port, dst_port),
             _ => false,

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use softverbs_api::raw::{DmHandle, Iova, MrChange, MrDesc, MrHandle, MrInfo, MwHandle, PdHandle, Sge};
+use softverbs_api::raw::{
+    DmHandle, Iova, MrChange, MrDesc, MrHandle, MrInfo, MwHandle, PdHandle, Sge,
+};
 use softverbs_api::{Access, Advice, Error, MwType, Result};
 
 use super::Device;
@@ -26,7 +28,10 @@ fn check_access(access: Access) -> Result<()> {
     let unknown = access.bits() & !Access::all().bits() & !OPTIONAL_ACCESS;
     require!(unknown == 0, "the access flags have unknown bits {unknown:#x}");
     let writes = access & (Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-    require!(writes.is_empty() || access.contains(Access::LOCAL_WRITE), "{writes} needs LOCAL_WRITE as well");
+    require!(
+        writes.is_empty() || access.contains(Access::LOCAL_WRITE),
+        "{writes} needs LOCAL_WRITE as well"
+    );
     let on_demand = access.contains(Access::ON_DEMAND);
     require!(!on_demand || os::has_on_demand(), else Unsupported, "this system does not allow on-demand paging");
     Ok(())
@@ -46,8 +51,14 @@ pub(crate) unsafe fn pin(desc: &MrDesc) -> Result<Span> {
     let MrDesc { ptr, len, access, .. } = *desc;
     check_access(access)?;
     require!(len > 0, "the region is empty");
-    require!(ptr.addr().checked_add(len).is_some(), "the region passes the end of the address space");
-    require!(!desc.shared || ptr.addr().is_multiple_of(8), "a shared region must be aligned to 8 B");
+    require!(
+        ptr.addr().checked_add(len).is_some(),
+        "the region passes the end of the address space"
+    );
+    require!(
+        !desc.shared || ptr.addr().is_multiple_of(8),
+        "a shared region must be aligned to 8 B"
+    );
     let mode = match (desc.shared, access.contains(Access::ON_DEMAND)) {
         (true, _) => Mode::Shared,
         (false, true) => Mode::OnDemand,
@@ -64,13 +75,25 @@ pub(crate) unsafe fn pin(desc: &MrDesc) -> Result<Span> {
 
 impl Device {
     /// Registers the memory that [`pin`] gave for `desc`.
-    pub fn reg_mr(&mut self, owner: Owner, pd: PdHandle, desc: &MrDesc, span: Span) -> Result<MrInfo> {
+    pub fn reg_mr(
+        &mut self,
+        owner: Owner,
+        pd: PdHandle,
+        desc: &MrDesc,
+        span: Span,
+    ) -> Result<MrInfo> {
         let (address, page) = (desc.ptr.expose_provenance() as u64, os::page_size() as u64);
         let iova = match desc.iova {
             _ if desc.access.contains(Access::ZERO_BASED) => 0,
             Iova::At(iova) => {
-                require!(iova % page == address % page, "the iova {iova:#x} has another offset in its page than the memory");
-                require!(iova.checked_add(desc.len as u64).is_some(), "the region passes the last iova");
+                require!(
+                    iova % page == address % page,
+                    "the iova {iova:#x} has another offset in its page than the memory"
+                );
+                require!(
+                    iova.checked_add(desc.len as u64).is_some(),
+                    "the region passes the last iova"
+                );
                 iova
             }
             // A gap after each region, so that an address past its end is in no other.
@@ -82,7 +105,10 @@ impl Device {
             _ => address,
         };
         let (pd, domain) = self.find_pd(owner, pd)?;
-        self.add_region(owner, Region { pd, domain, access: desc.access, iova, span, dm: None, windows: 0 })
+        self.add_region(
+            owner,
+            Region { pd, domain, access: desc.access, iova, span, dm: None, windows: 0 },
+        )
     }
 
     fn add_region(&mut self, owner: Owner, region: Region) -> Result<MrInfo> {
@@ -123,13 +149,19 @@ impl Device {
     /// # Safety
     ///
     /// The contract of `Verbs::rereg_mr`.
-    pub unsafe fn rereg_mr(&mut self, owner: Owner, mr: MrHandle, change: &MrChange) -> Result<MrInfo> {
+    pub unsafe fn rereg_mr(
+        &mut self,
+        owner: Owner,
+        mr: MrHandle,
+        change: &MrChange,
+    ) -> Result<MrInfo> {
         let index = self.find_free_region(owner, mr)?;
         let old = &self.shared.memory.regions[index];
         let changes = change.memory.is_some() || change.pd.is_some() || change.access.is_some();
         require!(changes, "nothing is named to change");
         require!(old.dm.is_none(), else Unsupported, "a region of device memory cannot be registered again");
-        let (pd, domain) = change.pd.map_or(Ok((old.pd, old.domain)), |pd| self.find_pd(owner, pd))?;
+        let (pd, domain) =
+            change.pd.map_or(Ok((old.pd, old.domain)), |pd| self.find_pd(owner, pd))?;
         let access = change.access.unwrap_or(old.access);
         let (ptr, len) = change.memory.unwrap_or((old.span.start(), old.span.len()));
         let shared = change.memory.is_none() && old.span.mode() == Mode::Shared;
@@ -142,18 +174,29 @@ impl Device {
         };
         self.pds[old.pd].users -= 1;
         self.pds[pd].users += 1;
-        self.shared.memory.regions[index] = Region { pd, domain, access, iova, span, dm: None, windows: 0 };
+        self.shared.memory.regions[index] =
+            Region { pd, domain, access, iova, span, dm: None, windows: 0 };
         Ok(self.region_info(index))
     }
 
-    pub fn advise_mr(&self, owner: Owner, pd: PdHandle, advice: Advice, flush: bool, sges: &[Sge]) -> Result<()> {
+    pub fn advise_mr(
+        &self,
+        owner: Owner,
+        pd: PdHandle,
+        advice: Advice,
+        flush: bool,
+        sges: &[Sge],
+    ) -> Result<()> {
         let (_, domain) = self.find_pd(owner, pd)?;
         require!(!sges.is_empty(), "no range is given");
         let write = advice == Advice::PrefetchWrite;
         for sge in sges {
-            let need = if write { Access::ON_DEMAND | Access::LOCAL_WRITE } else { Access::ON_DEMAND };
+            let need =
+                if write { Access::ON_DEMAND | Access::LOCAL_WRITE } else { Access::ON_DEMAND };
             let span = self.shared.memory.local(domain, sge, need);
-            let span = span.map_err(|violation| Error::from_errno(libc::EFAULT, format!("a range {violation}")))?;
+            let span = span.map_err(|violation| {
+                Error::from_errno(libc::EFAULT, format!("a range {violation}"))
+            })?;
             // Without a flush a prefetch is a hint, whose failure nobody hears of.
             if advice != Advice::PrefetchNoFault && !span.populate(write) && flush {
                 return Err(not_mapped(&format!("the range at {:#x}", sge.addr), write));
@@ -162,7 +205,12 @@ impl Device {
         Ok(())
     }
 
-    pub fn alloc_mw(&mut self, owner: Owner, pd: PdHandle, mw_type: MwType) -> Result<(MwHandle, u32)> {
+    pub fn alloc_mw(
+        &mut self,
+        owner: Owner,
+        pd: PdHandle,
+        mw_type: MwType,
+    ) -> Result<(MwHandle, u32)> {
         let (pd, domain) = self.find_pd(owner, pd)?;
         let memory = &mut self.shared.memory;
         let tag = memory.windows.generation(memory.windows.vacancy()?) as u8;
@@ -184,7 +232,10 @@ impl Device {
         let size = self.config().limits.max_dm_size as usize;
         require!(len > 0, "the allocation is empty");
         require!(len <= size, "{len} B are more than the device's {size} B of memory");
-        require!(log_align <= size.ilog2(), "an alignment of 2 to the power {log_align} is beyond the device's memory");
+        require!(
+            log_align <= size.ilog2(),
+            "an alignment of 2 to the power {log_align} is beyond the device's memory"
+        );
         let free = size - self.dms.iter().map(|(_, dm)| dm.span.len()).sum::<usize>();
         require!(len <= free, else Exhausted, "{len} B are more than the {free} B of device memory that are free");
         let words: Arc<[AtomicU64]> = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
@@ -206,20 +257,41 @@ impl Device {
     pub fn dm_span(&self, owner: Owner, dm: DmHandle, offset: u64, len: usize) -> Result<Span> {
         let whole = &self.dms[self.dms.find(owner, dm.0)?].span;
         whole.part(offset, len as u64).ok_or_else(|| {
-            let why = format!("{len} B at offset {offset} pass the end of the {} B of device memory", whole.len());
+            let why = format!(
+                "{len} B at offset {offset} pass the end of the {} B of device memory",
+                whole.len()
+            );
             Error::from_errno(libc::EFAULT, why)
         })
     }
 
-    pub fn reg_dm_mr(&mut self, owner: Owner, pd: PdHandle, dm: DmHandle, range: (u64, usize), access: Access) -> Result<MrInfo> {
+    pub fn reg_dm_mr(
+        &mut self,
+        owner: Owner,
+        pd: PdHandle,
+        dm: DmHandle,
+        range: (u64, usize),
+        access: Access,
+    ) -> Result<MrInfo> {
         check_access(access)?;
-        require!(access.contains(Access::ZERO_BASED), "a region of device memory must be ZERO_BASED");
-        require!(!access.intersects(Access::ON_DEMAND | Access::MW_BIND), "device memory takes neither ON_DEMAND nor MW_BIND");
+        require!(
+            access.contains(Access::ZERO_BASED),
+            "a region of device memory must be ZERO_BASED"
+        );
+        require!(
+            !access.intersects(Access::ON_DEMAND | Access::MW_BIND),
+            "device memory takes neither ON_DEMAND nor MW_BIND"
+        );
         require!(range.1 > 0, "the region is empty");
         let (pd, domain) = self.find_pd(owner, pd)?;
-        let span = self.dm_span(owner, dm, range.0, range.1).map_err(|error| invalid!("{}", error.explanation()))?;
+        let span = self
+            .dm_span(owner, dm, range.0, range.1)
+            .map_err(|error| invalid!("{}", error.explanation()))?;
         let dm = self.dms.find(owner, dm.0)?;
-        let info = self.add_region(owner, Region { pd, domain, access, iova: 0, span, dm: Some(dm), windows: 0 })?;
+        let info = self.add_region(
+            owner,
+            Region { pd, domain, access, iova: 0, span, dm: Some(dm), windows: 0 },
+        )?;
         self.dms[dm].regions += 1;
         Ok(info)
     }

@@ -67,10 +67,12 @@ fn scramble(seed: u64) -> u64 {
 impl Device {
     pub fn new(host: &EngineConfig, index: usize) -> Self {
         let config = host.devices[index].clone();
-        let (limits, salt) = (config.limits, (scramble(scramble(host.seed) ^ index as u64) >> 32) as u32);
+        let (limits, salt) =
+            (config.limits, (scramble(scramble(host.seed) ^ index as u64) >> 32) as u32);
         // A locally administered EUI-64 from the address, so that all processes on it agree.
         let address = u128::from_be_bytes(softverbs_api::Gid::from(config.addresses[0]).0);
-        let guid = u64::from(query::VENDOR_ID) << 40 | (address as u64 ^ (address >> 64) as u64) & 0xff_ffff_ffff;
+        let guid = u64::from(query::VENDOR_ID) << 40
+            | (address as u64 ^ (address >> 64) as u64) & 0xff_ffff_ffff;
         Self {
             qps: Table::new("QP", limits.max_qp, salt),
             shared: Shared::new(host, config, salt),
@@ -145,7 +147,11 @@ impl Device {
 
     /// Refuses a call on a device that has failed.
     pub fn check_alive(&self) -> Result<()> {
-        if self.failed { Err(Error::from_errno(libc::EIO, "the device has failed")) } else { Ok(()) }
+        if self.failed {
+            Err(Error::from_errno(libc::EIO, "the device has failed"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Holds each completion back this long, or until a CQ is armed.
@@ -163,7 +169,11 @@ impl Device {
     #[inline]
     fn settle(&mut self) {
         while let Some(index) = self.shared.doomed.pop() {
-            if let Some(qp) = self.qps.get_mut(index).filter(|qp| !matches!(qp.state, QpState::Reset | QpState::Error)) {
+            if let Some(qp) = self
+                .qps
+                .get_mut(index)
+                .filter(|qp| !matches!(qp.state, QpState::Reset | QpState::Error))
+            {
                 let why = "one of its CQs overran";
                 qp.raise(&mut self.shared, AsyncEventKind::QP_FATAL, Some(why.into()));
                 qp.fail(&mut self.shared, why);
@@ -199,7 +209,10 @@ impl Device {
             let bth = &packet.headers.bth;
             let unanswered = matches!(
                 reason,
-                DropReason::NoSuchQp | DropReason::QpNotReady | DropReason::WrongTransport | DropReason::WrongPeer
+                DropReason::NoSuchQp
+                    | DropReason::QpNotReady
+                    | DropReason::WrongTransport
+                    | DropReason::WrongPeer
             );
             if unanswered && !bth.opcode.operation().is_response() {
                 self.shared.witness.note_drop((from.dst, bth.dest_qp, bth.psn), reason);
@@ -209,12 +222,19 @@ impl Device {
     }
 
     #[inline]
-    fn dispatch(&mut self, from: &Envelope, packet: &Packet<'_>, len: usize) -> Result<(), DropReason> {
+    fn dispatch(
+        &mut self,
+        from: &Envelope,
+        packet: &Packet<'_>,
+        len: usize,
+    ) -> Result<(), DropReason> {
         let bth = &packet.headers.bth;
         match (bth.opcode.transport(), from.dst.is_multicast()) {
             (Transport::Cnp, _) => Err(DropReason::Congestion),
             (Transport::Ud, true) if bth.dest_qp != MULTICAST_QPN => Err(DropReason::NoSuchQp),
-            (Transport::Ud, true) if packet.headers.deth.qkey == FRAME_QKEY => self.steer(packet.payload),
+            (Transport::Ud, true) if packet.headers.deth.qkey == FRAME_QKEY => {
+                self.steer(packet.payload)
+            }
             (Transport::Ud, true) => self.handle_multicast(from, packet, len),
             (_, true) => Err(DropReason::WrongTransport),
             (_, false) => {
@@ -288,11 +308,20 @@ impl Device {
         }
     }
 
+    /// A number that changes when a call leaves the driver something to send or a deadline to keep.
+    #[inline]
+    pub fn backlog(&self) -> (usize, bool) {
+        (self.shared.ready.len(), self.shared.late.is_empty())
+    }
+
     pub fn poll_membership(&mut self) -> Option<Membership> {
         self.groups.changes.pop_front()
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        Time::earliest(self.shared.timers.next_deadline(), self.shared.late.front().map(|late| late.0))
+        Time::earliest(
+            self.shared.timers.next_deadline(),
+            self.shared.late.front().map(|late| late.0),
+        )
     }
 }

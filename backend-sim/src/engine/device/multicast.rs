@@ -44,14 +44,18 @@ impl Device {
 
     pub fn attach_mcast(&mut self, owner: Owner, qp: QpHandle, gid: Gid) -> Result<()> {
         let (index, group) = (self.qps.find(owner, qp.0)?, gid.to_ip());
-        require!(self.qps[index].id.qp_type == QpType::Ud, "only a UD QP can be attached to a group");
+        require!(
+            self.qps[index].id.qp_type == QpType::Ud,
+            "only a UD QP can be attached to a group"
+        );
         require!(group.is_multicast(), "{gid} is not a multicast GID");
         let (limits, groups) = (&self.config().limits, &self.groups.attached);
         let members = groups.get(&group).map_or(&[][..], Vec::as_slice);
         if members.contains(&index) {
             return Ok(());
         }
-        let (most_groups, most_qps) = (limits.max_mcast_grp as usize, limits.max_mcast_qp_attach as usize);
+        let (most_groups, most_qps) =
+            (limits.max_mcast_grp as usize, limits.max_mcast_qp_attach as usize);
         require!(!members.is_empty() || groups.len() < most_groups, else Exhausted, "the limit of {most_groups} groups is reached");
         require!(members.len() < most_qps, else Exhausted, "the limit of {most_qps} QPs in a group is reached");
         self.qps[index].users += 1;
@@ -62,7 +66,10 @@ impl Device {
     pub fn detach_mcast(&mut self, owner: Owner, qp: QpHandle, gid: Gid) -> Result<()> {
         let (index, group) = (self.qps.find(owner, qp.0)?, gid.to_ip());
         let members = self.groups.attached.get(&group);
-        require!(members.is_some_and(|members| members.contains(&index)), "the QP is not attached to {gid}");
+        require!(
+            members.is_some_and(|members| members.contains(&index)),
+            "the QP is not attached to {gid}"
+        );
         self.detach(index, group);
         Ok(())
     }
@@ -88,9 +95,15 @@ impl Device {
         }
     }
 
-    pub(super) fn handle_multicast(&mut self, from: &Envelope, packet: &Packet<'_>, len: usize) -> Result<(), DropReason> {
+    pub(super) fn handle_multicast(
+        &mut self,
+        from: &Envelope,
+        packet: &Packet<'_>,
+        len: usize,
+    ) -> Result<(), DropReason> {
         for &index in self.groups.attached.get(&from.dst).ok_or(DropReason::NoListener)? {
-            if let Err(reason) = self.qps[index].handle_packet(&mut self.shared, from, packet, len) {
+            if let Err(reason) = self.qps[index].handle_packet(&mut self.shared, from, packet, len)
+            {
                 self.shared.counters.count_drop(reason);
             }
         }

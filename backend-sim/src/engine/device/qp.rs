@@ -1,7 +1,9 @@
 //! The verbs of queue pairs.
 
 use softverbs_api::raw::*;
-use softverbs_api::{Access, Ece, MwType, QpAttr, QpCap, QpState, QpType, Result, SendFlags, transition};
+use softverbs_api::{
+    Access, Ece, MwType, QpAttr, QpCap, QpState, QpType, Result, SendFlags, transition,
+};
 
 use super::Device;
 use super::query::{VENDOR_ID, check_pkey_index, check_port};
@@ -14,7 +16,10 @@ use crate::wire::{Envelope, MASK_24};
 
 /// Runs `post` on each request, up to the first that it refuses.
 #[inline]
-pub(super) fn each<T>(wrs: &[T], mut post: impl FnMut(usize, &T) -> Result<()>) -> Result<(), BadWr> {
+pub(super) fn each<T>(
+    wrs: &[T],
+    mut post: impl FnMut(usize, &T) -> Result<()>,
+) -> Result<(), BadWr> {
     let mut numbered = wrs.iter().enumerate();
     numbered.try_for_each(|(index, wr)| post(index, wr).map_err(|error| BadWr { index, error }))
 }
@@ -28,7 +33,10 @@ impl Device {
         let id = self.identify(owner, desc)?;
         let (cap, allocator) = (id.cap, id.pd.map_or(&None, |pd| &self.pds[pd].allocator));
         let sq = SendQueue::new(Ring::new(cap.max_send_wr, allocator, Purpose::SendQueue)?);
-        let rq = RecvQueue::new(Ring::new(cap.max_recv_wr, allocator, Purpose::RecvQueue)?, cap.max_recv_sge);
+        let rq = RecvQueue::new(
+            Ring::new(cap.max_recv_wr, allocator, Purpose::RecvQueue)?,
+            cap.max_recv_sge,
+        );
         let info = QpInfo { handle: id.handle, qp_num: id.num, cap };
         let index = self.qps.insert(owner, Box::new(Qp::new(id, sq, rq)))?;
         self.count_parents(index, 1);
@@ -42,14 +50,24 @@ impl Device {
         let receives = sends && qp_type != QpType::XrcSend;
         let lacks = |what: &str| invalid!("a QP of type {qp_type} needs {what}");
         let cq = |cq: Option<CqHandle>, what| dev.cqs.find(owner, cq.ok_or_else(|| lacks(what))?.0);
-        let pd = sends.then(|| self.find_pd(owner, desc.pd.ok_or_else(|| lacks("a PD"))?)).transpose()?;
+        let pd = sends
+            .then(|| self.find_pd(owner, desc.pd.ok_or_else(|| lacks("a PD"))?))
+            .transpose()?;
         let send_cq = sends.then(|| cq(desc.send_cq, "a send CQ")).transpose()?;
         let recv_cq = receives.then(|| cq(desc.recv_cq, "a receive CQ")).transpose()?;
-        let xrcd = (!sends).then(|| self.xrcds.find(owner, desc.xrcd.ok_or_else(|| lacks("an XRC domain"))?.0));
+        let xrcd = (!sends)
+            .then(|| self.xrcds.find(owner, desc.xrcd.ok_or_else(|| lacks("an XRC domain"))?.0));
         let xrcd = xrcd.transpose()?;
-        let srq = desc.srq.filter(|_| receives).map(|srq| dev.srqs.find(owner, srq.0)).transpose()?;
-        require!(srq.is_none_or(|srq| dev.srqs[srq].xrc.is_none()), "an XRC SRQ cannot be attached to a QP");
-        require!(srq.is_none() || matches!(qp_type, QpType::Rc | QpType::Ud), "only RC and UD QPs can have an SRQ");
+        let srq =
+            desc.srq.filter(|_| receives).map(|srq| dev.srqs.find(owner, srq.0)).transpose()?;
+        require!(
+            srq.is_none_or(|srq| dev.srqs[srq].xrc.is_none()),
+            "an XRC SRQ cannot be attached to a QP"
+        );
+        require!(
+            srq.is_none() || matches!(qp_type, QpType::Rc | QpType::Ud),
+            "only RC and UD QPs can have an SRQ"
+        );
         let foreign = desc.send_ops.unwrap_or_default().bits() & !Qp::operations(qp_type).bits();
         let foreign = softverbs_api::SendOps::from_bits_retain(foreign);
         require!(foreign.is_empty(), else Unsupported, "a QP of type {qp_type} cannot carry {foreign}");
@@ -134,7 +152,10 @@ impl Device {
             self.check_alive()?;
         }
         transition::check(qp.id.qp_type, from, to, attr.mask())?;
-        require!(attr.cur_state.is_none_or(|state| state == from), "the QP is in {from}, which CUR_STATE does not say");
+        require!(
+            attr.cur_state.is_none_or(|state| state == from),
+            "the QP is in {from}, which CUR_STATE does not say"
+        );
         require!(to != QpState::Sqd || !qp.is_draining(), "the send queue has not drained yet");
         let route = self.check_attributes(attr)?;
         self.qps[index].modify(&mut self.shared, attr, route);
@@ -175,7 +196,10 @@ impl Device {
             self.resolve(&path.av)?;
         }
         let route = attr.av.as_ref().map(|av| self.resolve(av)).transpose()?;
-        require!(route.is_none_or(|route| !route.dst.is_multicast()), "a connected QP cannot have a multicast peer");
+        require!(
+            route.is_none_or(|route| !route.dst.is_multicast()),
+            "a connected QP cannot have a multicast peer"
+        );
         Ok(route)
     }
 
@@ -190,7 +214,10 @@ impl Device {
 
     pub fn set_ece(&self, owner: Owner, qp: QpHandle, ece: Ece) -> Result<Ece> {
         let vendor = ece.vendor_id;
-        require!(vendor == VENDOR_ID, "the ECE options are of vendor {vendor:#x}, and the device is of {VENDOR_ID:#x}");
+        require!(
+            vendor == VENDOR_ID,
+            "the ECE options are of vendor {vendor:#x}, and the device is of {VENDOR_ID:#x}"
+        );
         self.query_ece(owner, qp)
     }
 
@@ -198,16 +225,25 @@ impl Device {
     ///
     /// The contract of `Verbs::post_send`.
     #[inline]
-    pub unsafe fn post_send(&mut self, owner: Owner, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
+    pub unsafe fn post_send(
+        &mut self,
+        owner: Owner,
+        qp: QpHandle,
+        wrs: &[SendWr<'_>],
+    ) -> Result<(), BadWr> {
         let index = self.qps.find(owner, qp.0).map_err(first_wr)?;
         let (qp, dev) = (&mut self.qps[index], &mut self.shared);
-        let check = |qp: &Qp, dev: &crate::engine::shared::Shared, wr: &SendWr<'_>, behind: usize| {
-            if let SendOp::BindMw { mw, .. } = wr.op {
-                let window = &dev.memory.windows[dev.memory.windows.find(owner, mw.0)?];
-                require!(window.mw_type == MwType::Type2, "a type 1 window is bound by bind_mw, not by a request");
-            }
-            qp.check_send(dev, wr, behind as u32)
-        };
+        let check =
+            |qp: &Qp, dev: &crate::engine::shared::Shared, wr: &SendWr<'_>, behind: usize| {
+                if let SendOp::BindMw { mw, .. } = wr.op {
+                    let window = &dev.memory.windows[dev.memory.windows.find(owner, mw.0)?];
+                    require!(
+                        window.mw_type == MwType::Type2,
+                        "a type 1 window is bound by bind_mw, not by a request"
+                    );
+                }
+                qp.check_send(dev, wr, behind as u32)
+            };
         if qp.id.send_ops.is_some() {
             let whole_list = each(wrs, |behind, wr| check(qp, dev, wr, behind));
             whole_list.map_err(|bad| first_wr(bad.error))?;
@@ -220,10 +256,20 @@ impl Device {
         result
     }
 
-    pub fn bind_mw(&mut self, owner: Owner, qp: QpHandle, mw: MwHandle, wr: (u64, SendFlags), bind: &MwBind) -> Result<u32> {
+    pub fn bind_mw(
+        &mut self,
+        owner: Owner,
+        qp: QpHandle,
+        mw: MwHandle,
+        wr: (u64, SendFlags),
+        bind: &MwBind,
+    ) -> Result<u32> {
         let (index, dev) = (self.qps.find(owner, qp.0)?, &mut self.shared);
         let window = dev.memory.windows.find(owner, mw.0)?;
-        require!(dev.memory.windows[window].mw_type == MwType::Type1, "a type 2 window is bound by a work request");
+        require!(
+            dev.memory.windows[window].mw_type == MwType::Type1,
+            "a type 2 window is bound by a work request"
+        );
         bind.mr.map(|mr| dev.memory.regions.find(owner, mr.0)).transpose()?;
         require!(bind.mr.is_some() || bind.length == 0, "a bind with a length needs a region");
         let tag = dev.memory.windows[window].promised_tag.wrapping_add(1);
@@ -238,13 +284,25 @@ impl Device {
     }
 
     #[inline]
-    pub fn post_recv(&mut self, owner: Owner, qp: QpHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
+    pub fn post_recv(
+        &mut self,
+        owner: Owner,
+        qp: QpHandle,
+        wrs: &[RecvWr<'_>],
+    ) -> Result<(), BadWr> {
         let index = self.qps.find(owner, qp.0).map_err(first_wr)?;
         let qp = &mut self.qps[index];
         let result = each(wrs, |_, wr| {
-            require!(qp.state != QpState::Reset, "the QP is in RESET; receives can be posted from INIT on");
+            require!(
+                qp.state != QpState::Reset,
+                "the QP is in RESET; receives can be posted from INIT on"
+            );
             require!(qp.id.srq.is_none(), "the QP takes its receives from an SRQ; post them there");
-            require!(qp.id.recv_cq.is_some(), "a QP of type {} has no receive queue", qp.id.qp_type);
+            require!(
+                qp.id.recv_cq.is_some(),
+                "a QP of type {} has no receive queue",
+                qp.id.qp_type
+            );
             qp.rq.post(wr)
         });
         if qp.state == QpState::Error {

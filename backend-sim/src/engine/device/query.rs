@@ -1,7 +1,8 @@
 //! What the device reports about itself.
 
 use softverbs_api::{
-    AtomicCap, DeviceAttr, DeviceCaps, GidEntry, GidType, LinkLayer, Mtu, OdpOps, PortAttr, PortState, Result,
+    AtomicCap, DeviceAttr, DeviceCaps, GidEntry, GidType, LinkLayer, Mtu, OdpOps, PortAttr,
+    PortState, Result,
 };
 
 use super::{Device, PORT};
@@ -50,16 +51,21 @@ impl Device {
             | DeviceCaps::MANAGED_FLOW_STEERING;
         (attr.max_mr_size, attr.page_size_cap) = (u64::MAX, !(os::page_size() as u64 - 1));
         (attr.max_qp, attr.max_qp_wr) = (limits.max_qp, limits.max_qp_wr);
-        (attr.max_sge, attr.max_sge_rd, attr.max_srq_sge) = (limits.max_sge, limits.max_sge, limits.max_sge);
+        (attr.max_sge, attr.max_sge_rd, attr.max_srq_sge) =
+            (limits.max_sge, limits.max_sge, limits.max_sge);
         (attr.max_cq, attr.max_cqe) = (limits.max_cq, limits.max_cqe);
-        (attr.max_mr, attr.max_mw, attr.max_pd, attr.max_ah) = (limits.max_mr, limits.max_mw, limits.max_pd, limits.max_ah);
-        (attr.max_qp_rd_atom, attr.max_qp_init_rd_atom) = (limits.max_rd_atomic, limits.max_rd_atomic);
+        (attr.max_mr, attr.max_mw, attr.max_pd, attr.max_ah) =
+            (limits.max_mr, limits.max_mw, limits.max_pd, limits.max_ah);
+        (attr.max_qp_rd_atom, attr.max_qp_init_rd_atom) =
+            (limits.max_rd_atomic, limits.max_rd_atomic);
         attr.max_res_rd_atom = limits.max_rd_atomic * limits.max_qp;
         attr.atomic_cap = AtomicCap::HCA;
-        (attr.max_mcast_grp, attr.max_mcast_qp_attach) = (limits.max_mcast_grp, limits.max_mcast_qp_attach);
+        (attr.max_mcast_grp, attr.max_mcast_qp_attach) =
+            (limits.max_mcast_grp, limits.max_mcast_qp_attach);
         attr.max_total_mcast_qp_attach = limits.max_mcast_grp * limits.max_mcast_qp_attach;
         (attr.max_srq, attr.max_srq_wr) = (limits.max_srq, limits.max_srq_wr);
-        (attr.max_pkeys, attr.local_ca_ack_delay, attr.phys_port_cnt, attr.num_comp_vectors) = (1, 15, 1, 1);
+        (attr.max_pkeys, attr.local_ca_ack_delay, attr.phys_port_cnt, attr.num_comp_vectors) =
+            (1, 15, 1, 1);
         if os::has_on_demand() {
             let messages = OdpOps::SEND | OdpOps::RECV | OdpOps::SRQ_RECV;
             (attr.odp.explicit, attr.odp.implicit) = (true, true);
@@ -77,11 +83,15 @@ impl Device {
         let config = self.config();
         let dropped = |reason| self.shared.counters.dropped(reason).try_into().unwrap_or(u32::MAX);
         let mut attr = PortAttr::default();
-        (attr.state, attr.phys_state) = if self.is_up() { (PortState::ACTIVE, 5) } else { (PortState::DOWN, 3) };
-        (attr.link_layer, attr.grh_required, attr.port_cap_flags) = (LinkLayer::ETHERNET, true, PORT_CAP_FLAGS);
-        (attr.max_mtu, attr.active_mtu, attr.max_msg_sz) = (Mtu::B4096, config.active_mtu, config.limits.max_msg_sz);
+        (attr.state, attr.phys_state) =
+            if self.is_up() { (PortState::ACTIVE, 5) } else { (PortState::DOWN, 3) };
+        (attr.link_layer, attr.grh_required, attr.port_cap_flags) =
+            (LinkLayer::ETHERNET, true, PORT_CAP_FLAGS);
+        (attr.max_mtu, attr.active_mtu, attr.max_msg_sz) =
+            (Mtu::B4096, config.active_mtu, config.limits.max_msg_sz);
         (attr.gid_tbl_len, attr.pkey_tbl_len) = (self.gid_table_len(), 1);
-        (attr.bad_pkey_cntr, attr.qkey_viol_cntr) = (dropped(DropReason::BadPkey), dropped(DropReason::BadQkey));
+        (attr.bad_pkey_cntr, attr.qkey_viol_cntr) =
+            (dropped(DropReason::BadPkey), dropped(DropReason::BadQkey));
         // One lane of 25 Gbit/s, which is about what loopback carries.
         (attr.active_width, attr.active_speed) = (1, 32);
         Ok(attr)

@@ -58,13 +58,22 @@ impl Device {
         Ok(())
     }
 
-    pub fn modify_srq(&mut self, owner: Owner, srq: SrqHandle, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+    pub fn modify_srq(
+        &mut self,
+        owner: Owner,
+        srq: SrqHandle,
+        max_wr: Option<u32>,
+        limit: Option<u32>,
+    ) -> Result<()> {
         let index = self.shared.srqs.find(owner, srq.0)?;
         let srq = &self.shared.srqs[index];
         let (size, occupied) = (max_wr.unwrap_or(srq.queue.waiting.capacity()), srq.queue.occupied);
         let limit = limit.unwrap_or(srq.limit);
         require!(limit <= size, "the limit {limit} is over the SRQ's size of {size}");
-        require!(occupied <= size, "the SRQ holds {occupied} requests, which do not fit a size of {size}");
+        require!(
+            occupied <= size,
+            "the SRQ holds {occupied} requests, which do not fit a size of {size}"
+        );
         let ring = max_wr.map(|max_wr| self.srq_ring(srq.pd, max_wr)).transpose()?;
         let srq = &mut self.shared.srqs[index];
         srq.limit = limit;
@@ -81,7 +90,12 @@ impl Device {
         Ok(attr)
     }
 
-    pub fn post_srq_recv(&mut self, owner: Owner, srq: SrqHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
+    pub fn post_srq_recv(
+        &mut self,
+        owner: Owner,
+        srq: SrqHandle,
+        wrs: &[RecvWr<'_>],
+    ) -> Result<(), BadWr> {
         let index = self.shared.srqs.find(owner, srq.0).map_err(first_wr)?;
         let queue = &mut self.shared.srqs[index].queue;
         each(wrs, |_, wr| queue.post(wr))

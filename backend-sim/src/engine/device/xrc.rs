@@ -33,13 +33,21 @@ const SHARE: u64 = 1 << 31;
 const NOBODY: Owner = Owner::MAX;
 
 impl Device {
-    pub fn open_xrcd(&mut self, owner: Owner, file: Option<FileId>, create: bool, exclusive: bool) -> Result<XrcdHandle> {
+    pub fn open_xrcd(
+        &mut self,
+        owner: Owner,
+        file: Option<FileId>,
+        create: bool,
+        exclusive: bool,
+    ) -> Result<XrcdHandle> {
         let existing = self.xrcds.iter().find(|(_, xrcd)| file.is_some() && xrcd.file == file);
         let domain = match existing {
             Some(_) if exclusive => return Err(invalid!("the file already has an XRC domain")),
             Some((_, xrcd)) => xrcd.domain,
             None if create => self.xrcds.handle(self.xrcds.vacancy()?),
-            None if file.is_none() => return Err(invalid!("without a file a domain can only be made")),
+            None if file.is_none() => {
+                return Err(invalid!("without a file a domain can only be made"));
+            }
             None => return Err(Error::from_errno(libc::EAGAIN, "the file has no XRC domain yet")),
         };
         let index = self.xrcds.insert(owner, Xrcd { domain, file, users: 0 })?;

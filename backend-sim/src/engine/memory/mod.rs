@@ -71,7 +71,13 @@ struct Grant<'a> {
 
 impl Grant<'_> {
     #[inline]
-    fn open(&self, domain: Domain, at: RemoteAddr, len: u64, need: Access) -> Result<Span, Violation> {
+    fn open(
+        &self,
+        domain: Domain,
+        at: RemoteAddr,
+        len: u64,
+        need: Access,
+    ) -> Result<Span, Violation> {
         let allowed = self.domain == domain && self.access.contains(need);
         let span = at.addr.checked_sub(self.iova).and_then(|offset| self.span.part(offset, len));
         span.filter(|_| allowed).ok_or_else(|| self.refusal(domain, at, need))
@@ -153,8 +159,12 @@ impl Memory {
             _ => ("rkey", KeyKind::Local, "lkey"),
         };
         Violation(match self.region(other_kind, key) {
-            Some(_) => format!("has {name} {key:#x}, which is the region's {other}; the two differ"),
-            None => format!("has {name} {key:#x}, which names no registered region or bound window"),
+            Some(_) => {
+                format!("has {name} {key:#x}, which is the region's {other}; the two differ")
+            }
+            None => {
+                format!("has {name} {key:#x}, which names no registered region or bound window")
+            }
         })
     }
 
@@ -190,7 +200,13 @@ impl Memory {
 
     /// Fills `out` from `offset` of a list that is long enough.
     #[inline]
-    pub fn gather(&self, domain: Domain, sges: &[Sge], offset: u32, out: &mut [u8]) -> Result<(), Violation> {
+    pub fn gather(
+        &self,
+        domain: Domain,
+        sges: &[Sge],
+        offset: u32,
+        out: &mut [u8],
+    ) -> Result<(), Violation> {
         self.walk(domain, sges, (offset, out.len()), Access::empty(), |span, at| {
             span.read(&mut out[at..][..span.len()])
         })
@@ -198,7 +214,13 @@ impl Memory {
 
     /// Writes `data` at `offset` of a list that is long enough.
     #[inline]
-    pub fn scatter(&self, domain: Domain, sges: &[Sge], offset: u32, data: &[u8]) -> Result<(), Violation> {
+    pub fn scatter(
+        &self,
+        domain: Domain,
+        sges: &[Sge],
+        offset: u32,
+        data: &[u8],
+    ) -> Result<(), Violation> {
         self.walk(domain, sges, (offset, data.len()), Access::LOCAL_WRITE, |span, at| {
             span.write(&data[at..][..span.len()])
         })

@@ -30,8 +30,11 @@ mod imp {
         unsafe {
             // A kernel that lacks the advice refuses it for an empty range too.
             let known = libc::madvise(page, 0, advice) == 0;
-            let result =
-                if known { libc::madvise(page, len, advice) } else { libc::msync(page, len, libc::MS_ASYNC) };
+            let result = if known {
+                libc::madvise(page, len, advice)
+            } else {
+                libc::msync(page, len, libc::MS_ASYNC)
+            };
             result == 0
         }
     }
@@ -61,7 +64,8 @@ mod imp {
         let theirs = [vector(to, tail), vector(to.wrapping_add(tail), data.len() - tail)];
         let ours = vector(data.as_ptr(), data.len());
         // SAFETY: the caller allows the write, and the kernel checks the destination.
-        let copied = unsafe { libc::process_vm_writev(libc::getpid(), &ours, 1, theirs.as_ptr(), 2, 0) };
+        let copied =
+            unsafe { libc::process_vm_writev(libc::getpid(), &ours, 1, theirs.as_ptr(), 2, 0) };
         whole(copied, data.len())
     }
 }

@@ -91,7 +91,9 @@ impl Span {
         assert_eq!(out.len(), self.len);
         match self.mode {
             // SAFETY: the memory is registered, and `out` is the engine's own.
-            Mode::Plain => unsafe { ptr::copy_nonoverlapping(self.start, out.as_mut_ptr(), self.len) },
+            Mode::Plain => unsafe {
+                ptr::copy_nonoverlapping(self.start, out.as_mut_ptr(), self.len)
+            },
             Mode::Shared => {
                 let (words, lead) = self.words();
                 words::load(words, lead, out);

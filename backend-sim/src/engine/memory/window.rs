@@ -46,7 +46,8 @@ impl Memory {
     }
 
     pub(super) fn window_grant(&self, qp: u64, rkey: u32) -> Result<Grant<'_>, Violation> {
-        let (window, binding) = self.bound(rkey).ok_or_else(|| self.unknown(KeyKind::Window, rkey))?;
+        let (window, binding) =
+            self.bound(rkey).ok_or_else(|| self.unknown(KeyKind::Window, rkey))?;
         if window.mw_type == MwType::Type2 && binding.qp != qp {
             refuse!("has rkey {rkey:#x} of a type 2 window that was bound through another QP");
         }
@@ -94,7 +95,12 @@ impl Memory {
         Ok(())
     }
 
-    fn bindable(&self, owner: Owner, domain: Domain, bind: &MwBind) -> Result<(u32, Span), Violation> {
+    fn bindable(
+        &self,
+        owner: Owner,
+        domain: Domain,
+        bind: &MwBind,
+    ) -> Result<(u32, Span), Violation> {
         let Some(index) = bind.mr.and_then(|mr| self.regions.find(owner, mr.0).ok()) else {
             refuse!("names no registered region")
         };
@@ -102,7 +108,10 @@ impl Memory {
             refuse!("names a zero-based region");
         }
         let mut need = Access::MW_BIND;
-        need.set(Access::LOCAL_WRITE, bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC));
+        need.set(
+            Access::LOCAL_WRITE,
+            bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC),
+        );
         let at = RemoteAddr::new(bind.addr, self.region_key(KeyKind::Local, index));
         let grant = self.region_grant(KeyKind::Local, at.rkey)?;
         Ok((index, grant.open(domain, at, bind.length, need)?))
@@ -115,7 +124,12 @@ impl Memory {
     }
 
     /// Invalidates a type 2 window. A peer may do so only through the QP that it is tied to.
-    pub fn invalidate(&mut self, domain: Domain, peer_qp: Option<u64>, rkey: u32) -> Result<(), Violation> {
+    pub fn invalidate(
+        &mut self,
+        domain: Domain,
+        peer_qp: Option<u64>,
+        rkey: u32,
+    ) -> Result<(), Violation> {
         match self.bound(rkey) {
             Some((window, binding)) if window.mw_type == MwType::Type2 => {
                 if window.domain != domain || peer_qp.is_some_and(|qp| qp != binding.qp) {

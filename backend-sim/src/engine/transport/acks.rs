@@ -28,7 +28,11 @@ fn rnr_delay(code: u8) -> Duration {
 }
 
 impl Qp {
-    pub(super) fn handle_response(&mut self, dev: &mut Shared, packet: &Packet<'_>) -> Result<(), DropReason> {
+    pub(super) fn handle_response(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+    ) -> Result<(), DropReason> {
         let (psn, requester) = (packet.headers.bth.psn, &self.requester);
         if psn.since(requester.unacked) >= requester.high.since(requester.unacked) {
             return Err(DropReason::Stale);
@@ -116,14 +120,22 @@ impl Qp {
         let offset = self.requester.unacked.since(wqe.psn) * self.mtu;
         let original = packet.headers.atomic_ack.to_ne_bytes();
         let (data, expected) = match (wqe.op, opcode.operation()) {
-            (SendOp::Read(_), Operation::ReadResponse) => (packet.payload, (wqe.len - offset).min(self.mtu)),
+            (SendOp::Read(_), Operation::ReadResponse) => {
+                (packet.payload, (wqe.len - offset).min(self.mtu))
+            }
             (SendOp::AtomicWrite(..), Operation::ReadResponse) => (packet.payload, 0),
-            (SendOp::CompareSwap { .. } | SendOp::FetchAdd(..), Operation::AtomicAck) => (&original[..], 8),
-            _ => return Err(Failure(WcStatus::BAD_RESP_ERR, format!("was answered with {opcode}"))),
+            (SendOp::CompareSwap { .. } | SendOp::FetchAdd(..), Operation::AtomicAck) => {
+                (&original[..], 8)
+            }
+            _ => {
+                return Err(Failure(WcStatus::BAD_RESP_ERR, format!("was answered with {opcode}")));
+            }
         };
         if data.len() != expected as usize {
             let (len, mtu) = (data.len(), self.mtu);
-            let why = format!("got a response of {len} B where {expected} were due; is the peer's path MTU {mtu} too?");
+            let why = format!(
+                "got a response of {len} B where {expected} were due; is the peer's path MTU {mtu} too?"
+            );
             return Err(Failure(WcStatus::BAD_RESP_ERR, why));
         }
         dev.memory.scatter(self.id.domain, wqe.sges(), offset, data)?;
@@ -150,8 +162,10 @@ impl Qp {
     /// Sends everything outstanding again, if a retry is left.
     fn retry(&mut self, dev: &mut Shared, timed_out: bool) {
         let Some(left) = self.requester.retries_left.checked_sub(1) else {
-            let (peer, qp, retries) = (self.route.dst, self.peer_qp(), self.attr.retry_cnt.unwrap_or(0));
-            let mut why = format!("was not acknowledged by QP {qp:#x} at {peer}, with retry_cnt {retries}");
+            let (peer, qp, retries) =
+                (self.route.dst, self.peer_qp(), self.attr.retry_cnt.unwrap_or(0));
+            let mut why =
+                format!("was not acknowledged by QP {qp:#x} at {peer}, with retry_cnt {retries}");
             match (dev.witness.drop_reason(self.oldest_packet()), timed_out) {
                 (Some(reason), _) => why += &format!(". The peer dropped it. {reason}"),
                 (None, true) => why += &format!(" and {:?} for each try", self.ack_timeout(dev)),
@@ -197,7 +211,9 @@ impl Qp {
         let (status, guess) = match nak {
             Nak::RemoteAccess => (WcStatus::REM_ACCESS_ERR, "its rkey, range or rights are wrong"),
             Nak::RemoteOperational => (WcStatus::REM_OP_ERR, "the peer's receive buffer is bad"),
-            Nak::InvalidRdRequest => (WcStatus::REM_INV_RD_REQ_ERR, "its SRQ or XRC domain is wrong"),
+            Nak::InvalidRdRequest => {
+                (WcStatus::REM_INV_RD_REQ_ERR, "its SRQ or XRC domain is wrong")
+            }
             _ => (
                 WcStatus::REM_INV_REQ_ERR,
                 "it is too long for the receive, misaligned, beyond the peer's read depth, or not among the peer QP's access flags",
@@ -206,7 +222,12 @@ impl Qp {
         let why = dev.witness.refusal(self.oldest_packet()).unwrap_or_else(|| {
             use SendOp::*;
             let place = match self.sq.wqes[0].op {
-                Write(at) | WriteWithImm(at, _) | Read(at) | FetchAdd(at, _) | AtomicWrite(at, _) | CompareSwap { remote: at, .. } => {
+                Write(at)
+                | WriteWithImm(at, _)
+                | Read(at)
+                | FetchAdd(at, _)
+                | AtomicWrite(at, _)
+                | CompareSwap { remote: at, .. } => {
                     format!("at {:#x} with rkey {:#x} ", at.addr, at.rkey)
                 }
                 _ => String::new(),
@@ -225,8 +246,13 @@ impl Qp {
         if self.attr.timeout.unwrap_or(0) > 0 {
             // Senders that lost packets to one full socket must not all try again at one instant.
             let timeout = self.ack_timeout(dev);
-            let spread = if dev.real_time { timeout / 256 * (self.id.num % 64) } else { Duration::ZERO };
-            dev.timers.set(Actor::Qp(self.id.index), &mut self.requester.timer, dev.now + timeout + spread);
+            let spread =
+                if dev.real_time { timeout / 256 * (self.id.num % 64) } else { Duration::ZERO };
+            dev.timers.set(
+                Actor::Qp(self.id.index),
+                &mut self.requester.timer,
+                dev.now + timeout + spread,
+            );
         }
     }
 

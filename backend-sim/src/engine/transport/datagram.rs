@@ -54,13 +54,21 @@ impl Qp {
             Target::Ud { ah, qp_num, qkey } if id.qp_type == softverbs_api::QpType::Ud => {
                 let ah = dev.ahs.find(id.owner, ah.0).map(|index| &dev.ahs[index]);
                 let Some(ah) = ah.ok().filter(|ah| ah.domain == id.domain) else {
-                    let why = "has an address handle that was destroyed, or is of another PD than the QP";
+                    let why =
+                        "has an address handle that was destroyed, or is of another PD than the QP";
                     return Err(Failure(WcStatus::LOC_QP_OP_ERR, why.into()));
                 };
-                (ah.route, qp_num, if qkey & USE_OWN_QKEY == 0 { qkey } else { self.attr.qkey.unwrap_or(0) })
+                (
+                    ah.route,
+                    qp_num,
+                    if qkey & USE_OWN_QKEY == 0 { qkey } else { self.attr.qkey.unwrap_or(0) },
+                )
             }
             _ if wqe.len < ETHERNET_HEADER_LEN => {
-                return Err(Failure(WcStatus::LOC_LEN_ERR, "is shorter than an Ethernet header".into()));
+                return Err(Failure(
+                    WcStatus::LOC_LEN_ERR,
+                    "is shorter than an Ethernet header".into(),
+                ));
             }
             _ => {
                 let local = dev.config.addresses[0];
@@ -68,7 +76,8 @@ impl Qp {
             }
         };
         if wqe.len > self.mtu {
-            let why = format!("is over the port's MTU of {} B, and a datagram is one packet", self.mtu);
+            let why =
+                format!("is over the port's MTU of {} B, and a datagram is one packet", self.mtu);
             return Err(Failure(WcStatus::LOC_LEN_ERR, why));
         }
         let psn = self.requester.next_psn();
@@ -78,7 +87,9 @@ impl Qp {
         }
         headers.bth.solicited = wqe.flags.contains(SendFlags::SOLICITED);
         headers.deth = Deth { qkey, src_qp: id.num };
-        out.try_push(&route, &headers, wqe.len as usize, |payload| wqe.gather(&dev.memory, id.domain, 0, payload))?;
+        out.try_push(&route, &headers, wqe.len as usize, |payload| {
+            wqe.gather(&dev.memory, id.domain, 0, payload)
+        })?;
         self.requester.start_at(psn.next());
         Ok(())
     }
@@ -112,7 +123,14 @@ impl Qp {
         self.deliver(dev, &[], frame, wc, false)
     }
 
-    fn deliver(&mut self, dev: &mut Shared, grh: &[u8], payload: &[u8], wc: Wc, solicited: bool) -> Result<(), DropReason> {
+    fn deliver(
+        &mut self,
+        dev: &mut Shared,
+        grh: &[u8],
+        payload: &[u8],
+        wc: Wc,
+        solicited: bool,
+    ) -> Result<(), DropReason> {
         self.take_receive(dev, self.id.srq);
         let taken = self.responder.taken.as_ref().ok_or(DropReason::NoReceive)?;
         // The payload goes first, since that finds a short buffer before anything is written.
@@ -120,7 +138,11 @@ impl Qp {
             Ok(()) => self.complete_receive(dev, wc, solicited),
             Err((status, why)) => {
                 let with = if grh.is_empty() { "" } else { ", with the 40 B of its GRH," };
-                self.fail_receive(dev, status, &format!("an incoming datagram of {} B{with} {why}", payload.len()));
+                self.fail_receive(
+                    dev,
+                    status,
+                    &format!("an incoming datagram of {} B{with} {why}", payload.len()),
+                );
             }
         }
         Ok(())

@@ -33,7 +33,7 @@ use self::responder::Responder;
 use super::Outbox;
 use super::memory::Domain;
 use super::recv_queue::RecvQueue;
-use super::shared::{Shared, Actor};
+use super::shared::{Actor, Shared};
 use super::table::Owner;
 use crate::DropReason;
 use crate::wire::{Envelope, Headers, Opcode, Packet, Psn, Transport};
@@ -232,7 +232,8 @@ impl Qp {
             return;
         }
         self.set_state(QpState::Error);
-        self.flush_cause = dev.causes.add(format!("QP {:#x} is in the error state: {why}", self.id.num));
+        self.flush_cause =
+            dev.causes.add(format!("QP {:#x} is in the error state: {why}", self.id.num));
         self.stop_requester(dev);
         self.flush_sends(dev);
         self.flush_receives(dev);

@@ -26,7 +26,10 @@ impl Taken {
     pub fn fill(&self, dev: &Shared, offset: u32, data: &[u8]) -> Result<(), (WcStatus, String)> {
         let room = total_len(&self.wqe.sges);
         if u64::from(offset) + data.len() as u64 > room.into() {
-            return Err((WcStatus::LOC_LEN_ERR, format!("is longer than the receive buffer of {room} B")));
+            return Err((
+                WcStatus::LOC_LEN_ERR,
+                format!("is longer than the receive buffer of {room} B"),
+            ));
         }
         dev.memory.scatter(self.domain, &self.wqe.sges, offset, data).map_err(|violation| {
             (WcStatus::LOC_PROT_ERR, format!("met a receive buffer that {violation}"))
@@ -61,7 +64,12 @@ impl Qp {
     fn next_receive(&mut self, dev: &mut Shared, srq: Option<u32>) -> Option<Taken> {
         let Some(index) = srq else {
             let cq = self.id.recv_cq?;
-            return Some(Taken { wqe: self.rq.waiting.pop()?, cq, domain: self.id.domain, frees: Frees::Recv });
+            return Some(Taken {
+                wqe: self.rq.waiting.pop()?,
+                cq,
+                domain: self.id.domain,
+                frees: Frees::Recv,
+            });
         };
         let srq = &dev.srqs[index];
         let (cq, domain) = (srq.xrc.map(|xrc| xrc.cq).or(self.id.recv_cq)?, srq.domain);
@@ -109,6 +117,8 @@ impl Qp {
 
     /// Lets go of a receive of an XRC SRQ that is being destroyed.
     pub fn forget_srq(&mut self, srq: u32) {
-        self.responder.taken.take_if(|taken| matches!(taken.frees, Frees::Srq(index) if index == srq));
+        self.responder
+            .taken
+            .take_if(|taken| matches!(taken.frees, Frees::Srq(index) if index == srq));
     }
 }

@@ -67,20 +67,21 @@ impl Qp {
         let mut quantum = QUANTUM;
         while self.has_next_packet() {
             let cursor = self.requester.cursor;
-            let result = if matches!(self.sq.wqes[cursor].op, SendOp::LocalInv(_) | SendOp::BindMw { .. }) {
-                // These send nothing, so no acknowledgement could put them in order.
-                if cursor > 0 {
+            let result =
+                if matches!(self.sq.wqes[cursor].op, SendOp::LocalInv(_) | SendOp::BindMw { .. }) {
+                    // These send nothing, so no acknowledgement could put them in order.
+                    if cursor > 0 {
+                        return;
+                    }
+                    self.run_local(dev)
+                } else if quantum == 0 || out.is_full() {
+                    return self.schedule(dev);
+                } else if self.requester.window.has_room(dev) && self.claim_path(dev, granted) {
+                    quantum -= 1;
+                    self.send_packet(dev, out, quantum == 0)
+                } else {
                     return;
-                }
-                self.run_local(dev)
-            } else if quantum == 0 || out.is_full() {
-                return self.schedule(dev);
-            } else if self.requester.window.has_room(dev) && self.claim_path(dev, granted) {
-                quantum -= 1;
-                self.send_packet(dev, out, quantum == 0)
-            } else {
-                return;
-            };
+                };
             // Completions keep their order: a later request fails again once it is the oldest.
             if let Err(failure) = result {
                 if cursor == 0 {
@@ -130,7 +131,10 @@ impl Qp {
         let wqe = &mut self.sq.wqes[requester.cursor];
         let longest = dev.config.limits.max_msg_sz;
         if wqe.len > longest {
-            return Err(Failure(WcStatus::LOC_LEN_ERR, format!("is over the port's max_msg_sz of {longest} B")));
+            return Err(Failure(
+                WcStatus::LOC_LEN_ERR,
+                format!("is over the port's max_msg_sz of {longest} B"),
+            ));
         }
         if matches!(wqe.op, SendOp::CompareSwap { .. } | SendOp::FetchAdd(..)) && wqe.len != 8 {
             let why = format!("has a buffer of {} B, where its result takes exactly 8", wqe.len);
@@ -158,7 +162,12 @@ impl Qp {
 
     /// Sends the packet at the cursor, and moves the cursor on.
     #[inline]
-    fn send_packet(&mut self, dev: &mut Shared, out: &mut Outbox, ends_turn: bool) -> Result<(), Failure> {
+    fn send_packet(
+        &mut self,
+        dev: &mut Shared,
+        out: &mut Outbox,
+        ends_turn: bool,
+    ) -> Result<(), Failure> {
         if self.requester.cursor == self.requester.started {
             self.start(dev)?;
         }
@@ -180,7 +189,8 @@ impl Qp {
         let (reliable, requester) = (self.is_reliable(), &mut self.requester);
         requester.unrequested += cost;
         // Whatever may be the last packet for a while asks for an ACK, or the window would stick.
-        let pause = ends_turn || out.fills_with(payload_len) || !requester.window.stays_open(dev, cost);
+        let pause =
+            ends_turn || out.fills_with(payload_len) || !requester.window.stays_open(dev, cost);
         let due = requester.unrequested >= requester.window.limit(dev) / 4;
         if last || pause || due || wqe.needs_response() {
             (headers.bth.ack_request, requester.unrequested) = (reliable, 0);
@@ -234,7 +244,12 @@ impl Qp {
         };
         let mut headers = self.headers(opcode, wqe.psn + place);
         let reth = |at: RemoteAddr, len| Reth { addr: at.addr, rkey: at.rkey, len };
-        let atomic = |at: RemoteAddr, swap_add, compare| AtomicEth { addr: at.addr, rkey: at.rkey, swap_add, compare };
+        let atomic = |at: RemoteAddr, swap_add, compare| AtomicEth {
+            addr: at.addr,
+            rkey: at.rkey,
+            swap_add,
+            compare,
+        };
         match wqe.op {
             SendOp::SendWithImm(imm) => headers.imm = imm,
             SendOp::SendWithInv(rkey) => headers.invalidate_rkey = rkey,
@@ -242,9 +257,12 @@ impl Qp {
             SendOp::WriteWithImm(at, imm) => (headers.reth, headers.imm) = (reth(at, wqe.len), imm),
             SendOp::Read(at) => {
                 let offset = place * self.mtu;
-                headers.reth = reth(at.offset(offset.into()), (wqe.len - offset).min(psns * self.mtu));
+                headers.reth =
+                    reth(at.offset(offset.into()), (wqe.len - offset).min(psns * self.mtu));
             }
-            SendOp::CompareSwap { remote, compare, swap } => headers.atomic = atomic(remote, swap, compare),
+            SendOp::CompareSwap { remote, compare, swap } => {
+                headers.atomic = atomic(remote, swap, compare)
+            }
             SendOp::FetchAdd(at, add) => headers.atomic = atomic(at, add, 0),
             SendOp::AtomicWrite(at, _) => headers.reth = reth(at, 8),
             _ => {}
@@ -253,7 +271,8 @@ impl Qp {
             headers.xrc_srq = srq;
         }
         let completes_a_receive = !wqe.needs_response() && !matches!(wqe.op, SendOp::Write(_));
-        headers.bth.solicited = position.ends() && completes_a_receive && wqe.flags.contains(SendFlags::SOLICITED);
+        headers.bth.solicited =
+            position.ends() && completes_a_receive && wqe.flags.contains(SendFlags::SOLICITED);
         headers
     }
 
@@ -278,7 +297,10 @@ impl Qp {
 
     #[inline]
     fn check_drained(&mut self, dev: &mut Shared) {
-        if self.state == QpState::Sqd && self.requester.started == 0 && self.requester.draining.take() == Some(true) {
+        if self.state == QpState::Sqd
+            && self.requester.started == 0
+            && self.requester.draining.take() == Some(true)
+        {
             self.raise(dev, AsyncEventKind::SQ_DRAINED, None);
         }
     }

@@ -84,7 +84,11 @@ macro_rules! invalid_unless {
 }
 
 impl Qp {
-    pub(super) fn handle_request(&mut self, dev: &mut Shared, packet: &Packet<'_>) -> Result<(), DropReason> {
+    pub(super) fn handle_request(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+    ) -> Result<(), DropReason> {
         if self.state == QpState::Rtr && !std::mem::replace(&mut self.responder.established, true) {
             self.raise(dev, AsyncEventKind::COMM_EST, None);
         }
@@ -140,7 +144,12 @@ impl Qp {
         let (opcode, reth) = (packet.headers.bth.opcode, &packet.headers.reth);
         let operation = opcode.operation();
         match (self.responder.message, opcode.position().starts()) {
-            (None, true) => Ok(Message { operation, offset: 0, at: RemoteAddr::new(reth.addr, reth.rkey), len: reth.len }),
+            (None, true) => Ok(Message {
+                operation,
+                offset: 0,
+                at: RemoteAddr::new(reth.addr, reth.rkey),
+                len: reth.len,
+            }),
             (Some(message), false) if message.operation == operation => Ok(message),
             _ => Err(Refusal::Invalid(format!("has a packet {opcode} out of its message's order"))),
         }
@@ -155,18 +164,33 @@ impl Qp {
             _ => Access::REMOTE_ATOMIC,
         };
         let has = self.attr.access.unwrap_or_default();
-        invalid_unless!(has.contains(need), "needs {need} among the responding QP's access flags, which are {has}");
+        invalid_unless!(
+            has.contains(need),
+            "needs {need} among the responding QP's access flags, which are {has}"
+        );
         Ok(())
     }
 
     #[inline]
-    fn check_length(&self, dev: &Shared, packet: &Packet<'_>, message: &Message) -> Result<(), Refusal> {
+    fn check_length(
+        &self,
+        dev: &Shared,
+        packet: &Packet<'_>,
+        message: &Message,
+    ) -> Result<(), Refusal> {
         let (len, mtu) = (packet.payload.len() as u32, self.mtu);
         let position = packet.headers.bth.opcode.position();
-        let fits = if position.ends() { len <= mtu && (len > 0 || position.starts()) } else { len == mtu };
-        invalid_unless!(fits, "has a packet of {len} B, which does not suit the responder's path MTU of {mtu}");
+        let fits =
+            if position.ends() { len <= mtu && (len > 0 || position.starts()) } else { len == mtu };
+        invalid_unless!(
+            fits,
+            "has a packet of {len} B, which does not suit the responder's path MTU of {mtu}"
+        );
         let (so_far, longest) = (message.offset + len, dev.config.limits.max_msg_sz);
-        invalid_unless!(so_far.max(message.len) <= longest, "is over the responder's max_msg_sz of {longest} B");
+        invalid_unless!(
+            so_far.max(message.len) <= longest,
+            "is over the responder's max_msg_sz of {longest} B"
+        );
         if matches!(message.operation, Operation::Write | Operation::AtomicWrite) {
             let agrees = if position.ends() { so_far == message.len } else { so_far < message.len };
             invalid_unless!(agrees, "announces {} B and carries another amount", message.len);
@@ -184,12 +208,20 @@ impl Qp {
         let srq = dev.srqs.get(index).filter(|_| dev.numbering.number(index) == number);
         match srq.filter(|srq| srq.xrc.is_some_and(|xrc| xrc.xrc_domain == xrc_domain)) {
             Some(srq) => Ok(Scope { srq: Some(index), domain: srq.domain }),
-            None => Err(Refusal::Invalid(format!("names SRQ {number:#x}, which is not in the responder's XRC domain"))),
+            None => Err(Refusal::Invalid(format!(
+                "names SRQ {number:#x}, which is not in the responder's XRC domain"
+            ))),
         }
     }
 
     #[inline]
-    fn execute_send(&mut self, dev: &mut Shared, packet: &Packet<'_>, message: &Message, scope: Scope) -> Result<(), Refusal> {
+    fn execute_send(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+        message: &Message,
+        scope: Scope,
+    ) -> Result<(), Refusal> {
         let (headers, opcode) = (&packet.headers, packet.headers.bth.opcode);
         if opcode.position().starts() && !self.take_receive(dev, scope.srq) {
             return Err(Refusal::NoReceive);
@@ -197,19 +229,31 @@ impl Qp {
         let Some(taken) = &self.responder.taken else {
             return Err(Refusal::Invalid("went to an SRQ that was destroyed meanwhile".into()));
         };
-        taken.fill(dev, message.offset, packet.payload).map_err(|(status, why)| Refusal::BadReceive(status, why))?;
+        taken
+            .fill(dev, message.offset, packet.payload)
+            .map_err(|(status, why)| Refusal::BadReceive(status, why))?;
         if opcode.has(Layout::IETH) {
             dev.memory.invalidate(scope.domain, Some(self.id.handle.0), headers.invalidate_rkey)?;
         }
         if opcode.position().ends() {
             let len = message.offset + packet.payload.len() as u32;
-            self.complete_receive(dev, success(WcOpcode::RECV, len, headers), headers.bth.solicited);
+            self.complete_receive(
+                dev,
+                success(WcOpcode::RECV, len, headers),
+                headers.bth.solicited,
+            );
         }
         Ok(())
     }
 
     #[inline]
-    fn execute_write(&mut self, dev: &mut Shared, packet: &Packet<'_>, message: &Message, scope: Scope) -> Result<(), Refusal> {
+    fn execute_write(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+        message: &Message,
+        scope: Scope,
+    ) -> Result<(), Refusal> {
         let headers = &packet.headers;
         let with_imm = headers.bth.opcode.has(Layout::IMM);
         if with_imm && !self.take_receive(dev, scope.srq) {
@@ -218,7 +262,8 @@ impl Qp {
         // An empty write needs no rkey. Others are checked whole at each packet, as the region may go.
         if message.len > 0 {
             let through = (scope.domain, self.id.handle.0);
-            let whole = dev.memory.remote(through, message.at, message.len, Access::REMOTE_WRITE)?;
+            let whole =
+                dev.memory.remote(through, message.at, message.len, Access::REMOTE_WRITE)?;
             let part = whole.part(message.offset.into(), packet.payload.len() as u64);
             part.expect("the length was checked").write(packet.payload).map_err(Violation::from)?;
         }
@@ -230,42 +275,51 @@ impl Qp {
     }
 
     /// Carries out a read or an atomic, each of which holds a resource until it is answered.
-    fn execute_and_respond(&mut self, dev: &mut Shared, packet: &Packet<'_>, scope: Scope) -> Result<(), Refusal> {
+    fn execute_and_respond(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+        scope: Scope,
+    ) -> Result<(), Refusal> {
         let depth = usize::from(self.attr.max_dest_rd_atomic.unwrap_or(0));
-        let held = self.responder.responses.iter().filter(|response| response.holds_resource()).count();
+        let held =
+            self.responder.responses.iter().filter(|response| response.holds_resource()).count();
         invalid_unless!(
             held < depth,
             "is one more read or atomic in flight than the responder's max_dest_rd_atomic of {depth} allows"
         );
         let psn = packet.headers.bth.psn;
-        let answer = match packet.headers.bth.opcode.operation() {
-            Operation::ReadRequest => {
-                let read = Answer::read(packet, scope);
-                self.source_of(dev, &read)?;
-                read
-            }
-            Operation::AtomicWrite => {
-                let (reth, value) = (&packet.headers.reth, packet.payload.try_into());
-                let Ok(value) = value.map(u64::from_ne_bytes) else {
-                    return Err(Refusal::Invalid("does not carry exactly 8 B".into()));
-                };
-                let at = RemoteAddr::new(reth.addr, reth.rkey);
-                self.update_word(dev, scope, at, Access::REMOTE_WRITE, |_| value)?;
-                Answer::Written
-            }
-            operation => {
-                let atomic = packet.headers.atomic;
-                let at = RemoteAddr::new(atomic.addr, atomic.rkey);
-                let old = self.update_word(dev, scope, at, Access::REMOTE_ATOMIC, |old| match operation {
-                    Operation::FetchAdd => old.wrapping_add(atomic.swap_add),
-                    _ if old == atomic.compare => atomic.swap_add,
-                    _ => old,
-                })?;
-                self.responder.atomics.truncate(depth - 1);
-                self.responder.atomics.push_front((psn, old));
-                Answer::Atomic(old)
-            }
-        };
+        let answer =
+            match packet.headers.bth.opcode.operation() {
+                Operation::ReadRequest => {
+                    let read = Answer::read(packet, scope);
+                    self.source_of(dev, &read)?;
+                    read
+                }
+                Operation::AtomicWrite => {
+                    let (reth, value) = (&packet.headers.reth, packet.payload.try_into());
+                    let Ok(value) = value.map(u64::from_ne_bytes) else {
+                        return Err(Refusal::Invalid("does not carry exactly 8 B".into()));
+                    };
+                    let at = RemoteAddr::new(reth.addr, reth.rkey);
+                    self.update_word(dev, scope, at, Access::REMOTE_WRITE, |_| value)?;
+                    Answer::Written
+                }
+                operation => {
+                    let atomic = packet.headers.atomic;
+                    let at = RemoteAddr::new(atomic.addr, atomic.rkey);
+                    let old = self.update_word(dev, scope, at, Access::REMOTE_ATOMIC, |old| {
+                        match operation {
+                            Operation::FetchAdd => old.wrapping_add(atomic.swap_add),
+                            _ if old == atomic.compare => atomic.swap_add,
+                            _ => old,
+                        }
+                    })?;
+                    self.responder.atomics.truncate(depth - 1);
+                    self.responder.atomics.push_front((psn, old));
+                    Answer::Atomic(old)
+                }
+            };
         self.responder.expected += answer.packets(self.mtu);
         self.responder.msn = (self.responder.msn + 1) & MASK_24;
         self.respond(dev, psn, answer);
@@ -280,15 +334,28 @@ impl Qp {
         need: Access,
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, Refusal> {
-        invalid_unless!(at.addr.is_multiple_of(8), "is at {:#x}, which is not aligned to 8 B", at.addr);
+        invalid_unless!(
+            at.addr.is_multiple_of(8),
+            "is at {:#x}, which is not aligned to 8 B",
+            at.addr
+        );
         let word = dev.memory.remote((scope.domain, self.id.handle.0), at, 8, need)?;
-        invalid_unless!(word.is_aligned(), "is at {:#x}, where the memory is not aligned to 8 B", at.addr);
+        invalid_unless!(
+            word.is_aligned(),
+            "is at {:#x}, where the memory is not aligned to 8 B",
+            at.addr
+        );
         Ok(word.update(change).map_err(Violation::from)?)
     }
 
     /// Refuses the packet with the expected PSN.
     #[cold]
-    fn refuse(&mut self, dev: &mut Shared, packet: &Packet<'_>, refusal: Refusal) -> Result<(), DropReason> {
+    fn refuse(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+        refusal: Refusal,
+    ) -> Result<(), DropReason> {
         if !self.is_reliable() {
             self.responder.message = None;
         }
@@ -296,14 +363,23 @@ impl Qp {
             Refusal::NoReceive => {
                 if self.is_reliable() {
                     self.responder.nak_sent = true;
-                    self.send_nak(dev, Syndrome::RnrNak { timer: self.attr.min_rnr_timer.unwrap_or(0) });
+                    self.send_nak(
+                        dev,
+                        Syndrome::RnrNak { timer: self.attr.min_rnr_timer.unwrap_or(0) },
+                    );
                 }
                 return Err(DropReason::NoReceive);
             }
-            Refusal::Invalid(_) | Refusal::Forbidden(_) if !self.is_reliable() => return Err(DropReason::Refused),
+            Refusal::Invalid(_) | Refusal::Forbidden(_) if !self.is_reliable() => {
+                return Err(DropReason::Refused);
+            }
             Refusal::Invalid(why) => (Nak::InvalidRequest, WcStatus::REM_INV_REQ_ERR, why),
-            Refusal::Forbidden(violation) => (Nak::RemoteAccess, WcStatus::LOC_ACCESS_ERR, violation.0),
-            Refusal::BadReceive(status @ WcStatus::LOC_LEN_ERR, why) => (Nak::InvalidRequest, status, why),
+            Refusal::Forbidden(violation) => {
+                (Nak::RemoteAccess, WcStatus::LOC_ACCESS_ERR, violation.0)
+            }
+            Refusal::BadReceive(status @ WcStatus::LOC_LEN_ERR, why) => {
+                (Nak::InvalidRequest, status, why)
+            }
             Refusal::BadReceive(status, why) => (Nak::RemoteOperational, status, why),
         };
         if self.is_reliable() {
@@ -320,7 +396,13 @@ impl Qp {
     }
 
     /// Enters Error over a peer's request. Without a receive to complete, an event tells the program.
-    pub(super) fn fail_as_responder(&mut self, dev: &mut Shared, (noun, psn): (&str, Psn), status: WcStatus, why: String) {
+    pub(super) fn fail_as_responder(
+        &mut self,
+        dev: &mut Shared,
+        (noun, psn): (&str, Psn),
+        status: WcStatus,
+        why: String,
+    ) {
         let sentence = format!("an incoming {noun} from {} {why}", self.route.dst);
         dev.witness.note_refusal((self.route.src, self.id.num, psn), why);
         if self.responder.taken.is_none() {

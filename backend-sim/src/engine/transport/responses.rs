@@ -18,7 +18,11 @@ const MAX_RESPONSES: usize = 288;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Answer {
     /// The data is fetched as it is sent, so a later write without a fence can overtake it.
-    Read { domain: Domain, at: RemoteAddr, len: u32 },
+    Read {
+        domain: Domain,
+        at: RemoteAddr,
+        len: u32,
+    },
     /// What an atomic found.
     Atomic(u64),
     /// An atomic write is done.
@@ -29,7 +33,11 @@ pub(super) enum Answer {
 impl Answer {
     pub fn read(request: &Packet<'_>, scope: Scope) -> Self {
         let reth = &request.headers.reth;
-        Self::Read { domain: scope.domain, at: RemoteAddr::new(reth.addr, reth.rkey), len: reth.len }
+        Self::Read {
+            domain: scope.domain,
+            at: RemoteAddr::new(reth.addr, reth.rkey),
+            len: reth.len,
+        }
     }
 
     pub fn packets(&self, mtu: u32) -> u32 {
@@ -71,7 +79,8 @@ impl Qp {
         let is_rnr = matches!(syndrome, Syndrome::RnrNak { .. });
         let asks_for_retry = is_rnr || syndrome == Syndrome::Nak(Nak::PsnSequence);
         if !asks_for_retry || self.responder.responses.len() < MAX_RESPONSES {
-            *if is_rnr { &mut dev.counters.rnr_naks_sent } else { &mut dev.counters.naks_sent } += 1;
+            *if is_rnr { &mut dev.counters.rnr_naks_sent } else { &mut dev.counters.naks_sent } +=
+                1;
             self.respond(dev, self.responder.expected(), Answer::Nak(syndrome));
         }
     }
@@ -80,12 +89,22 @@ impl Qp {
     pub(super) fn respond(&mut self, dev: &mut Shared, psn: Psn, answer: Answer) {
         let responder = &mut self.responder;
         responder.ack = None;
-        responder.responses.push_back(Response { psn, answer, msn: responder.msn, sent: 0, repeat: false });
+        responder.responses.push_back(Response {
+            psn,
+            answer,
+            msn: responder.msn,
+            sent: 0,
+            repeat: false,
+        });
         self.schedule(dev);
     }
 
     /// Answers a request that was carried out before. Only a read is carried out again.
-    pub(super) fn answer_duplicate(&mut self, dev: &mut Shared, packet: &Packet<'_>) -> Result<(), DropReason> {
+    pub(super) fn answer_duplicate(
+        &mut self,
+        dev: &mut Shared,
+        packet: &Packet<'_>,
+    ) -> Result<(), DropReason> {
         let (psn, operation) = (packet.headers.bth.psn, packet.headers.bth.opcode.operation());
         let answer = match operation {
             Operation::Send | Operation::Write => {
@@ -105,7 +124,9 @@ impl Qp {
             }
         };
         let (mtu, responder) = (self.mtu, &mut self.responder);
-        if answer.packets(mtu) > responder.expected().since(psn) || responder.responses.len() >= MAX_RESPONSES {
+        if answer.packets(mtu) > responder.expected().since(psn)
+            || responder.responses.len() >= MAX_RESPONSES
+        {
             return Err(DropReason::Stale);
         }
         // It replaces what is left of the first answer.
@@ -113,17 +134,24 @@ impl Qp {
             matches!(old.answer, Answer::Nak(_)) || psn.since(old.psn) >= old.answer.packets(mtu)
         });
         let place = responder.responses.partition_point(|old| !old.psn.is_after(psn));
-        responder.responses.insert(place, Response { psn, answer, msn: responder.msn, sent: 0, repeat: true });
+        responder
+            .responses
+            .insert(place, Response { psn, answer, msn: responder.msn, sent: 0, repeat: true });
         self.schedule(dev);
         Ok(())
     }
 
     /// The memory that an answer reads, if it reads any.
-    pub(super) fn source_of(&self, dev: &Shared, answer: &Answer) -> Result<Option<Span>, Violation> {
+    pub(super) fn source_of(
+        &self,
+        dev: &Shared,
+        answer: &Answer,
+    ) -> Result<Option<Span>, Violation> {
         match *answer {
-            Answer::Read { domain, at, len: len @ 1.. } => {
-                dev.memory.remote((domain, self.id.handle.0), at, len, Access::REMOTE_READ).map(Some)
-            }
+            Answer::Read { domain, at, len: len @ 1.. } => dev
+                .memory
+                .remote((domain, self.id.handle.0), at, len, Access::REMOTE_READ)
+                .map(Some),
             _ => Ok(None),
         }
     }
@@ -136,7 +164,9 @@ impl Qp {
             }
             quantum -= 1;
             match self.send_response_packet(dev, out, &response) {
-                Ok(()) if response.sent + 1 < response.answer.packets(self.mtu) => self.responder.responses[0].sent += 1,
+                Ok(()) if response.sent + 1 < response.answer.packets(self.mtu) => {
+                    self.responder.responses[0].sent += 1
+                }
                 Ok(()) => drop(self.responder.responses.pop_front()),
                 Err(violation) => self.abort_read(dev, response, violation),
             }
@@ -152,12 +182,20 @@ impl Qp {
         }
     }
 
-    fn send_response_packet(&self, dev: &Shared, out: &mut Outbox, response: &Response) -> Result<(), Violation> {
+    fn send_response_packet(
+        &self,
+        dev: &Shared,
+        out: &mut Outbox,
+        response: &Response,
+    ) -> Result<(), Violation> {
         let Response { psn, answer, msn, sent, .. } = *response;
         let opcode = match answer {
             Answer::Atomic(_) => Opcode::ATOMIC_ACK,
             Answer::Nak(_) => Opcode::ACK,
-            _ => Opcode::read_response(Position::new(sent == 0, sent + 1 == answer.packets(self.mtu))),
+            _ => Opcode::read_response(Position::new(
+                sent == 0,
+                sent + 1 == answer.packets(self.mtu),
+            )),
         };
         let mut headers = self.headers(opcode, psn + sent);
         headers.aeth = Aeth::ack(msn);

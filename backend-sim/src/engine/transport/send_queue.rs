@@ -55,7 +55,13 @@ impl SendWqe {
     }
 
     #[inline]
-    pub(super) fn gather(&self, memory: &Memory, domain: Domain, offset: u32, out: &mut [u8]) -> Result<(), Violation> {
+    pub(super) fn gather(
+        &self,
+        memory: &Memory,
+        domain: Domain,
+        offset: u32,
+        out: &mut [u8],
+    ) -> Result<(), Violation> {
         match &self.data {
             Data::Listed(sges) => memory.gather(domain, sges, offset, out),
             Data::Inline(bytes) => {
@@ -132,7 +138,11 @@ impl Qp {
         match qp_type {
             QpType::Rc | QpType::XrcSend => SendOps::all(),
             QpType::Uc => {
-                sends | SendOps::WRITE | SendOps::WRITE_WITH_IMM | SendOps::BIND_MW | SendOps::LOCAL_INV
+                sends
+                    | SendOps::WRITE
+                    | SendOps::WRITE_WITH_IMM
+                    | SendOps::BIND_MW
+                    | SendOps::LOCAL_INV
             }
             QpType::Ud => sends,
             QpType::RawPacket => SendOps::SEND,
@@ -146,7 +156,10 @@ impl Qp {
         let (id, state, op) = (&self.id, self.state, wr.op.flag());
         let (qp_type, cap) = (id.qp_type, id.cap);
         require!(state >= QpState::Rts, "the QP is in {state}; sends can be posted from RTS on");
-        require!(Self::operations(qp_type).contains(op), "a QP of type {qp_type} cannot carry {op}");
+        require!(
+            Self::operations(qp_type).contains(op),
+            "a QP of type {qp_type} cannot carry {op}"
+        );
         require!(
             op != SendOps::ATOMIC_WRITE || id.send_ops.is_some_and(|ops| ops.contains(op)),
             "an atomic write needs a QP that was made with ATOMIC_WRITE among its operations"
@@ -161,7 +174,10 @@ impl Qp {
             require!(!fills.contains(op), "{op} fills its buffer, so it cannot be inline");
             require!(len <= most, "{len} B are inline, and the QP's max_inline_data is {most}");
         }
-        require!(entries <= most as usize, "the list has {entries} entries, and the QP's max_send_sge is {most}");
+        require!(
+            entries <= most as usize,
+            "the list has {entries} entries, and the QP's max_send_sge is {most}"
+        );
         match (qp_type, wr.target) {
             (QpType::Ud, Target::Ud { ah, qp_num, .. }) => {
                 dev.ahs.find(id.owner, ah.0)?;
@@ -182,7 +198,8 @@ impl Qp {
     fn refuse_when_full(&self) -> Result<()> {
         let (sq, slots) = (&self.sq, self.id.cap.max_send_wr);
         let signalled = |wqe: &SendWqe| wqe.flags.contains(SendFlags::SIGNALED);
-        let stuck = slots > 0 && sq.unreported + sq.wqes.len() == slots && !sq.wqes.iter().any(signalled);
+        let stuck =
+            slots > 0 && sq.unreported + sq.wqes.len() == slots && !sq.wqes.iter().any(signalled);
         let hint = if stuck {
             "none of them is signalled, so none will ever free"
         } else {
@@ -204,7 +221,9 @@ impl Qp {
             for sge in wr.sges.iter().filter(|sge| sge.length > 0) {
                 let start = std::ptr::with_exposed_provenance(sge.addr as usize);
                 // SAFETY: the caller promises it.
-                bytes.extend_from_slice(unsafe { slice::from_raw_parts(start, sge.length as usize) });
+                bytes.extend_from_slice(unsafe {
+                    slice::from_raw_parts(start, sge.length as usize)
+                });
             }
             Data::Inline(bytes)
         } else {
@@ -214,7 +233,16 @@ impl Qp {
         flags.set(SendFlags::SIGNALED, self.id.sig_all || wr.flags.contains(SendFlags::SIGNALED));
         let SendWr { wr_id, op, target, .. } = *wr;
         let len = total_len(wr.sges);
-        self.sq.wqes.push(SendWqe { wr_id, op, flags, target, data, len, psn: Psn::default(), packets: 0 });
+        self.sq.wqes.push(SendWqe {
+            wr_id,
+            op,
+            flags,
+            target,
+            data,
+            len,
+            psn: Psn::default(),
+            packets: 0,
+        });
         self.sq.occupied += 1;
         match self.state {
             QpState::Sqe | QpState::Error => self.flush_sends(dev),

@@ -1,9 +1,9 @@
 //! How much a reliable QP may have in flight: its own congestion window, and its path's budget.
 
 use super::Qp;
-use crate::engine::{Outbox, QPN_SLOT_SHIFT};
 use crate::engine::paths::{STALL, Share, packet_cost};
-use crate::engine::shared::{Shared, Actor};
+use crate::engine::shared::{Actor, Shared};
+use crate::engine::{Outbox, QPN_SLOT_SHIFT};
 
 /// The cost of the largest packet, by which the window grows.
 const STEP: u32 = packet_cost(4096);
@@ -66,7 +66,8 @@ impl Window {
     pub fn acknowledge(&mut self, dev: &mut Shared, cost: u32) {
         if self.size < dev.paths.budget {
             let gently = u64::from(STEP) * u64::from(cost) / u64::from(self.size);
-            self.size += if self.size < self.threshold { cost } else { gently.clamp(1, STEP.into()) as u32 };
+            self.size +=
+                if self.size < self.threshold { cost } else { gently.clamp(1, STEP.into()) as u32 };
         }
         self.settle(dev, self.in_flight.saturating_sub(cost));
     }
