@@ -7,10 +7,12 @@
 #[macro_use]
 mod macros;
 
+pub mod cm;
 mod error;
 mod host;
 mod memory;
 pub mod raw;
+mod short;
 pub mod transition;
 mod types;
 mod verbs;
@@ -20,6 +22,7 @@ pub use host::{Barrier, Host, JoinHandle, Receiver, Sender};
 pub use memory::{Buf, BufPool, Buffer, Buffers, DeviceMemory, ForeignRegion, FrozenBuf};
 pub use memory::{SharedRegion, Writable};
 pub use raw::{AsyncEvent, Element, XrcdDesc};
+pub use short::{ConnOptions, ConnRequest, Connection, Listener};
 pub use types::*;
 pub use verbs::{Ah, CompChannel, Completion, Context, Cq, CqInit, Endpoint, Flow, Pd, PostError};
 pub use verbs::{

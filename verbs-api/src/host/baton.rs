@@ -30,10 +30,18 @@ impl Baton {
         let mut state = self.0.lock();
         let flag = match &state.flag {
             Some(flag) => flag.clone(),
-            None => state.flag.insert(provider.flag("another waiter on the CQ")?).clone(),
+            None => state.flag.insert(provider.flag("another thread on the same queue")?).clone(),
         };
         state.sleepers += 1;
         Ok(Sleeper { baton: self, flag })
+    }
+
+    /// Wakes the sleepers, if there are any.
+    pub fn pass(&self) {
+        let mut state = self.0.lock();
+        if state.sleepers > 0 && !std::mem::replace(&mut state.passed, true) {
+            state.flag.iter().for_each(|flag| flag.set(true));
+        }
     }
 }
 
@@ -54,10 +62,7 @@ impl Sleeper<'_> {
 
 impl Drop for Sleeper<'_> {
     fn drop(&mut self) {
-        let mut state = self.baton.0.lock();
-        state.sleepers -= 1;
-        if state.sleepers > 0 && !std::mem::replace(&mut state.passed, true) {
-            self.flag.set(true);
-        }
+        self.baton.0.lock().sleepers -= 1;
+        self.baton.pass();
     }
 }

@@ -5,6 +5,7 @@ mod baton;
 mod channel;
 mod deadline;
 mod thread;
+mod turnstile;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,9 @@ pub(crate) use baton::Baton;
 pub use channel::{Receiver, Sender};
 pub(crate) use deadline::Deadline;
 pub use thread::JoinHandle;
+pub(crate) use turnstile::Turnstile;
 
+use crate::cm::Registry;
 use crate::raw::Provider;
 use crate::{DeviceInfo, Result};
 
@@ -22,41 +25,57 @@ use crate::{DeviceInfo, Result};
 ///
 /// Take time, threads and synchronisation from here and not from `std`, and the same blocking code
 /// runs in real time and in simulated time. Clones are the same machine.
-#[derive(Clone, Debug)]
-pub struct Host(Arc<dyn Provider>);
+#[derive(Clone)]
+pub struct Host(Arc<Inner>);
+
+struct Inner {
+    provider: Arc<dyn Provider>,
+    cm: Registry,
+}
+
+object!(Host: provider);
 
 impl Host {
     /// The machine that a backend provides.
     pub fn new(provider: Arc<dyn Provider>) -> Self {
-        Self(provider)
+        Self(Arc::new(Inner { provider, cm: Registry::default() }))
+    }
+
+    pub(crate) fn cm_registry(&self) -> &Registry {
+        &self.0.cm
+    }
+
+    /// Whether both stand for one machine, clones or not.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self.provider(), other.provider())
     }
 
     /// Its backend, for the calls of [`raw`](crate::raw).
     pub fn provider(&self) -> &Arc<dyn Provider> {
-        &self.0
+        &self.0.provider
     }
 
     /// Its devices.
     #[doc(alias = "ibv_get_device_list")]
     pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        self.0.devices()
+        self.provider().devices()
     }
 
     /// The time since some fixed start. It never goes back.
     pub fn now(&self) -> Duration {
-        self.0.now()
+        self.provider().now()
     }
 
     /// Blocks for `time`.
     pub fn sleep(&self, time: Duration) -> Result<()> {
-        self.0.wait(&[], Some(time)).map(drop)
+        self.provider().wait(&[], Some(time)).map(drop)
     }
 
     /// One turn of a loop that spins on memory which a peer will write.
     ///
     /// An emulator makes progress here, and simulated time moves on a little.
     pub fn relax(&self) {
-        self.0.relax();
+        self.provider().relax();
     }
 
     /// Runs `body` on a new thread of this machine.

@@ -31,6 +31,7 @@ pub use domain::{ParentDomainInit, ThreadDomain};
 pub use endpoint::Endpoint;
 pub use flow::Flow;
 pub use pd::Pd;
+pub(crate) use pd::WeakPd;
 pub use post::PostError;
 pub use qp::{Qp, QpInit};
 pub use request::SendRequest;

@@ -1,6 +1,6 @@
 //! Protection domains.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::{Context, ThreadDomain, destroyed};
 use crate::Result;
@@ -20,6 +20,15 @@ struct Inner {
 
 object!(Pd: handle);
 
+/// A PD that is remembered, but not kept alive.
+pub(crate) struct WeakPd(Weak<Inner>);
+
+impl WeakPd {
+    pub fn upgrade(&self) -> Option<Pd> {
+        self.0.upgrade().map(Pd)
+    }
+}
+
 impl Context {
     /// Makes a protection domain.
     #[doc(alias = "ibv_alloc_pd")]
@@ -35,6 +44,10 @@ impl Pd {
         parts: Option<(Pd, Option<ThreadDomain>)>,
     ) -> Self {
         Self(Arc::new(Inner { context: context.clone(), handle, _parts: parts }))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakPd {
+        WeakPd(Arc::downgrade(&self.0))
     }
 
     /// The context that it was made in.

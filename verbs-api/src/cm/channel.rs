@@ -1,0 +1,110 @@
+//! CM event channels.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{CmId, Event};
+use crate::host::Deadline;
+use crate::raw::{Cm, CmChannelHandle, CmEvent, Waitable};
+use crate::verbs::destroyed;
+use crate::{CmEventKind, Host, PortSpace, QpType, Result};
+
+/// Where the events of any number of [`CmId`]s come.
+///
+/// Taking an event is what moves an id's own QP, so someone must keep taking them.
+#[doc(alias = "rdma_event_channel")]
+#[derive(Clone)]
+pub struct EventChannel(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    pub host: Host,
+    pub cm: Arc<dyn Cm>,
+    pub handle: CmChannelHandle,
+    ready: Arc<dyn Waitable>,
+    /// Held from taking an event until it has had its effect, unless threads take turns anyway.
+    order: Option<Mutex<()>>,
+}
+
+object!(EventChannel: handle);
+
+impl Host {
+    /// Makes a channel for event-driven CM ids.
+    #[doc(alias = "rdma_create_event_channel")]
+    pub fn create_event_channel(&self) -> Result<EventChannel> {
+        let cm = self.provider().cm()?;
+        let handle = cm.create_channel()?;
+        let ready = cm.channel_waitable(handle).inspect_err(|_| {
+            destroyed(cm.destroy_channel(handle));
+        })?;
+        let order = (!self.provider().takes_turns()).then(Mutex::default);
+        Ok(EventChannel(Arc::new(Inner { host: self.clone(), cm, handle, ready, order })))
+    }
+}
+
+impl EventChannel {
+    /// Makes an event-driven id, with the transport of its port space.
+    #[doc(alias = "rdma_create_id")]
+    pub fn create_id(&self, port_space: PortSpace) -> Result<CmId> {
+        CmId::create(self, false, port_space, port_space.qp_type())
+    }
+
+    /// Makes an event-driven id in [`PortSpace::Ib`], which takes any transport.
+    pub fn create_ib_id(&self, qp_type: QpType) -> Result<CmId> {
+        CmId::create(self, false, PortSpace::Ib, qp_type)
+    }
+
+    /// Takes the next event, if there is one.
+    pub fn poll(&self) -> Result<Option<Event>> {
+        let _order = self.0.order.as_ref().map(Mutex::lock);
+        while let Some(raw) = self.0.cm.get_event(self.0.handle)? {
+            if let found @ Some(_) = self.deliver(raw) {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if the event's id is gone, or the event is no news to it.
+    fn deliver(&self, raw: CmEvent) -> Option<Event> {
+        let registry = self.0.host.cm_registry();
+        if raw.kind != CmEventKind::CONNECT_REQUEST {
+            let id = registry.find(raw.id)?;
+            return Some(Event { raw: id.on_event(raw)?, id, listener: None });
+        }
+        let listener = raw.listener.and_then(|listener| registry.find(listener));
+        if listener.is_none() {
+            destroyed(self.0.cm.destroy_id(raw.id));
+        }
+        Some(Event { id: listener.as_ref()?.child(self, &raw), raw, listener })
+    }
+
+    /// Takes the next event, waiting up to `timeout`, or for ever with `None`.
+    #[doc(alias = "rdma_get_cm_event")]
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
+        let mut deadline = Deadline::new(&**self.0.host.provider(), timeout.into());
+        self.wait_until(&mut deadline, "a CM event")
+    }
+
+    pub(crate) fn wait_until(&self, deadline: &mut Deadline<'_>, awaited: &str) -> Result<Event> {
+        deadline.until(self.ready(), awaited, || self.poll())
+    }
+
+    pub(crate) fn ready(&self) -> &dyn Waitable {
+        &*self.0.ready
+    }
+
+    /// A descriptor that is readable while an event is queued; `None` where time is simulated.
+    /// Poll it, but do not read it.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.ready.fd()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        destroyed(self.cm.destroy_channel(self.handle));
+    }
+}
