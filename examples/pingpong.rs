@@ -26,7 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let outcome = run(&args.iter().map(String::as_str).collect::<Vec<_>>());
-    outcome.inspect_err(|error| eprintln!("pingpong: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .inspect_err(|error| eprintln!("pingpong: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn run(args: &[&str]) -> Result {

@@ -63,9 +63,8 @@ impl Event {
 
     /// The event itself if it is of `kind`; else its [`error`](Self::error), or one that names both.
     pub fn require(self, kind: CmEventKind) -> Result<Self> {
-        let unexpected = |error_kind| {
-            Error::new(error_kind, format!("{} came in place of {kind}", self.kind()))
-        };
+        let unexpected =
+            |error_kind| Error::new(error_kind, format!("{} came in place of {kind}", self.kind()));
         match self.kind() {
             actual if actual == kind => Ok(self),
             CmEventKind::DISCONNECTED => Err(unexpected(ErrorKind::Disconnected)),

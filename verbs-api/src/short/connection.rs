@@ -9,6 +9,7 @@ use super::ConnOptions;
 use crate::cm::{CmId, Event, EventChannel, RESOLVE_TIMEOUT};
 use crate::host::{Deadline, Turnstile};
 use crate::{Buf, BufPool, CmEventKind, Completion, ConnParam, Cq, Error, ErrorKind, Host, Pd};
+use crate::WcStatus;
 use crate::{PortSpace, Qp, QpAttr, QpCap, QpInit, QpType, RemoteAddr, Result, SendRequest};
 
 /// The RNR timer code for 0.64 ms. The CM's own choice stalls a fast sender for 655 ms at a time.
@@ -270,10 +271,9 @@ impl Connection {
             cq.poll()?.map_or(alive.map(|()| None), |done| Ok(Some(done)))
         })?;
         let Err(error) = done.result() else { return Ok(done) };
-        self.alive()?;
         self.end(error.to_string());
         match error.kind() {
-            ErrorKind::Completion(crate::WcStatus::WR_FLUSH_ERR) => self.alive().and(Err(error)),
+            ErrorKind::Completion(WcStatus::WR_FLUSH_ERR) => self.alive().and(Err(error)),
             _ => Err(error),
         }
     }
