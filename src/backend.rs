@@ -116,7 +116,11 @@ fn variable<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Opti
         Ok(_) | Err(VarError::NotPresent) => Ok(None),
         Err(VarError::NotUnicode(_)) => Err(Error::new(ErrorKind::InvalidInput, "it is not UTF-8")),
     };
-    parsed.map_err(|error| Error::new(error.kind(), format!("{name}: {}", error.explanation())))
+    parsed.map_err(|error| blame(name, &error))
+}
+
+fn blame(variable: &str, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{variable}: {}", error.explanation()))
 }
 
 #[cfg(feature = "sim")]
@@ -135,7 +139,9 @@ mod emulated {
 
     pub fn udp(placement: &Placement) -> Result<Host> {
         let network = match &placement.network {
-            Some(id) => Network::builder().join(id)?,
+            Some(id) => Network::builder()
+                .join(id)
+                .map_err(|error| super::blame("SOFTVERBS_NETWORK", &error))?,
             None => Network::builder().well_known()?,
         };
         network.host_with(config(&placement.addresses))
