@@ -22,8 +22,10 @@ macro_rules! groups {
 
 mod case;
 mod deviations;
+mod kit;
 mod rig;
 mod scenarios;
+mod verbs;
 
 pub use case::{Case, Outcome};
 pub use deviations::{Deviation, SOFT_ROCE_DEVIATIONS};
@@ -31,5 +33,5 @@ pub use rig::{Host, Rig};
 
 /// Every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
-    [scenarios::GROUPS].into_iter().flatten().copied().flatten()
+    [verbs::GROUPS, scenarios::GROUPS].into_iter().flatten().copied().flatten()
 }

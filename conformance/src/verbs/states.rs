@@ -1,0 +1,157 @@
+//! What a QP does in each state short of RTS, and in SQD and SQE.
+
+use QpState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
+
+use crate::kit::*;
+
+cases![
+    nothing_is_sent_before_rts,
+    nothing_is_received_in_reset,
+    a_receive_posted_in_init_is_kept,
+    rtr_receives_and_serves_reads,
+    the_first_packet_in_rtr_raises_comm_est,
+    a_packet_in_rts_raises_no_comm_est,
+    sqd_holds_new_sends_until_rts,
+    sqd_still_receives,
+    an_idle_queue_reports_that_it_has_drained,
+    drained_is_reported_only_on_request,
+    sqd_finishes_a_started_send_first,
+    uc_survives_a_send_failure_in_sqe,
+    ud_survives_a_send_failure_in_sqe,
+];
+
+/// The specification has the post refused. mlx5 does not look at the state, and does nothing.
+#[track_caller]
+fn refused_or_ignored(result: Result<(), BadWr>) {
+    if result.is_err() {
+        refused_at(result, 0, &[EINVAL]);
+    }
+}
+
+fn nothing_is_sent_before_rts(rig: &Rig) {
+    for state in [Reset, Init, Rtr] {
+        let (a, b) = rig.ends(RC);
+        a.bring_to(state, &b);
+        b.bring_to(Rts, &a);
+        b.recv(1);
+        refused_or_ignored(a.try_post(&[a.wr(1, SendOp::Send, &[])]));
+        b.receives_nothing();
+        assert_eq!(a.dev.poll(a.send_cq), None);
+    }
+}
+
+fn nothing_is_received_in_reset(rig: &Rig) {
+    let (a, b) = rig.ends(IMPATIENT);
+    a.bring_to(Rts, &b);
+    refused_or_ignored(b.dev.try_recv(b.qp.handle, &[RecvWr::new(1, &[])]));
+    a.run_fails(SendOp::Send, &[], &[WcStatus::RETRY_EXC_ERR]);
+    assert_eq!(b.dev.poll(b.recv_cq), None);
+}
+
+fn a_receive_posted_in_init_is_kept(rig: &Rig) {
+    let (a, b) = rig.ends(RC);
+    b.bring_to(Init, &a);
+    b.recv(1);
+    [Rtr, Rts].map(|state| b.modify(b.step(state, &a)));
+    a.bring_to(Rts, &b);
+    a.send(1, 8);
+    b.got(1, 8, 1);
+}
+
+fn responder_in_rtr(rig: &Rig) -> (End, End) {
+    let (a, b) = rig.ends(RC);
+    a.bring_to(Rts, &b);
+    b.bring_to(Rtr, &a);
+    (a, b)
+}
+
+fn rtr_receives_and_serves_reads(rig: &Rig) {
+    let (a, b) = responder_in_rtr(rig);
+    a.deliver(&b, 100, 1);
+    a.run(SendOp::Read(b.mr.remote(0)), &[a.mr.sge(PAGE, 100)]);
+    a.mr.has(PAGE, 100, 1);
+    assert_eq!(b.state(), Rtr);
+}
+
+fn the_first_packet_in_rtr_raises_comm_est(rig: &Rig) {
+    let (a, b) = responder_in_rtr(rig);
+    a.deliver(&b, 8, 1);
+    b.dev.raises(AsyncEventKind::COMM_EST, b.element());
+    a.deliver(&b, 8, 2);
+    b.dev.never_raises(AsyncEventKind::COMM_EST, b.element());
+}
+
+fn a_packet_in_rts_raises_no_comm_est(rig: &Rig) {
+    let (a, b) = rig.pair(RC);
+    a.deliver(&b, 8, 1);
+    b.dev.never_raises(AsyncEventKind::COMM_EST, b.element());
+}
+
+fn drain(end: &End, notify: bool) {
+    end.modify(QpAttr::to(Sqd).sqd_async_notify(notify));
+    assert_eq!(end.state(), Sqd);
+}
+
+fn sqd_holds_new_sends_until_rts(rig: &Rig) {
+    let (a, b) = rig.pair(RC);
+    drain(&a, false);
+    b.recv(1);
+    a.send(1, 8);
+    b.receives_nothing();
+    a.move_to(Rts);
+    a.sent(1);
+    b.got(1, 8, 1);
+}
+
+fn sqd_still_receives(rig: &Rig) {
+    let (a, b) = rig.pair(RC);
+    drain(&b, false);
+    a.deliver(&b, 3000, 1);
+}
+
+fn an_idle_queue_reports_that_it_has_drained(rig: &Rig) {
+    let (a, b) = rig.pair(RC);
+    a.deliver(&b, 8, 1);
+    drain(&a, true);
+    assert!(a.dev.ready(&*a.dev.async_waitable().unwrap(), PATIENCE), "no event came");
+    a.dev.raises(AsyncEventKind::SQ_DRAINED, a.element());
+}
+
+fn drained_is_reported_only_on_request(rig: &Rig) {
+    let (a, _b) = rig.pair(RC);
+    drain(&a, false);
+    a.dev.never_raises(AsyncEventKind::SQ_DRAINED, a.element());
+}
+
+/// The data of the write shows that it has started; for want of a receive it cannot finish.
+fn sqd_finishes_a_started_send_first(rig: &Rig) {
+    let (a, b) = rig.pair(RC);
+    a.post(1, SendOp::WriteWithImm(b.mr.remote(0), 1), &[a.mr.filled(0, 3000, 1)]);
+    rig.b.until("the first packet", || (b.mr.read(0, 1) != [0]).then_some(()));
+    drain(&a, true);
+    a.dev.never_raises(AsyncEventKind::SQ_DRAINED, a.element());
+    b.recv_into(1, &[]);
+    a.sent(1);
+    a.dev.raises(AsyncEventKind::SQ_DRAINED, a.element());
+}
+
+/// In SQE sends flush and receives go on, and a move to RTS mends it.
+fn survives_in_sqe(rig: &Rig, setup: Setup) {
+    let (a, b) = rig.pair(setup);
+    a.recv(1);
+    fail_a_send(&a);
+    a.falls_to(Sqe);
+    a.run_fails(SendOp::Send, &[], &[WcStatus::WR_FLUSH_ERR]);
+    b.send(1, 8);
+    a.got(1, 8, 1);
+    a.move_to(Rts);
+    a.deliver(&b, 8, 2);
+}
+
+fn uc_survives_a_send_failure_in_sqe(rig: &Rig) {
+    survives_in_sqe(rig, UC);
+}
+
+fn ud_survives_a_send_failure_in_sqe(rig: &Rig) {
+    survives_in_sqe(rig, UD);
+}
