@@ -38,6 +38,11 @@ impl Case {
         format!("{group}::{}", self.function)
     }
 
+    /// Whether it waits for a timeout of over a minute, which only simulated time makes cheap.
+    pub fn is_slow(&self) -> bool {
+        self.module.ends_with("::slow")
+    }
+
     /// Runs it on this thread.
     ///
     /// The first call wraps the panic hook, so that a failing case prints nothing by itself.

@@ -21,6 +21,7 @@ macro_rules! groups {
 }
 
 mod case;
+mod cm;
 mod deviations;
 mod kit;
 mod rig;
@@ -33,5 +34,5 @@ pub use rig::{Host, Rig};
 
 /// Every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
-    [verbs::GROUPS, scenarios::GROUPS].into_iter().flatten().copied().flatten()
+    [verbs::GROUPS, cm::GROUPS, scenarios::GROUPS].into_iter().flatten().copied().flatten()
 }

@@ -10,6 +10,11 @@ pub(crate) use softverbs_api::{CmEventKind, CmOption, ConnParam, PortSpace, Reje
 
 use super::*;
 
+/// Private data of `len` bytes in pattern `seed`, as it arrives in a field of `field` bytes.
+pub(crate) fn padded(seed: u8, len: usize, field: usize) -> Vec<u8> {
+    [pattern(seed, len), vec![0; field - len]].concat()
+}
+
 /// An event channel, which destroys its ids when dropped. It dereferences to its [`Cm`].
 pub(crate) struct Channel {
     cm: Arc<dyn Cm>,
@@ -158,6 +163,21 @@ impl Channel {
         let event = self.expect(id, CmEventKind::REJECTED);
         assert_eq!(RejectReason(event.status as u16), reason);
         event
+    }
+
+    /// A client, a server with a backlog of one that is full, and an id that has then connected.
+    #[track_caller]
+    pub(crate) fn with_full_backlog(rig: &Rig) -> (Self, Self, CmIdHandle) {
+        let (client, server) = (Self::new(&rig.a), Self::new(&rig.b));
+        let (listener, addr) = server.bound(PortSpace::Tcp);
+        server.listen(listener, 1).expect("listen");
+        let [_, second] = [0xff_ff77, 0xff_ff78].map(|qp_num| {
+            let id = client.routed(PortSpace::Tcp, addr);
+            client.connect(id, &ConnParam::new().qp_num(qp_num)).expect("connect");
+            server.await_event();
+            id
+        });
+        (client, server, second)
     }
 
     #[track_caller]

@@ -1,0 +1,31 @@
+//! The CM's timeouts, which take over a minute.
+
+use std::time::Duration;
+
+use CmEventKind as E;
+
+use crate::kit::*;
+
+cases![an_unanswered_request_times_out, an_unanswered_disconnect_still_ends];
+
+/// The next event, which comes only after the 16 tries of about four seconds each.
+#[track_caller]
+fn after_the_retries(cm: &Channel) -> (CmEventKind, CmIdHandle, i32) {
+    let start = cm.host.provider.now();
+    let event = cm.event_within(Duration::from_secs(600)).expect("it never timed out");
+    let took = cm.host.provider.now() - start;
+    assert!(took > Duration::from_secs(30), "{} came after only {took:?}", event.kind);
+    (event.kind, event.id, event.status)
+}
+
+fn an_unanswered_request_times_out(rig: &Rig) {
+    let (client, _server, id) = Channel::with_full_backlog(rig);
+    assert_eq!(after_the_retries(&client), (E::UNREACHABLE, id, -libc::ETIMEDOUT));
+}
+
+fn an_unanswered_disconnect_still_ends(rig: &Rig) {
+    let Handshake { client, server, .. } = &Handshake::established(rig);
+    client.cm.disconnect(client.id).unwrap();
+    server.expect(E::DISCONNECTED);
+    assert_eq!(after_the_retries(&client.cm), (E::DISCONNECTED, client.id, -libc::ETIMEDOUT));
+}
