@@ -1,3 +1,60 @@
 //! The softverbs command.
 
-fn main() {}
+mod devices;
+mod selftest;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{CommandFactory, Parser};
+use softverbs::Backend;
+
+/// How a subcommand ends. An error is printed, and the exit status is then 1.
+type Exit = Result<ExitCode, Box<dyn std::error::Error>>;
+
+/// RDMA programming that needs no RDMA hardware: a RoCEv2 emulator, and real devices.
+#[derive(Parser)]
+#[command(name = "softverbs", version)]
+enum Command {
+    Devices(devices::Args),
+    Selftest(selftest::Args),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(softverbs completions bash)")]
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The values of a `--backend` option.
+fn backends() -> impl TypedValueParser<Value = Backend> {
+    let values = [
+        PossibleValue::new("udp").help("The emulator, on loopback UDP sockets"),
+        PossibleValue::new("memory").help("The emulator, inside this process"),
+        PossibleValue::new("hw").help("Real devices, through libibverbs and librdmacm"),
+    ];
+    PossibleValuesParser::new(values).try_map(|name| name.parse::<Backend>())
+}
+
+fn completions(shell: clap_complete::Shell) -> Exit {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "softverbs", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    let exit = match Command::parse() {
+        Command::Devices(args) => devices::run(&args),
+        Command::Selftest(args) => selftest::run(&args),
+        Command::Completions { shell } => completions(shell),
+    };
+    exit.unwrap_or_else(|error| {
+        let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+        if kind != Some(io::ErrorKind::BrokenPipe) {
+            eprintln!("softverbs: {error}");
+        }
+        ExitCode::FAILURE
+    })
+}

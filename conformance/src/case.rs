@@ -6,6 +6,8 @@ use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
+use softverbs::{Backend, Result};
+
 use crate::{Rig, deviations};
 
 /// One check of a device.
@@ -41,6 +43,20 @@ impl Case {
     /// Whether it waits for a timeout of over a minute, which only simulated time makes cheap.
     pub fn is_slow(&self) -> bool {
         self.module.ends_with("::slow")
+    }
+
+    /// Whether it needs hosts with IPv6 addresses.
+    pub fn needs_ipv6(&self) -> bool {
+        self.module.ends_with("::ipv6")
+    }
+
+    /// Runs it between two hosts of a new emulated network, or on this machine's hardware.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Rig::on`]: the case did not start.
+    pub fn run_on(&self, backend: Backend, device: Option<&str>) -> Result<Outcome> {
+        Ok(self.run(&Rig::on(backend, device, self.needs_ipv6())?))
     }
 
     /// Runs it on this thread.

@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use softverbs::Backend;
+use softverbs::sim::Network;
 use softverbs_api::raw::{Provider, Verbs};
 use softverbs_api::{
     AhAttr, DeviceAttr, Error, ErrorKind, GidEntry, GidType, GlobalRoute, LinkLayer, PortAttr,
@@ -29,6 +31,21 @@ impl Rig {
     /// A rig whose cases make requests from `a` and answer them at `b`.
     pub fn new(a: Host, b: Host) -> Self {
         Self { a, b }
+    }
+
+    /// Two hosts of a new network on one of the emulator's links, or this machine twice.
+    ///
+    /// # Errors
+    ///
+    /// Those of making the network, of opening the backend, and of [`Host::new`].
+    pub fn on(backend: Backend, device: Option<&str>, ipv6: bool) -> Result<Self> {
+        let host = |host: softverbs::Host| Host::new(host.provider().clone(), device);
+        let network = match backend {
+            Backend::Udp => Network::builder().ipv6(ipv6).udp()?,
+            Backend::Memory => Network::builder().ipv6(ipv6).memory(),
+            _ => return host(backend.open()?).map(|host| Self::new(host.clone(), host)),
+        };
+        Ok(Self::new(host(network.host()?)?, host(network.host()?)?))
     }
 }
 

@@ -92,7 +92,10 @@ fn private_data_arrives_at_its_limit(rig: &Rig) {
 fn a_request_takes_56_bytes_at_most(rig: &Rig) {
     let Handshake { client, server, .. } = &Handshake::new(rig, Tcp);
     for len in [57, 256 + 8] {
-        refused(client.cm.connect(client.id, &client.param().private_data(vec![1; len])), &[EINVAL]);
+        refused(
+            client.cm.connect(client.id, &client.param().private_data(vec![1; len])),
+            &[EINVAL],
+        );
     }
     server.cm.stays_quiet();
 }

@@ -3,9 +3,10 @@
 mod bind;
 mod connect;
 mod datagram;
+mod ipv6;
 mod options;
 mod reject;
 mod slow;
 mod teardown;
 
-groups![bind, connect, reject, teardown, datagram, options, slow];
+groups![bind, connect, reject, teardown, datagram, options, ipv6, slow];

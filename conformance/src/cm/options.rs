@@ -1,4 +1,4 @@
-//! Options of an id, moving an id between channels, and IPv6.
+//! Options of an id, and moving an id between channels.
 
 use std::net::{Ipv6Addr, SocketAddr};
 
@@ -20,8 +20,6 @@ cases![
     an_ece_reject_has_its_own_reason,
     migrating_moves_queued_events,
     a_migrated_request_goes_on_in_its_new_channel,
-    ipv6_connects_and_carries_data,
-    ipv6_carries_datagrams,
     an_ipv6_wildcard_takes_ipv4_unless_told_not_to,
 ];
 
@@ -30,7 +28,10 @@ fn the_ack_timeout_reaches_the_qp(rig: &Rig) {
     it.request(&it.client.param());
     it.server.cm.set_option(it.server.id, CmOption::AckTimeout(21)).unwrap();
     it.finish();
-    assert_eq!((it.client.end.query().timeout, it.server.end.query().timeout), (Some(20), Some(21)));
+    assert_eq!(
+        (it.client.end.query().timeout, it.server.end.query().timeout),
+        (Some(20), Some(21))
+    );
 }
 
 fn the_type_of_service_reaches_both_qps(rig: &Rig) {
@@ -120,26 +121,6 @@ fn a_migrated_request_goes_on_in_its_new_channel(rig: &Rig) {
     old.stays_quiet();
 }
 
-fn over_ipv6(rig: &Rig) -> Rig {
-    Rig::new(rig.a.ipv6(), rig.b.ipv6())
-}
-
-fn ipv6_connects_and_carries_data(rig: &Rig) {
-    let it = Handshake::established(&over_ipv6(rig));
-    assert!(it.client.cm.local(it.client.id).is_ipv6());
-    it.client.end.deliver(&it.server.end, 5000, 1);
-    it.server.end.deliver(&it.client.end, 5000, 2);
-}
-
-fn ipv6_carries_datagrams(rig: &Rig) {
-    let rig = over_ipv6(rig);
-    let (a, mut b) = rig.pair(UD);
-    let wc = a.deliver(&b, 100, 1);
-    b.mr.holds(8, &[rig.a.gid.gid.0, rig.b.gid.gid.0].concat());
-    b.target = b.datagrams_at(&b.way_back(&wc), wc.src_qp, QKEY);
-    b.deliver(&a, 100, 2);
-}
-
 fn an_ipv6_wildcard_takes_ipv4_unless_told_not_to(rig: &Rig) {
     need(rig.b.ip().is_ipv4(), "an IPv4 address");
     for only in [false, true] {
@@ -148,7 +129,8 @@ fn an_ipv6_wildcard_takes_ipv4_unless_told_not_to(rig: &Rig) {
         server.cm.set_option(listener, CmOption::AfOnly(only)).unwrap();
         server.cm.bind_addr(listener, (Ipv6Addr::UNSPECIFIED, 0).into()).unwrap();
         server.cm.listen(listener, 1).unwrap();
-        let id = client.cm.routed(Tcp, SocketAddr::new(rig.b.ip(), server.cm.local(listener).port()));
+        let id =
+            client.cm.routed(Tcp, SocketAddr::new(rig.b.ip(), server.cm.local(listener).port()));
         client.cm.connect(id, &client.param()).unwrap();
         match only {
             true => _ = client.cm.expect(id, E::REJECTED),

@@ -147,7 +147,9 @@ fn psns_wrap(rig: &Rig) {
 fn both_ends_send_at_once(rig: &Rig) {
     let half = 64 * 1024;
     let (a, b) = rig.pair(Setup { len: 2 * half, ..RC });
-    for end in [&a, &b] { end.recv_into(0, &[end.mr.sge(half, half)]); }
+    for end in [&a, &b] {
+        end.recv_into(0, &[end.mr.sge(half, half)]);
+    }
     a.send(1, half);
     b.send(2, half);
     for (end, own, other) in [(&a, 1, 2), (&b, 2, 1)] {

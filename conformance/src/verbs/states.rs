@@ -52,7 +52,9 @@ fn a_receive_posted_in_init_is_kept(rig: &Rig) {
     let (a, b) = rig.ends(RC);
     b.bring_to(Init, &a);
     b.recv(1);
-    for state in [Rtr, Rts] { b.modify(b.step(state, &a)); }
+    for state in [Rtr, Rts] {
+        b.modify(b.step(state, &a));
+    }
     a.bring_to(Rts, &b);
     a.send(1, 8);
     b.got(1, 8, 1);

@@ -29,7 +29,9 @@ fn every_length_arrives_at_every_mtu(rig: &Rig) {
 
 fn a_send_carries_an_immediate(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    for len in [0, 100, 3000] { sends_an_immediate(&a, &b, len); }
+    for len in [0, 100, 3000] {
+        sends_an_immediate(&a, &b, len);
+    }
 }
 
 fn a_write_lands(rig: &Rig) {
@@ -41,7 +43,9 @@ fn a_write_lands(rig: &Rig) {
 
 fn a_write_carries_an_immediate(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    for len in [0, 100, 3000] { writes_an_immediate(&a, &b, len); }
+    for len in [0, 100, 3000] {
+        writes_an_immediate(&a, &b, len);
+    }
 }
 
 fn psns_wrap(rig: &Rig) {

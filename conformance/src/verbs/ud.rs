@@ -79,7 +79,9 @@ fn the_grh_may_have_a_buffer_of_its_own(rig: &Rig) {
 
 fn a_send_carries_an_immediate(rig: &Rig) {
     let (a, b) = rig.pair(UD);
-    for len in [0, 100] { sends_an_immediate(&a, &b, len); }
+    for len in [0, 100] {
+        sends_an_immediate(&a, &b, len);
+    }
 }
 
 fn one_qp_hears_many(rig: &Rig) {
