@@ -23,6 +23,7 @@ macro_rules! groups {
 mod case;
 mod cm;
 mod deviations;
+mod extended;
 mod kit;
 mod rig;
 mod scenarios;
@@ -34,5 +35,9 @@ pub use rig::{Host, Rig};
 
 /// Every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
-    [verbs::GROUPS, cm::GROUPS, scenarios::GROUPS].into_iter().flatten().copied().flatten()
+    [verbs::GROUPS, cm::GROUPS, extended::GROUPS, scenarios::GROUPS]
+        .into_iter()
+        .flatten()
+        .copied()
+        .flatten()
 }

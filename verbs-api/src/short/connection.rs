@@ -6,10 +6,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::ConnOptions;
+use crate::WcStatus;
 use crate::cm::{CmId, Event, EventChannel, RESOLVE_TIMEOUT};
 use crate::host::{Deadline, Turnstile};
 use crate::{Buf, BufPool, CmEventKind, Completion, ConnParam, Cq, Error, ErrorKind, Host, Pd};
-use crate::WcStatus;
 use crate::{PortSpace, Qp, QpAttr, QpCap, QpInit, QpType, RemoteAddr, Result, SendRequest};
 
 /// The RNR timer code for 0.64 ms. The CM's own choice stalls a fast sender for 655 ms at a time.

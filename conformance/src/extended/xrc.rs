@@ -1,0 +1,176 @@
+//! The extended reliable connected transport.
+
+use std::os::fd::AsFd;
+
+use softverbs_api::SrqAttr;
+
+use crate::kit::*;
+
+cases![
+    a_hundred_messages_reach_each_of_two_srqs,
+    an_extended_qp_sends,
+    one_sided_operations_use_the_pd_of_the_srq,
+    an_empty_srq_gives_rnr,
+    an_srq_of_another_domain_is_out_of_reach,
+    neither_end_has_a_receive_queue,
+    a_receiving_qp_needs_a_domain,
+    a_receiving_qp_lives_until_its_last_handle_closes,
+    only_a_receiving_qp_of_the_domain_opens,
+    a_domain_in_use_is_busy,
+    a_file_names_a_domain,
+];
+
+const SENDER: Setup = Setup { qp_type: QpType::XrcSend, cap: QpCap::new(8, 0), ..RC };
+const RECEIVER: Setup = Setup { qp_type: QpType::XrcRecv, cap: QpCap::new(0, 0), ..RC };
+
+/// An XRC SRQ in a PD of its own.
+struct Inbox {
+    srq: SrqInfo,
+    cq: CqHandle,
+    mr: Region,
+}
+
+impl Inbox {
+    fn new(dev: &Device, xrcd: XrcdHandle) -> Self {
+        let (pd, cq) = (dev.alloc_pd().unwrap(), dev.cq(16));
+        let srq = dev.create_srq(&SrqDesc::new(pd, SrqAttr::new(8, 1)).xrc((xrcd, cq))).unwrap();
+        Self { srq, cq, mr: dev.try_region(pd, PAGE, RC.access).unwrap() }
+    }
+
+    fn target(&self) -> Target {
+        Target::XrcSrq(self.srq.srq_num.expect("an XRC SRQ has a number"))
+    }
+}
+
+/// A connection from the first host to a domain on the second, aimed at its inbox.
+struct Link {
+    a: End,
+    b: End,
+    xrcd: XrcdHandle,
+    inbox: Inbox,
+}
+
+impl Link {
+    fn new(rig: &Rig, sender: Setup) -> Self {
+        need_caps(rig, DeviceCaps::XRC);
+        let dev = Device::open(&rig.b);
+        let xrcd = dev.open_xrcd(&XrcdDesc::default()).unwrap();
+        let b = End::with(&dev, RECEIVER, |_| receiver().xrcd(xrcd));
+        let mut a = End::with(&Device::open(&rig.a), sender, |mut desc| {
+            desc.recv_cq = None;
+            desc
+        });
+        a.bring_to(QpState::Rts, &b);
+        b.bring_to(QpState::Rtr, &a);
+        let inbox = Inbox::new(&dev, xrcd);
+        a.target = inbox.target();
+        Self { a, b, xrcd, inbox }
+    }
+
+    #[track_caller]
+    fn deliver(&self, inbox: &Inbox, len: usize, seed: u8) {
+        let Self { a, b, .. } = self;
+        b.dev.try_srq_recv(inbox.srq.handle, &[RecvWr::new(7, &[inbox.mr.sge(0, PAGE)])]).unwrap();
+        a.post_all(&[a.wr(1, SendOp::Send, &[a.mr.filled(0, len, seed)]).target(inbox.target())]);
+        a.sent(1);
+        let wc = b.dev.completes(inbox.cq, 7, &[WcStatus::SUCCESS]);
+        assert_eq!((wc.opcode, wc.byte_len as usize), (WcOpcode::RECV, len));
+        inbox.mr.has(0, len, seed);
+    }
+}
+
+fn receiver() -> QpDesc {
+    QpDesc::new(RECEIVER.qp_type, RECEIVER.cap)
+}
+
+fn a_hundred_messages_reach_each_of_two_srqs(rig: &Rig) {
+    let it = Link::new(rig, SENDER);
+    let second = Inbox::new(&it.b.dev, it.xrcd);
+    for round in 0..100 {
+        it.deliver(&it.inbox, 1024, round);
+        it.deliver(&second, 3000, round + 100);
+    }
+}
+
+fn an_extended_qp_sends(rig: &Rig) {
+    let it = Link::new(rig, Setup { send_ops: Some(SendOps::SEND), ..SENDER });
+    it.deliver(&it.inbox, 1024, 1);
+}
+
+fn one_sided_operations_use_the_pd_of_the_srq(rig: &Rig) {
+    let Link { a, b, inbox, .. } = &Link::new(rig, SENDER);
+    a.run(SendOp::Write(inbox.mr.remote(8)), &[a.mr.filled(0, 3000, 1)]);
+    a.run(SendOp::Read(inbox.mr.remote(8)), &[a.mr.sge(PAGE, 3000)]);
+    a.mr.has(PAGE, 3000, 1);
+    a.run(SendOp::FetchAdd(inbox.mr.remote(0), 5), &[a.mr.sge(0, 8)]);
+    assert_eq!(inbox.mr.word(0), 5);
+    a.run_fails(SendOp::Write(b.mr.remote(0)), &[a.mr.sge(0, 8)], &[WcStatus::REM_ACCESS_ERR]);
+}
+
+fn an_empty_srq_gives_rnr(rig: &Rig) {
+    let it = Link::new(rig, Setup { rnr_retry: 1, ..SENDER });
+    it.a.run_fails(SendOp::Send, &[], &[WcStatus::RNR_RETRY_EXC_ERR]);
+}
+
+fn an_srq_of_another_domain_is_out_of_reach(rig: &Rig) {
+    let Link { mut a, b, .. } = Link::new(rig, SENDER);
+    let foreign = Inbox::new(&b.dev, b.dev.open_xrcd(&XrcdDesc::default()).unwrap());
+    b.dev.try_srq_recv(foreign.srq.handle, &[RecvWr::new(1, &[])]).unwrap();
+    a.target = foreign.target();
+    a.run_fails(SendOp::Send, &[], &[WcStatus::REM_INV_REQ_ERR, WcStatus::REM_INV_RD_REQ_ERR]);
+    b.dev.stays_empty(foreign.cq);
+}
+
+fn neither_end_has_a_receive_queue(rig: &Rig) {
+    let Link { a, b, .. } = &Link::new(rig, SENDER);
+    for end in [a, b] {
+        refused(end.dev.try_recv(end.qp.handle, &[RecvWr::new(1, &[])]), &[EINVAL, ENOMEM]);
+    }
+    refused(b.try_post(&[b.wr(1, SendOp::Send, &[])]), &[EINVAL, ENOMEM]);
+}
+
+fn a_receiving_qp_needs_a_domain(rig: &Rig) {
+    need_caps(rig, DeviceCaps::XRC);
+    refused(rig.b.open().create_qp(&receiver()), &[EINVAL]);
+}
+
+fn a_receiving_qp_lives_until_its_last_handle_closes(rig: &Rig) {
+    let it = Link::new(rig, SENDER);
+    let (dev, number) = (&it.b.dev, it.b.qp.qp_num);
+    let share = dev.open_qp(it.xrcd, number).unwrap();
+    assert_eq!(share.qp_num, number);
+    it.b.destroy();
+    it.deliver(&it.inbox, 8, 1);
+    dev.destroy_qp(share.handle).unwrap();
+    refused(dev.open_qp(it.xrcd, number), &[EINVAL]);
+}
+
+fn only_a_receiving_qp_of_the_domain_opens(rig: &Rig) {
+    let Link { b, xrcd, .. } = &Link::new(rig, SENDER);
+    refused(b.dev.open_qp(*xrcd, End::new(&b.dev, RC).qp.qp_num), &[EINVAL]);
+    let other = b.dev.open_xrcd(&XrcdDesc::default()).unwrap();
+    refused(b.dev.open_qp(other, b.qp.qp_num), &[EINVAL]);
+}
+
+fn a_domain_in_use_is_busy(rig: &Rig) {
+    let Link { b, xrcd, inbox, .. } = Link::new(rig, SENDER);
+    refused(b.dev.close_xrcd(xrcd), &[EBUSY]);
+    b.destroy();
+    refused(b.dev.close_xrcd(xrcd), &[EBUSY]);
+    refused(b.dev.destroy_cq(inbox.cq), &[EBUSY]);
+    b.dev.destroy_srq(inbox.srq.handle).unwrap();
+    b.dev.close_xrcd(xrcd).unwrap();
+}
+
+/// Any inode can name a domain, and a pipe's is one that nobody else has.
+fn a_file_names_a_domain(rig: &Rig) {
+    need_caps(rig, DeviceCaps::XRC);
+    let (file, _writer) = std::io::pipe().unwrap();
+    let (first, second, named) =
+        (rig.b.open(), rig.b.open(), XrcdDesc::default().file(file.as_fd()));
+    refused(first.open_xrcd(&named.create(false)), &[EINVAL, libc::EAGAIN, libc::ENOENT]);
+    let qp = first.create_qp(&receiver().xrcd(first.open_xrcd(&named).unwrap())).unwrap();
+    refused(second.open_xrcd(&named.exclusive(true)), &[EINVAL, libc::EEXIST]);
+    let same = second.open_xrcd(&named.create(false)).unwrap();
+    assert_eq!(second.open_qp(same, qp.qp_num).unwrap().qp_num, qp.qp_num);
+}
