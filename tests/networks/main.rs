@@ -1,0 +1,22 @@
+//! Networks, addresses and links, through the public API.
+
+#![cfg(all(feature = "sim", target_os = "linux"))]
+
+mod choosing;
+mod datagrams;
+mod process;
+mod progress;
+mod sharing;
+mod support;
+
+/// Each [`process::Process`] is this test run again, which then takes orders in place of testing.
+#[test]
+fn two_processes_talk_on_a_private_network() -> softverbs::Result<()> {
+    process::obey_if_child();
+    let network = softverbs::sim::Network::udp()?;
+    let host = network.host()?;
+    let mut other = process::Process::join(&network);
+    let listener = other.echo(7471);
+    assert_ne!(listener.ip(), host.ip()?);
+    support::check_echo(&host.connect(listener)?)
+}

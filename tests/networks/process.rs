@@ -1,0 +1,149 @@
+//! Another process with a host of its own, which takes orders on its standard input.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use softverbs::sim::Network;
+use softverbs::*;
+
+use crate::support::{PATIENCE, Queue, check_echo};
+
+const CHILD: &str = "NETWORKS_TEST_CHILD";
+/// Sets a reply apart from what the test harness prints.
+const REPLY: &str = "reply: ";
+
+pub struct Process {
+    child: Child,
+    replies: BufReader<ChildStdout>,
+}
+
+impl Process {
+    pub fn join(network: &Network) -> Self {
+        Self::with_env(&[("SOFTVERBS_NETWORK", &network.id().unwrap())])
+    }
+
+    /// A process whose host is what [`from_env`] makes of `variables`.
+    pub fn with_env(variables: &[(&str, &str)]) -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", "two_processes_talk_on_a_private_network", "--nocapture"]);
+        command
+            .envs(["SOFTVERBS_BACKEND", "SOFTVERBS_ADDR", "SOFTVERBS_NETWORK"].map(|it| (it, "")));
+        command.env(CHILD, "1").envs(variables.iter().copied());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { replies: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+
+    /// Gives an order, and returns the reply or the text of the error.
+    pub fn ask(&mut self, order: &str) -> String {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{order}").unwrap();
+        let mut lines = (&mut self.replies).lines().map(|line| line.unwrap());
+        let reply = lines.find_map(|line| Some(line.split_once(REPLY)?.1.to_owned()));
+        reply.unwrap_or_else(|| panic!("the process ended without a reply to {order:?}"))
+    }
+
+    /// Has it echo every message of every connection to `port`.
+    pub fn echo(&mut self, port: u16) -> SocketAddr {
+        let reply = self.ask(&format!("echo {port}"));
+        reply.parse().unwrap_or_else(|_| panic!("{reply}"))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Sends SIGKILL. Its standard input stays open, for any child that it has forked.
+    pub fn kill(&mut self) {
+        let input = self.child.stdin.take();
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+        self.child.stdin = input;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn endpoint(hex: &str) -> Endpoint {
+    let bytes =
+        (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap());
+    Endpoint::from_bytes(&bytes.collect::<Vec<_>>()).unwrap()
+}
+
+/// Never returns in a [`Process`].
+pub fn obey_if_child() {
+    if std::env::var_os(CHILD).is_none() {
+        return;
+    }
+    let host = from_env();
+    for order in std::io::stdin().lines() {
+        let reply = host.clone().and_then(|host| obey(&host, &order.unwrap()));
+        println!("{REPLY}{}", reply.unwrap_or_else(|error| error.to_string()));
+    }
+    std::process::exit(0);
+}
+
+fn obey(host: &Host, order: &str) -> Result<String> {
+    let (verb, argument) = order.split_once(' ').unwrap_or((order, ""));
+    match verb {
+        "describe" => {
+            let gids = host.open_default()?.query_gids(1)?;
+            let ips: Vec<_> = gids.iter().map(|entry| entry.gid.to_ip()).collect();
+            Ok(format!("{} {ips:?}", host.provider().backend()))
+        }
+        "echo" => echo(host.listen((host.ip()?, argument.parse().unwrap()))?),
+        "call" => {
+            let connection = host.connect(argument.parse::<SocketAddr>().unwrap())?;
+            std::mem::forget(connection);
+            Ok("connected".into())
+        }
+        "receive-and-exit" => receive_and_exit(host, &endpoint(argument)),
+        "fork-and-call" => fork_and_call(host, argument.parse().unwrap()),
+        _ => panic!("unknown order {order:?}"),
+    }
+}
+
+fn echo(listener: Listener) -> Result<String> {
+    let address = listener.local_addr();
+    std::thread::spawn(move || {
+        while let Ok(connection) = listener.accept(None) {
+            std::thread::spawn(move || {
+                while connection.recv(None).and_then(|it| connection.send(it)).is_ok() {}
+            });
+        }
+    });
+    Ok(address.to_string())
+}
+
+/// Polls for one message, and exits the moment that it has come, with no clean-up.
+fn receive_and_exit(host: &Host, peer: &Endpoint) -> Result<String> {
+    let queue = Queue::new(host, QpType::Rc)?;
+    queue.qp.connect(peer)?;
+    queue.qp.post_recv(0, queue.pd.alloc_buf(64)?)?;
+    // Enough empty polls to take the lease, under which the ACK is held back.
+    (0..1000).try_for_each(|_| queue.cq.poll().map(drop))?;
+    println!("{REPLY}{}", hex(&queue.qp.endpoint()?.to_bytes()));
+    let start = host.now();
+    while queue.cq.poll()?.is_none() && host.now() - start < PATIENCE {}
+    std::process::exit(0);
+}
+
+/// Forks. The child checks the echo at `to` through the host that it inherited, replies, and stays
+/// until standard input closes. The parent takes no more orders.
+fn fork_and_call(host: &Host, to: SocketAddr) -> Result<String> {
+    // SAFETY: the child uses only the emulator, which is made for this, and the allocator and
+    // standard output, which no other thread has locked.
+    if unsafe { libc::fork() } == 0 {
+        return check_echo(&host.connect(to)?).map(|()| "echoed".into());
+    }
+    loop {
+        std::thread::park();
+    }
+}
