@@ -32,6 +32,7 @@ mod verbs;
 pub use case::{Case, Outcome};
 pub use deviations::{Deviation, SOFT_ROCE_DEVIATIONS};
 pub use rig::{Host, Rig};
+pub use scenarios::{Half, Line, Scenario, Side, scenarios};
 
 /// Every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {

@@ -1,3 +1,54 @@
 //! Whole programs over the safe layer.
+//!
+//! Each [`Scenario`] is a server and a client that share nothing but the network and a [`Line`], so
+//! they can be two threads or two processes.
 
-groups![];
+/// Declares scenarios, each `name: server, client;`, as a module's `SCENARIOS` and its `CASES`.
+macro_rules! scenarios {
+    ($($name:ident: $server:expr, $client:expr;)*) => {
+        pub(super) const SCENARIOS: &[super::Scenario] =
+            &[$(super::Scenario { name: stringify!($name), server: $server, client: $client }),*];
+
+        $(fn $name(rig: &crate::Rig) {
+            super::side::run(rig, $server, $client);
+        })*
+
+        cases![$($name),*];
+    };
+}
+
+mod connected;
+mod datagram;
+mod external;
+mod short;
+mod side;
+mod steps;
+mod traffic;
+
+use softverbs_api::Result;
+
+pub use side::{Line, Side};
+
+groups![connected, datagram, external, short];
+
+/// One half of a scenario. It fails or panics if the backend misbehaves.
+pub type Half = fn(&Side) -> Result<()>;
+
+/// A server and a client that work together.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Scenario {
+    /// Its name, which no other has.
+    pub name: &'static str,
+    /// The half that listens.
+    pub server: Half,
+    /// The half that connects.
+    pub client: Half,
+}
+
+/// Every scenario. Each is also among the [`cases`](crate::cases), where its halves are threads.
+pub fn scenarios() -> impl Iterator<Item = &'static Scenario> {
+    [connected::SCENARIOS, datagram::SCENARIOS, external::SCENARIOS, short::SCENARIOS]
+        .into_iter()
+        .flatten()
+}
