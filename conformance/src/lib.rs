@@ -26,6 +26,7 @@ mod deviations;
 mod extended;
 mod kit;
 mod rig;
+mod safe;
 mod scenarios;
 mod verbs;
 
@@ -36,7 +37,7 @@ pub use scenarios::{Half, Line, Scenario, Side, scenarios};
 
 /// Every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
-    [verbs::GROUPS, cm::GROUPS, extended::GROUPS, scenarios::GROUPS]
+    [verbs::GROUPS, cm::GROUPS, extended::GROUPS, safe::GROUPS, scenarios::GROUPS]
         .into_iter()
         .flatten()
         .copied()

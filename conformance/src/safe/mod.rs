@@ -1,0 +1,20 @@
+//! The safe layer's own promises, held on every backend.
+
+/// Declares cases that are `fn(&Rig) -> Result<()>` as a module's `CASES`.
+macro_rules! fallible_cases {
+    ($($case:ident),* $(,)?) => {
+        pub(crate) const CASES: &[crate::Case] = &[$(
+            crate::Case::new(module_path!(), stringify!($case), |rig| $case(rig).unwrap())
+        ),*];
+    };
+}
+
+mod extended;
+mod lifetimes;
+mod pair;
+mod posting;
+mod regions;
+mod shared_queues;
+mod threads;
+
+groups![extended, lifetimes, posting, regions, shared_queues, threads];

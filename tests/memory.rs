@@ -1,0 +1,125 @@
+//! What the safe layer allocates and frees, seen from the global allocator.
+
+#![cfg(feature = "sim")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::mem;
+
+use softverbs::cm::{CmId, Event, EventChannel};
+use softverbs::sim::Network;
+use softverbs::*;
+
+/// The size of the buffers whose frees are counted. Nothing else has it.
+const WATCHED: usize = 77 * 64;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    static WATCHED_FREES: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        let watched = layout.size() == WATCHED && layout.align() == 4096;
+        WATCHED_FREES.set(WATCHED_FREES.get() + usize::from(watched));
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Two connected QPs on one CQ.
+fn looped() -> Result<(Pd, Cq, Qp, Qp)> {
+    let pd = Network::memory().host()?.open_default()?.alloc_pd()?;
+    let cq = pd.context().create_cq(128)?;
+    let init = QpInit::new(QpType::Rc, &cq, QpCap::new(32, 32).max_inline_data(8));
+    let (a, b) = (pd.create_qp(&init)?, pd.create_qp(&init)?);
+    a.connect(&b.endpoint()?)?;
+    b.connect(&a.endpoint()?)?;
+    Ok((pd, cq, a, b))
+}
+
+#[test]
+fn posting_and_polling_allocate_nothing() -> Result<()> {
+    let (pd, cq, a, b) = looped()?;
+    let (pool, frozen) = (pd.alloc_pool(32, 64)?, pd.buf_from("frozen")?.freeze());
+    let region = pd.alloc_shared(64, Access::READ_WRITE_ATOMIC)?;
+    let (mut list, mut done) = (Vec::with_capacity(8), Vec::with_capacity(8));
+    let mut round = || -> Result<()> {
+        b.post_recv(0, pool.get()?)?;
+        b.post_recv(1, &region)?;
+        a.post_send(SendRequest::send(&frozen).signaled(false))?;
+        a.post_send(SendRequest::send_inline(b"inline"))?;
+        for _ in 0..8 {
+            list.push(SendRequest::write(pool.get()?, region.remote()));
+        }
+        a.post_send_list(&mut list)?;
+        for _ in 0..3 {
+            cq.wait(None)?.result()?;
+        }
+        while done.len() < 8 {
+            cq.poll_many(&mut done, 8)?;
+        }
+        done.drain(..).try_for_each(|done| done.into_buf().map(drop))
+    };
+    (0..100).try_for_each(|_| round())?;
+    // The emulator's own queues may still grow now and then, so the best round counts.
+    let mut fewest = usize::MAX;
+    for _ in 0..100 {
+        let before = ALLOCATIONS.get();
+        round()?;
+        fewest = fewest.min(ALLOCATIONS.get() - before);
+    }
+    assert_eq!(fewest, 0);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_in_flight_is_freed_with_its_qp_and_not_before() -> Result<()> {
+    let (pd, cq, a, b) = looped()?;
+    b.post_recv(0, pd.alloc_buf(WATCHED)?)?;
+    b.post_recv(0, pd.alloc_shared(WATCHED, Access::LOCAL_WRITE)?)?;
+    b.post_send(SendRequest::send(pd.alloc_buf(WATCHED)?.freeze()))?;
+    drop((pd, cq, a));
+    assert_eq!(WATCHED_FREES.get(), 0);
+    drop(b);
+    assert_eq!(WATCHED_FREES.get(), 3);
+    Ok(())
+}
+
+#[test]
+fn a_forgotten_qp_keeps_the_buffers_that_it_may_still_fill() -> Result<()> {
+    let (pd, cq, a, b) = looped()?;
+    let pool = pd.alloc_pool(1, WATCHED)?;
+    b.post_recv(1, pool.get()?)?;
+    b.post_recv(2, pd.alloc_buf(WATCHED)?)?;
+    mem::forget(b);
+    assert_eq!(pool.get().map_err(|error| error.kind()).err(), Some(ErrorKind::Exhausted));
+    drop(pool);
+    a.post_send(SendRequest::send(pd.buf_from([1; 4096])?).signaled(false))?;
+    let got = cq.wait(None)?.into_buf()?;
+    drop((pd, cq, a));
+    assert_eq!((&got[..], WATCHED_FREES.get()), (&[1; 4096][..], 0));
+    Ok(())
+}
+
+#[test]
+fn every_type_is_send_and_sync() {
+    fn check<T: Send + Sync>() {}
+    check::<(Host, Barrier, Sender<u8>, Receiver<u8>, JoinHandle<u8>, Error, PostError<Buffers>)>();
+    check::<(Context, Pd, CompChannel, Cq, Qp, Srq, Xrcd, Ah, Window, Flow, ThreadDomain)>();
+    check::<(Buf, BufPool, FrozenBuf, SharedRegion, DeviceMemory, ForeignRegion, Buffers)>();
+    check::<(SendRequest<'_>, Completion, CqInit, QpInit, ParentDomainInit)>();
+    check::<(EventChannel, CmId, Event, Listener, ConnRequest, Connection, ConnOptions)>();
+}
