@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
-/// What carries out the verbs. It parses from, and prints as, `udp`, `memory` or `hw`.
+/// What carries out the verbs. It parses from, and prints as, `udp`, `memory`, `virtual` or
+/// `hw`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
@@ -15,12 +16,18 @@ pub enum Backend {
     Udp,
     /// The emulator inside this process, with no sockets.
     Memory,
+    /// The emulator in simulated time, with the seed in `SOFTVERBS_SEED`.
+    Virtual,
     /// Real devices. It needs the feature `hw`, and never falls back to the emulator.
     Hw,
 }
 
-const NAMES: [(Backend, &str); 3] =
-    [(Backend::Udp, "udp"), (Backend::Memory, "memory"), (Backend::Hw, "hw")];
+const NAMES: [(Backend, &str); 4] = [
+    (Backend::Udp, "udp"),
+    (Backend::Memory, "memory"),
+    (Backend::Virtual, "virtual"),
+    (Backend::Hw, "hw"),
+];
 
 impl Backend {
     /// The backend that `SOFTVERBS_BACKEND` names; [`Udp`](Self::Udp) if it is unset or empty.
@@ -31,7 +38,8 @@ impl Backend {
     /// This machine, as the backend presents it. An emulated one has the address 127.0.0.1.
     ///
     /// Whatever is opened on one backend can reach the rest: on `udp` across this user's
-    /// processes, and on `memory` within the process.
+    /// processes, on `memory` within the process, and on `virtual` within the calling thread and
+    /// those that its hosts spawn.
     pub fn open(self) -> Result<Host> {
         self.open_at(&Placement::default())
     }
@@ -43,6 +51,8 @@ impl Backend {
             Self::Udp => emulated::udp(placement),
             #[cfg(feature = "sim")]
             Self::Memory => emulated::memory(placement),
+            #[cfg(feature = "sim")]
+            Self::Virtual => emulated::simulated(placement),
             #[cfg(feature = "hw")]
             Self::Hw => softverbs_hw::provider().map(Host::new),
             #[cfg(not(all(feature = "sim", feature = "hw")))]
@@ -83,6 +93,7 @@ impl fmt::Display for Backend {
 /// | `SOFTVERBS_BACKEND` | a [`Backend`] | `udp` |
 /// | `SOFTVERBS_ADDR` | the emulated device's IP addresses, separated by commas | 127.0.0.1 |
 /// | `SOFTVERBS_NETWORK` | the id of a private `udp` network to join | the one on port 4791 |
+/// | `SOFTVERBS_SEED` | the seed of a `virtual` network | 0 |
 ///
 /// ```
 /// let host = softverbs::from_env()?;
@@ -125,11 +136,12 @@ fn blame(variable: &str, error: &Error) -> Error {
 
 #[cfg(feature = "sim")]
 mod emulated {
+    use std::cell::OnceCell;
     use std::net::{IpAddr, Ipv4Addr};
-    use std::sync::{LazyLock, Mutex, PoisonError};
+    use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
     use softverbs_api::{Host, Result};
-    use softverbs_sim::{HostConfig, Network};
+    use softverbs_sim::{HostConfig, Network, Simulation};
 
     use super::Placement;
 
@@ -147,20 +159,67 @@ mod emulated {
         network.host_with(config(&placement.addresses))
     }
 
-    /// Hosts on `memory` cannot share an address, so each is made once, for the whole process.
-    pub fn memory(placement: &Placement) -> Result<Host> {
-        static NETWORK: LazyLock<Network> = LazyLock::new(Network::memory);
-        static HOSTS: Mutex<Vec<(Vec<IpAddr>, Host)>> = Mutex::new(Vec::new());
-        let addresses = match &placement.addresses[..] {
-            [] => &[Ipv4Addr::LOCALHOST.into()],
-            named => named,
-        };
-        let mut hosts = HOSTS.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, host)) = hosts.iter().find(|(known, _)| known == addresses) {
-            return Ok(host.clone());
+    /// A network whose hosts cannot share an address, so that each is made once and kept.
+    struct Site {
+        network: Network,
+        hosts: Vec<(Vec<IpAddr>, Host)>,
+    }
+
+    impl Site {
+        fn new(network: Network) -> Self {
+            Self { network, hosts: Vec::new() }
         }
-        let host = NETWORK.host_with(config(addresses))?;
-        hosts.push((addresses.to_vec(), host.clone()));
+
+        fn host(&mut self, addresses: &[IpAddr]) -> Result<Host> {
+            let addresses =
+                if addresses.is_empty() { &[Ipv4Addr::LOCALHOST.into()] } else { addresses };
+            if let Some((_, host)) = self.hosts.iter().find(|(known, _)| known == addresses) {
+                return Ok(host.clone());
+            }
+            let host = self.network.host_with(config(addresses))?;
+            self.hosts.push((addresses.to_vec(), host.clone()));
+            Ok(host)
+        }
+
+        /// A simulated host refuses every thread but those of its own simulation.
+        fn admits_this_thread(&self) -> bool {
+            self.hosts.first().is_some_and(|(_, host)| host.devices().is_ok())
+        }
+    }
+
+    fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+        mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn memory(placement: &Placement) -> Result<Host> {
+        static SITE: LazyLock<Mutex<Site>> = LazyLock::new(|| Site::new(Network::memory()).into());
+        lock(&SITE).host(&placement.addresses)
+    }
+
+    static SIMULATED: Mutex<Vec<Site>> = Mutex::new(Vec::new());
+
+    /// The simulation that a thread has started, which ends with that thread.
+    struct Started {
+        _simulation: Simulation,
+    }
+
+    impl Drop for Started {
+        fn drop(&mut self) {
+            lock(&SIMULATED).retain(|site| !site.admits_this_thread());
+        }
+    }
+
+    pub fn simulated(placement: &Placement) -> Result<Host> {
+        thread_local!(static STARTED: OnceCell<Started> = const { OnceCell::new() });
+        if let Some(site) = lock(&SIMULATED).iter_mut().find(|site| site.admits_this_thread()) {
+            return site.host(&placement.addresses);
+        }
+        let simulation = Simulation::from_env()?;
+        let mut site = Site::new(simulation.network().clone());
+        let host = site.host(&placement.addresses)?;
+        lock(&SIMULATED).push(site);
+        // A thread that is ending keeps the host, but no longer its simulation's threads.
+        let _ = STARTED.try_with(|started| started.set(Started { _simulation: simulation }));
         Ok(host)
     }
 }

@@ -18,8 +18,8 @@ fn run(case: &Case, link: Backend) -> Result<(), Failed> {
 fn main() -> ExitCode {
     let loopback_has_ipv6 = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
     let mut trials = Vec::new();
-    for link in [Backend::Memory, Backend::Udp] {
-        for case in cases().filter(|case| !case.is_slow()) {
+    for link in [Backend::Memory, Backend::Udp, Backend::Virtual] {
+        for case in cases().filter(|case| link == Backend::Virtual || !case.is_slow()) {
             let trial = Trial::test(format!("{link}::{}", case.name()), move || run(case, link));
             let impossible = link == Backend::Udp && case.needs_ipv6() && !loopback_has_ipv6;
             trials.push(trial.with_ignored_flag(impossible));

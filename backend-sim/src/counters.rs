@@ -62,6 +62,8 @@ drop_reasons! {
     NoRoute,
     /// The receiver's socket buffer or queue was full.
     Overflow,
+    /// An injected fault took it.
+    Injected,
     /// It is for QP 1, but is no well-formed CM message.
     CmMalformed,
     /// It is a CM message about a connection that the host does not have with its sender.

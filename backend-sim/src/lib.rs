@@ -2,7 +2,8 @@
 //!
 //! Make a [`Network`], take hosts from it, and use each as you would a machine with a NIC. Every
 //! host runs the same sans-IO engine, which speaks RoCEv2; the network only chooses what carries
-//! the packets: real UDP sockets, or queues in this process.
+//! the packets: real UDP sockets, or queues in this process. A [`Simulation`] is a network in
+//! simulated time that replays from a seed, and any network takes [`Fault`]s.
 //!
 //! Applications reach this crate as `softverbs::sim`.
 
@@ -10,10 +11,12 @@ mod bell;
 mod cm;
 mod counters;
 mod engine;
+mod fault;
 mod limits;
 mod link;
 mod network;
 mod node;
+mod observe;
 mod signal;
 mod sys;
 mod time;
@@ -24,5 +27,8 @@ pub mod wire;
 
 pub use cm::{CmState, CmStats, CmTimeouts};
 pub use counters::{Counters, DropReason};
+pub use fault::{Action, Conditions, Direction, Fault, PacketKind, Rule};
 pub use limits::Limits;
-pub use network::{DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost};
+pub use network::{
+    DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost, Simulation, simulate,
+};

@@ -32,6 +32,7 @@ fn backends() -> impl TypedValueParser<Value = Backend> {
     let values = [
         PossibleValue::new("udp").help("The emulator, on loopback UDP sockets"),
         PossibleValue::new("memory").help("The emulator, inside this process"),
+        PossibleValue::new("virtual").help("The emulator, in simulated time"),
         PossibleValue::new("hw").help("Real devices, through libibverbs and librdmacm"),
     ];
     PossibleValuesParser::new(values).try_map(|name| name.parse::<Backend>())

@@ -43,6 +43,10 @@ impl Rig {
         let network = match backend {
             Backend::Udp => Network::builder().ipv6(ipv6).udp()?,
             Backend::Memory => Network::builder().ipv6(ipv6).memory(),
+            Backend::Virtual => {
+                let seed = softverbs::sim::Simulation::from_env()?.seed();
+                Network::builder().ipv6(ipv6).simulation(seed).network().clone()
+            }
             _ => return host(backend.open()?).map(|host| Self::new(host.clone(), host)),
         };
         Ok(Self::new(host(network.host()?)?, host(network.host()?)?))

@@ -20,6 +20,7 @@ fn the_environment_chooses_the_backend_and_the_address() {
     let describe = |variables: &[(&str, &str)]| Process::with_env(variables).ask("describe");
     assert_eq!(describe(&[]), "udp [127.0.0.1]");
     assert_eq!(describe(&[("SOFTVERBS_BACKEND", "memory")]), "memory [127.0.0.1]");
+    assert_eq!(describe(&[("SOFTVERBS_BACKEND", "virtual")]), "virtual [127.0.0.1]");
     assert_eq!(describe(&[("SOFTVERBS_ADDR", "127.0.0.9, ::1")]), "udp [127.0.0.9, ::1]");
     for (variable, value) in
         [("SOFTVERBS_BACKEND", "tcp"), ("SOFTVERBS_ADDR", "localhost"), ("SOFTVERBS_NETWORK", "x")]
@@ -31,7 +32,7 @@ fn the_environment_chooses_the_backend_and_the_address() {
 
 #[test]
 fn backends_parse_and_print_and_hw_never_falls_back() -> Result<()> {
-    for backend in [Backend::Udp, Backend::Memory, Backend::Hw] {
+    for backend in [Backend::Udp, Backend::Memory, Backend::Virtual, Backend::Hw] {
         assert_eq!(backend.to_string().parse::<Backend>()?, backend);
         match backend.open() {
             Ok(host) => assert_eq!(host.provider().backend(), backend.to_string()),

@@ -41,6 +41,15 @@ impl Manager {
         }
     }
 
+    /// Tells every id that its host has lost its devices.
+    pub fn remove_devices(&mut self) {
+        for id in self.ids.indexes() {
+            let mut event = self.event(id, CmEventKind::DEVICE_REMOVAL);
+            event.explanation = Some("the host has crashed".into());
+            self.queue(id, event);
+        }
+    }
+
     /// Hands a new request to its listener, or refuses it.
     fn on_request(&mut self, now: Time, connection: u32, mad: &Mad) -> Result<(), DropReason> {
         let (service, private_data) = match &mad.message {

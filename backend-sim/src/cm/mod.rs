@@ -18,6 +18,7 @@ mod record;
 mod tests;
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use softverbs_api::{Error, ErrorKind, Mtu, Result};
 
@@ -29,6 +30,7 @@ use self::events::Channel;
 use self::exchange::Exchanges;
 use self::ids::Id;
 use self::ports::Ports;
+use crate::engine::Witness;
 use crate::engine::table::Table;
 use crate::link::Claim;
 use crate::time::Time;
@@ -76,8 +78,14 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
-    pub fn new(adapters: Vec<Adapter>, timeouts: CmTimeouts, seed: u64, real_time: bool) -> Self {
-        let mut exchanges = Exchanges::new(timeouts, seed);
+    pub fn new(
+        adapters: Vec<Adapter>,
+        timeouts: CmTimeouts,
+        seed: u64,
+        real_time: bool,
+        witness: Arc<Witness>,
+    ) -> Self {
+        let mut exchanges = Exchanges::new(timeouts, seed, witness);
         Self {
             adapters,
             real_time,
@@ -96,7 +104,8 @@ impl Manager {
 
     /// Leaves what a forked child inherited to the parent: here its ids are as new.
     pub fn after_fork(&mut self, seed: u64) {
-        self.exchanges = Exchanges::new(self.exchanges.timeouts(), seed);
+        self.exchanges =
+            Exchanges::new(self.exchanges.timeouts(), seed, self.exchanges.witness.clone());
         self.ports = Ports::new(self.exchanges.random());
         for id in self.ids.indexes() {
             self.ids[id].start_over();

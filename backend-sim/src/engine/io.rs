@@ -122,6 +122,21 @@ impl Outbox {
         fill(self.push(to, headers, payload_len)).inspect_err(|_| self.truncate(before))
     }
 
+    /// Adds a packet that is already whole.
+    pub fn push_packet(&mut self, to: &Envelope, packet: &[u8]) {
+        self.bytes.truncate(self.used);
+        self.bytes.extend_from_slice(packet);
+        self.used += packet.len();
+        self.packets.push((*to, packet.len()));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Envelope, &[u8])> {
+        self.packets.iter().scan(0, |end, (envelope, len)| {
+            *end += len;
+            Some((envelope, &self.bytes[*end - len..*end]))
+        })
+    }
+
     /// Takes back all but the first `packets`.
     pub fn truncate(&mut self, packets: usize) {
         self.used -= self.packets.drain(packets..).map(|(_, len)| len).sum::<usize>();

@@ -48,7 +48,13 @@ impl Engine {
             let DeviceConfig { name, addresses, active_mtu, .. } = device.config().clone();
             Adapter { name, addresses, guid: device.guid(), mtu: active_mtu }
         });
-        let cm = Manager::new(adapters.collect(), config.cm, config.seed, config.real_time);
+        let cm = Manager::new(
+            adapters.collect(),
+            config.cm,
+            config.seed,
+            config.real_time,
+            config.witness,
+        );
         Self { devices, cm, gsi_psn: Psn::default() }
     }
 

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::DropReason;
+use crate::observe::Journal;
 use crate::wire::Psn;
 
 /// A request packet: the address and QP that it went to, and its PSN.
@@ -19,14 +20,17 @@ enum Note {
 
 /// What became of the latest requests that failed on a network. Only explanations depend on it.
 #[derive(Debug, Default)]
-pub(crate) struct Witness(Mutex<VecDeque<(Request, Note)>>);
+pub(crate) struct Witness {
+    notes: Mutex<VecDeque<(Request, Note)>>,
+    pub journal: Journal,
+}
 
 impl Witness {
     /// Older notes are forgotten.
     const MAX_NOTES: usize = 1024;
 
     fn notes(&self) -> MutexGuard<'_, VecDeque<(Request, Note)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn add(&self, request: Request, note: Note) {

@@ -1,7 +1,7 @@
 //! The `memory` link: queues between the nodes of one process.
 //!
 //! A sender queues its packets under its own lock, which keeps them in order, and runs the receiver
-//! after dropping that lock. Nothing can corrupt a packet, so there is no ICRC.
+//! after dropping that lock. There is no ICRC: a fault that damages a packet marks it.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -156,7 +156,12 @@ impl Link for MemoryLink {
     fn receive(&mut self, _: Time, sink: &mut dyn Sink) -> Intake {
         let Some(mailbox) = &self.mailbox else { return Intake::Nothing };
         let arrivals = std::iter::from_fn(|| mailbox.packets.pop()).take(RECEIVE_BATCH);
-        let count = arrivals.map(|(envelope, packet)| sink.packet(&envelope, &packet)).count();
+        let count = arrivals
+            .map(|(envelope, packet)| match super::is_marked_damaged(&packet) {
+                true => sink.dropped(&envelope, DropReason::BadIcrc),
+                false => sink.packet(&envelope, &packet),
+            })
+            .count();
         if count == 0 {
             return Intake::Nothing;
         }

@@ -3,7 +3,9 @@
 //! [`Link`] is the one seam between a node and its carrier. Whatever watches or disturbs traffic
 //! is a `Link` that wraps another, so it works on every carrier.
 
+pub(crate) mod cable;
 pub(crate) mod memory;
+pub(crate) mod tap;
 pub(crate) mod udp;
 
 use std::net::IpAddr;
@@ -16,7 +18,27 @@ use crate::DropReason;
 use crate::engine::{Membership, Outbox};
 use crate::node::{Core, Errands};
 use crate::time::Time;
-use crate::wire::Envelope;
+use crate::wire::{Envelope, ICRC_LEN, icrc};
+
+/// Marks a packet that is not sealed yet to arrive with a wrong ICRC, on any link.
+fn mark_damaged(packet: &mut [u8]) {
+    packet.last_mut().into_iter().for_each(|byte| *byte = 1);
+}
+
+#[inline]
+fn is_marked_damaged(packet: &[u8]) -> bool {
+    packet.last() != Some(&0)
+}
+
+/// Writes the ICRC of a packet that has none yet, and then does any damage that it is marked for.
+#[inline]
+pub(crate) fn seal(envelope: &Envelope, packet: &mut [u8]) {
+    let damaged = is_marked_damaged(packet);
+    icrc::seal(envelope, packet);
+    if damaged && let Some(byte) = packet.iter_mut().nth_back(ICRC_LEN) {
+        *byte ^= 1;
+    }
+}
 
 /// A node's place on its link.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +103,9 @@ pub(crate) trait Link: Send {
     /// Does the housekeeping that is due by `now`, or that [`control_fd`](Self::control_fd) has
     /// `signalled`. The runtime calls it at each turn; a program's polls do not.
     fn serve(&mut self, _now: Time, _signalled: bool, _sink: &mut dyn Sink, _: &mut Errands) {}
+
+    /// Sends at once all that it holds back, because the node is about to end.
+    fn flush(&mut self, _now: Time, _sink: &mut dyn Sink, _: &mut Errands) {}
 
     /// When the link next needs a turn.
     fn next_deadline(&self) -> Option<Time> {

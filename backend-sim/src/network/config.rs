@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use softverbs_api::{Error, ErrorKind, Mtu, Result};
 
-use crate::{CmTimeouts, Limits};
+use crate::{CmTimeouts, Limits, engine};
 
 const MAX_DEVICES: usize = 32;
 const MAX_ADDRESSES: usize = 16;
@@ -99,6 +99,21 @@ impl HostConfig {
     fn with_last(mut self, change: impl FnOnce(DeviceConfig) -> DeviceConfig) -> Self {
         let last = self.devices.pop().unwrap_or_default();
         self.device(change(last))
+    }
+
+    pub(super) fn has(&self, address: IpAddr) -> bool {
+        self.devices.iter().any(|device| device.addresses.contains(&address))
+    }
+
+    /// What makes a host that has exactly these devices.
+    pub(super) fn settled(devices: &[engine::DeviceConfig], cm: CmTimeouts) -> Self {
+        let devices = devices.iter().cloned().map(|it| DeviceConfig {
+            name: Some(it.name),
+            addresses: it.addresses,
+            mtu: Some(it.active_mtu),
+            limits: it.limits,
+        });
+        Self { devices: devices.collect(), cm }
     }
 
     /// The devices, at least one, each with its name.

@@ -2,13 +2,15 @@
 
 mod builder;
 mod config;
+mod faults;
 mod host;
+mod simulation;
 
 use std::fmt;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use softverbs_api::{Host, Mtu, Result};
@@ -16,12 +18,15 @@ use softverbs_api::{Host, Mtu, Result};
 pub use builder::NetworkBuilder;
 pub use config::{DeviceConfig, HostConfig};
 pub use host::SimHost;
+pub use simulation::{Simulation, simulate};
 
-use crate::engine::{self, Engine, EngineConfig, Witness};
+use crate::engine::{self, Engine, EngineConfig};
 use crate::link::Link;
+use crate::link::cable::Cable;
 use crate::link::memory::{self, MemoryLink, Switch};
+use crate::link::tap::{Controls, Tap};
 use crate::link::udp::{Plan, Scope, UdpLink, Wire};
-use crate::node::{Node, RealTime, SimProvider};
+use crate::node::{Node, RealTime, Runtime, SimProvider, SimulatedTime, World};
 
 /// The floor under ACK timeouts in real time. Without it a busy machine invents retry errors.
 const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(50);
@@ -46,7 +51,8 @@ struct Shared {
     fabric: Fabric,
     ipv6: bool,
     epoch: Instant,
-    witness: Arc<Witness>,
+    controls: Arc<Controls>,
+    members: Mutex<Vec<faults::Member>>,
     /// How many addresses have been made up, on a link that can have any.
     addresses: AtomicU32,
 }
@@ -54,6 +60,7 @@ struct Shared {
 enum Fabric {
     Udp(Arc<Plan>),
     Memory(Arc<Switch>),
+    Virtual(Arc<Switch>, Arc<World>),
 }
 
 impl Network {
@@ -75,12 +82,13 @@ impl Network {
     }
 
     fn new(fabric: Fabric, options: &NetworkBuilder) -> Self {
-        let (witness, addresses) = Default::default();
+        let (controls, members, addresses) = Default::default();
         Self(Arc::new(Shared {
             fabric,
             ipv6: options.ipv6,
             epoch: Instant::now(),
-            witness,
+            controls,
+            members,
             addresses,
         }))
     }
@@ -89,7 +97,7 @@ impl Network {
     pub fn id(&self) -> Option<String> {
         match &self.0.fabric {
             Fabric::Udp(plan) => Some(plan.to_string()),
-            Fabric::Memory(_) => None,
+            _ => None,
         }
     }
 
@@ -113,7 +121,8 @@ impl Network {
     }
 
     fn make_host(&self, config: HostConfig) -> Result<Host> {
-        let config_cm = config.cm;
+        self.enter()?;
+        let cm = config.cm;
         let (devices, link, lazy): (_, Box<dyn Link>, _) = match &self.0.fabric {
             Fabric::Udp(plan) => {
                 let mut link = UdpLink::new(plan.clone());
@@ -124,7 +133,7 @@ impl Network {
                 // A program that only lists devices, or forks before it sends, takes no slot.
                 (devices, Box::new(link), matches!(plan.scope, Scope::Address(_)))
             }
-            Fabric::Memory(switch) => {
+            Fabric::Memory(switch) | Fabric::Virtual(switch, _) => {
                 let wire = Wire { ifindex: 0, mtu: Mtu::B4096 };
                 let devices = lay_out(config, |named| {
                     Ok((
@@ -134,23 +143,52 @@ impl Network {
                 })?;
                 let addresses =
                     devices.iter().flat_map(|device| device.addresses.clone()).collect();
-                (devices, Box::new(MemoryLink::new(switch.clone(), addresses)), false)
+                let link = MemoryLink::new(switch.clone(), addresses);
+                match &self.0.fabric {
+                    Fabric::Virtual(_, world) => {
+                        (devices, Box::new(Cable::new(link, world.clone())), false)
+                    }
+                    _ => (devices, Box::new(link), false),
+                }
             }
         };
+        let runtime: Arc<dyn Runtime> = match &self.0.fabric {
+            Fabric::Virtual(_, world) => SimulatedTime::new(world, devices[0].addresses[0]),
+            fabric => RealTime::new(self.0.epoch, matches!(fabric, Fabric::Udp(_))),
+        };
+        let addresses = devices.iter().flat_map(|device| &device.addresses);
+        let bases = match &self.0.fabric {
+            Fabric::Udp(plan) => addresses.map(|address| plan.port_of(*address, 0)).collect(),
+            _ => Vec::new(),
+        };
+        let link = Box::new(Tap::new(link, self.0.controls.clone(), bases, self.random()));
+        let (settled, real_time) = (HostConfig::settled(&devices, cm), runtime.is_real());
         let engine = Engine::new(EngineConfig {
             devices,
-            seed: crate::sys::random(),
-            real_time: true,
-            min_ack_timeout: MIN_ACK_TIMEOUT,
-            cm: config_cm,
-            witness: self.0.witness.clone(),
+            seed: self.random(),
+            real_time,
+            min_ack_timeout: if real_time { MIN_ACK_TIMEOUT } else { Duration::ZERO },
+            cm,
+            witness: self.0.controls.witness.clone(),
         });
-        let runtime = RealTime::new(self.0.epoch, matches!(self.0.fabric, Fabric::Udp(_)));
         let node = Node::new(engine, link, runtime);
         if !lazy {
             node.call("host", |_, _| Ok(()))?;
         }
+        self.enrol(&node, settled);
         Ok(Host::new(Arc::new(SimProvider { backend: self.backend(), node })))
+    }
+
+    /// Refuses a thread that is no part of the simulation, if this is one.
+    fn enter(&self) -> Result<()> {
+        if let Fabric::Virtual(_, world) = &self.0.fabric { world.enter() } else { Ok(()) }
+    }
+
+    fn random(&self) -> u64 {
+        match &self.0.fabric {
+            Fabric::Virtual(_, world) => world.random(),
+            _ => crate::sys::random(),
+        }
     }
 
     fn make_up_address(&self, is_taken: impl Fn(IpAddr) -> bool) -> IpAddr {
@@ -167,6 +205,7 @@ impl Network {
         match self.0.fabric {
             Fabric::Udp(_) => "udp",
             Fabric::Memory(_) => "memory",
+            Fabric::Virtual(..) => "virtual",
         }
     }
 }

@@ -71,7 +71,7 @@ extern "C" fn at_exit() {
     let Some(nodes) = lock_briefly(&NODES) else { return };
     for core in nodes.values() {
         if let Some(mut state) = lock_briefly(&core.state) {
-            state.send_held(core, core.runtime.now(), &mut Errands::default());
+            state.send_last(core, core.runtime.now(), &mut Errands::default());
         }
     }
 }

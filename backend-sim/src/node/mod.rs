@@ -8,6 +8,7 @@ mod fork;
 mod lease;
 mod provider;
 mod real_time;
+mod simulated;
 mod state;
 mod wait;
 
@@ -21,9 +22,11 @@ use softverbs_api::raw::Waitable;
 
 pub(crate) use provider::SimProvider;
 pub(crate) use real_time::RealTime;
+pub(crate) use simulated::{SimulatedTime, World};
 pub(crate) use state::State;
 
 use crate::engine::Engine;
+use crate::fault::CallFaults;
 use crate::link::{Intake, Link};
 use crate::sys::lock;
 use crate::time::Time;
@@ -99,6 +102,7 @@ impl Errands {
 pub(crate) struct Core {
     state: Mutex<State>,
     runtime: Arc<dyn Runtime>,
+    call_faults: CallFaults,
 }
 
 impl Core {
@@ -143,7 +147,8 @@ pub(crate) struct Node(Arc<Core>);
 impl Node {
     /// A node that takes its place on the link at its first [`call`](Self::call).
     pub fn new(engine: Engine, link: Box<dyn Link>, runtime: Arc<dyn Runtime>) -> Arc<Self> {
-        let core = Arc::new(Core { state: Mutex::new(State::new(engine, link)), runtime });
+        let state = Mutex::new(State::new(engine, link));
+        let core = Arc::new(Core { state, runtime, call_faults: CallFaults::default() });
         if core.runtime.is_real() {
             fork::register(&core);
         }
@@ -162,7 +167,7 @@ impl Node {
         verb: &'static str,
         body: impl FnOnce(&mut Engine) -> Result<T>,
     ) -> Result<T> {
-        let entered = self.runtime().enter();
+        let entered = self.enter(verb);
         entered.and_then(|()| body(&mut self.0.lock().engine)).map_err(|error| error.in_verb(verb))
     }
 
@@ -213,7 +218,7 @@ impl Node {
         mut take: impl FnMut(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let (core, runtime) = (&self.0, self.runtime());
-        runtime.enter().map_err(|error| error.in_verb(verb))?;
+        self.enter(verb)?;
         let mut state = core.lock();
         let mut taken = take(&mut state.engine);
         if !matches!(taken, Ok(None)) {
@@ -264,11 +269,40 @@ impl Node {
         self.runtime().end_lease();
     }
 
+    pub fn call_faults(&self) -> &CallFaults {
+        &self.0.call_faults
+    }
+
+    /// Leaves the network without a word. The program can still destroy its objects.
+    pub fn crash(&self) {
+        let mut state = self.0.lock();
+        let now = state.tick(self.runtime().now());
+        state.engine.devices.iter_mut().for_each(|device| device.fail(now));
+        state.engine.cm.remove_devices();
+        state.crashed = true;
+        self.close(state);
+    }
+
+    fn close(&self, mut state: MutexGuard<'_, State>) {
+        state.close();
+        drop(state);
+        // The thread may be waiting on the link's descriptors, so it ends before they close.
+        self.runtime().stop();
+        self.0.lock().link.detach();
+    }
+
+    /// Refuses a foreign thread, and a call that is to fail.
+    #[inline]
+    fn enter(&self, verb: &'static str) -> Result<()> {
+        let entered = self.runtime().enter().and_then(|()| self.0.call_faults.check(verb));
+        entered.map_err(|error| error.in_verb(verb))
+    }
+
     #[inline]
     fn begin(&self, verb: &'static str) -> Result<(MutexGuard<'_, State>, Time)> {
-        self.runtime().enter().map_err(|error| error.in_verb(verb))?;
+        self.enter(verb)?;
         let mut state = self.0.lock();
-        if !state.is_attached() {
+        if !state.is_attached() && !state.crashed {
             state.attach(&self.0).map_err(|error| error.in_verb(verb))?;
         }
         let now = state.tick(self.runtime().now());
@@ -280,13 +314,9 @@ impl Drop for Node {
     fn drop(&mut self) {
         let (mut state, mut errands) = (self.0.lock(), Errands::default());
         let now = state.tick(self.runtime().now());
-        state.send_held(&self.0, now, &mut errands);
-        state.close();
-        drop(state);
+        state.send_last(&self.0, now, &mut errands);
+        self.close(state);
         errands.run(now);
-        // The thread may be waiting on the link's descriptors, so it ends before they close.
-        self.runtime().stop();
-        self.0.lock().link.detach();
         if self.runtime().is_real() {
             fork::unregister(&self.0);
         }

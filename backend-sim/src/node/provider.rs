@@ -74,6 +74,10 @@ unsafe impl Provider for SimProvider {
         self.node.runtime().spawn(name, body).map_err(|error| error.in_verb("spawn"))
     }
 
+    fn takes_turns(&self) -> bool {
+        !self.node.runtime().is_real()
+    }
+
     fn relax(&self) {
         // A thread that is refused here is refused, with the reason, at its next verb.
         let _ = self.node.poll("relax", |_| Ok(None::<()>));

@@ -20,6 +20,8 @@ pub(crate) struct State {
     pub alarm: Option<Time>,
     outbox: Outbox,
     attached: bool,
+    /// Whether it has left the network for good.
+    pub(super) crashed: bool,
     /// Whether a poll has returned without transmitting.
     held: bool,
     /// The latest time that the engine has seen.
@@ -49,8 +51,8 @@ impl Sink for Input<'_> {
 
 impl State {
     pub(super) fn new(engine: Engine, link: Box<dyn Link>) -> Self {
-        let (alarm, outbox, attached, held, now, empty_polls) = Default::default();
-        Self { engine, link, alarm, outbox, attached, held, now, empty_polls }
+        let (alarm, outbox, attached, crashed, held, now, empty_polls) = Default::default();
+        Self { engine, link, alarm, outbox, attached, crashed, held, now, empty_polls }
     }
 
     #[inline]
@@ -141,6 +143,12 @@ impl State {
         if self.held {
             self.settle(core, now, errands);
         }
+    }
+
+    /// Sends all that a poll or the link holds back, because the node is about to end.
+    pub(super) fn send_last(&mut self, core: &Arc<Core>, now: Time, errands: &mut Errands) {
+        self.send_held(core, now, errands);
+        self.link.flush(now, &mut Input(&mut self.engine, now), errands);
     }
 
     /// Counts a poll, and gives the number in a row that have found nothing.

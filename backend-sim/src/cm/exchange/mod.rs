@@ -8,6 +8,7 @@ mod send;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rand_core::{RngCore, SeedableRng};
@@ -20,6 +21,8 @@ pub(super) use send::Offer;
 
 use super::config::{self, CmTimeouts};
 use super::{CmState, CmStats};
+use crate::engine::Witness;
+use crate::observe::Change;
 use crate::time::Time;
 use crate::wire::mad::{Mad, Message};
 use crate::wire::{Envelope, MASK_24};
@@ -104,6 +107,7 @@ pub(super) enum Notice {
 #[derive(Debug)]
 pub(super) struct Exchanges {
     timeouts: CmTimeouts,
+    pub witness: Arc<Witness>,
     connections: FxHashMap<u32, Connection>,
     /// By the peer's address and communication id: this recognises a repeated request.
     by_remote_id: FxHashMap<(IpAddr, u32), u32>,
@@ -119,10 +123,11 @@ pub(super) struct Exchanges {
 }
 
 impl Exchanges {
-    pub fn new(timeouts: CmTimeouts, seed: u64) -> Self {
+    pub fn new(timeouts: CmTimeouts, seed: u64, witness: Arc<Witness>) -> Self {
         let mut rng = Pcg32::seed_from_u64(seed);
         Self {
             timeouts,
+            witness,
             connections: FxHashMap::default(),
             by_remote_id: FxHashMap::default(),
             by_remote_qp: FxHashMap::default(),
@@ -271,6 +276,7 @@ impl Exchanges {
         let (host, from) = (connection.path.local, connection.state);
         tracing::trace!(%host, id, %from, to = %state, "CM state");
         connection.state = state;
+        self.witness.journal.change(host, Change::Cm(id, from, state));
     }
 
     /// Sends a message that is repeated until its answer moves the connection out of `state`.

@@ -62,7 +62,8 @@ impl Side {
             adapter(0, &[format!("10.0.0.{host}"), format!("fd00::{host}")]),
             adapter(1, &[format!("10.9.0.{host}")]),
         ];
-        let mut cm = Manager::new(adapters, CmTimeouts::default(), host.into(), false);
+        let mut cm =
+            Manager::new(adapters, CmTimeouts::default(), host.into(), false, Default::default());
         Self { channel: cm.create_channel().unwrap(), cm }
     }
 

@@ -36,6 +36,7 @@ use super::recv_queue::RecvQueue;
 use super::shared::{Actor, Shared};
 use super::table::Owner;
 use crate::DropReason;
+use crate::observe::Change;
 use crate::wire::{Envelope, Headers, Opcode, Packet, Psn, Transport};
 
 /// What a QP is given when it is made, and keeps.
@@ -189,9 +190,10 @@ impl Qp {
         !self.silent && !matches!(self.state, QpState::Reset | QpState::Init | QpState::Error)
     }
 
-    fn set_state(&mut self, state: QpState) {
+    fn set_state(&mut self, dev: &Shared, state: QpState) {
         let from = std::mem::replace(&mut self.state, state);
         tracing::debug!(qp = self.id.num, %from, to = %state, "QP state");
+        dev.witness.journal.change(dev.config.addresses[0], Change::Qp(self.id.num, from, state));
     }
 
     /// Makes a move that has been checked. `route` comes with a new address vector.
@@ -216,7 +218,7 @@ impl Qp {
             QpState::Reset => self.reset(dev),
             QpState::Error => self.fail(dev, "the program moved it there"),
             _ => {
-                self.set_state(to);
+                self.set_state(dev, to);
                 if (from, to) == (QpState::Rts, QpState::Sqd) {
                     self.begin_drain(dev, attr.sqd_async_notify == Some(true));
                 } else if to == QpState::Rts {
@@ -231,7 +233,7 @@ impl Qp {
         if self.state == QpState::Error {
             return;
         }
-        self.set_state(QpState::Error);
+        self.set_state(dev, QpState::Error);
         self.flush_cause =
             dev.causes.add(format!("QP {:#x} is in the error state: {why}", self.id.num));
         self.stop_requester(dev);
@@ -244,7 +246,7 @@ impl Qp {
 
     /// Forgets all work and attributes. The device removes its completions.
     pub fn reset(&mut self, dev: &mut Shared) {
-        self.set_state(QpState::Reset);
+        self.set_state(dev, QpState::Reset);
         self.stop_requester(dev);
         self.leave_path(dev);
         self.abandon_receive(dev);

@@ -281,7 +281,7 @@ impl Qp {
         if self.is_reliable() {
             return self.fail(dev, &summary);
         }
-        self.set_state(QpState::Sqe);
+        self.set_state(dev, QpState::Sqe);
         self.flush_cause = dev.causes.add(format!("QP {:#x} is in SQE: {summary}", self.id.num));
         self.stop_requester(dev);
         self.flush_sends(dev);

@@ -9,7 +9,7 @@ use super::socket::{Socket, Train};
 use super::{os, tunnel};
 use crate::DropReason;
 use crate::engine::Outbox;
-use crate::link::Sink;
+use crate::link::{self, Sink};
 use crate::wire::{Envelope, icrc};
 
 pub(super) struct Sender {
@@ -55,7 +55,7 @@ impl Sender {
             envelope.src_port = place.unicast[source].local.port();
             (envelope.dst_port, envelope.ip_id) = (to.port(), 0);
             if dst.is_multicast() && src.is_loopback() {
-                icrc::seal(envelope, packet);
+                link::seal(envelope, packet);
                 if self.send_to_carrier(&place.plan, envelope, packet).is_err() {
                     sink.dropped(envelope, DropReason::NoRoute);
                 }
@@ -72,7 +72,7 @@ impl Sender {
             } else {
                 self.trains.push(next);
             }
-            icrc::seal(envelope, packet);
+            link::seal(envelope, packet);
         }
         self.flush(place, buffer, sink);
     }

@@ -1,0 +1,67 @@
+//! How bad a path is.
+
+use std::time::Duration;
+
+use softverbs_api::{Error, ErrorKind, Result};
+
+/// What packets meet on their way. Each chance is from 0 to 1, and drawn anew for each packet.
+///
+/// ```
+/// # use std::time::Duration;
+/// let poor = softverbs_sim::Conditions::new().loss(0.01).delay(Duration::from_micros(50));
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// The chance that a packet is lost.
+    pub loss: f64,
+    /// The chance that it arrives twice.
+    pub duplication: f64,
+    /// The chance that it falls behind later ones, by up to 100 µs and its delay.
+    pub reordering: f64,
+    /// The chance that it is damaged, so that its receiver drops it for its ICRC.
+    pub corruption: f64,
+    /// The time added to every packet's way.
+    pub delay: Duration,
+    /// The most that is added to that at random. Packets stay in order.
+    pub jitter: Duration,
+    /// The bits per second from each host to each destination; 0 is no limit.
+    pub bandwidth: u64,
+}
+
+macro_rules! setters {
+    ($($field:ident: $ty:ty),*) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(self, $field: $ty) -> Self {
+            Self { $field, ..self }
+        }
+    )*};
+}
+
+impl Conditions {
+    /// A perfect path.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters!(loss: f64, duplication: f64, reordering: f64, corruption: f64);
+    setters!(delay: Duration, jitter: Duration, bandwidth: u64);
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { loss, duplication, reordering, corruption, .. } = *self;
+        let chances = [
+            ("loss", loss),
+            ("duplication", duplication),
+            ("reordering", reordering),
+            ("corruption", corruption),
+        ];
+        chances.iter().find(|(_, chance)| !(0.0..=1.0).contains(chance)).map_or(
+            Ok(()),
+            |(name, bad)| {
+                let why = format!("the chance of {name} is {bad}, which is not from 0 to 1");
+                Err(Error::new(ErrorKind::InvalidInput, why))
+            },
+        )
+    }
+}

@@ -1,0 +1,195 @@
+//! Disturbing and watching a network.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use softverbs_api::{Error, ErrorKind, Host, Result};
+
+use super::{Fabric, HostConfig, Network};
+use crate::Fault;
+use crate::engine::Device;
+use crate::node::Node;
+use crate::sys::lock;
+use crate::time::Time;
+
+/// A host that the network has made.
+pub(super) struct Member {
+    pub node: Weak<Node>,
+    /// What makes another like it, with every address named.
+    pub config: HostConfig,
+    pub crashed: bool,
+}
+
+impl Network {
+    /// Makes something go wrong from now on, on any link.
+    ///
+    /// ```
+    /// use softverbs_sim::{Conditions, Direction, Fault, Network};
+    ///
+    /// let network = Network::memory();
+    /// let (a, b) = (network.host()?, network.host()?);
+    /// network.inject(Fault::Conditions(Direction::All, Conditions::new().loss(0.01)))?;
+    /// network.inject(Fault::Partition(Direction::OneWay(a.ip()?, b.ip()?)))?;
+    /// network.inject(Fault::Heal)?;
+    /// # Ok::<(), softverbs_api::Error>(())
+    /// ```
+    ///
+    /// Faults strike packets as they leave the hosts that this `Network` made. Those of another
+    /// process meet the faults injected there.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a value out of range, and `NotFound` if no live host has the address of a
+    /// fault that is for a host or a device.
+    pub fn inject(&self, fault: Fault) -> Result<()> {
+        self.apply(&fault).map_err(|error| error.in_verb("inject"))
+    }
+
+    fn apply(&self, fault: &Fault) -> Result<()> {
+        self.enter()?;
+        tracing::debug!(?fault, "injecting");
+        let injector = &self.0.controls.injector;
+        self.0.controls.witness.journal.fault(fault);
+        match *fault {
+            Fault::Conditions(direction, conditions) => {
+                injector.set_conditions(direction, conditions)
+            }
+            Fault::Partition(direction) => injector.partition(direction),
+            Fault::Reconnect(direction) => {
+                injector.reconnect(direction);
+                Ok(())
+            }
+            Fault::Rule(rule) => injector.add_rule(rule),
+            Fault::PortDown(at) => self.on_devices(Some(at), |device, _| device.set_port(false)),
+            Fault::PortUp(at) => self.on_devices(Some(at), |device, _| device.set_port(true)),
+            Fault::DeviceFatal(at) => self.on_devices(Some(at), Device::fail),
+            Fault::LateCompletions(at, delay) => {
+                self.on_devices(Some(at), |device, _| device.set_completion_delay(delay))
+            }
+            Fault::FailCall { host, .. } => {
+                self.nodes(Some(host))?.iter().try_for_each(|node| node.call_faults().add(fault))
+            }
+            Fault::Crash(at) => {
+                let nodes = self.nodes(Some(at))?;
+                lock(&self.0.members)
+                    .iter_mut()
+                    .for_each(|it| it.crashed |= it.is_live() && it.config.has(at));
+                nodes.iter().for_each(|node| node.crash());
+                Ok(())
+            }
+            Fault::Heal => {
+                injector.heal();
+                self.nodes(None)?.iter().for_each(|node| node.call_faults().clear());
+                self.on_devices(None, |device, _| {
+                    device.set_port(true);
+                    device.set_completion_delay(Duration::ZERO);
+                })
+            }
+        }
+    }
+
+    /// The live hosts that have `address`, of which there must be one; or all.
+    fn nodes(&self, address: Option<IpAddr>) -> Result<Vec<Arc<Node>>> {
+        let wanted = |it: &&Member| !it.crashed && address.is_none_or(|at| it.config.has(at));
+        let nodes: Vec<_> = lock(&self.0.members)
+            .iter()
+            .filter(wanted)
+            .filter_map(|it| it.node.upgrade())
+            .collect();
+        match address {
+            Some(address) if nodes.is_empty() => {
+                Err(Error::new(ErrorKind::NotFound, format!("no live host has {address}")))
+            }
+            _ => Ok(nodes),
+        }
+    }
+
+    fn on_devices(
+        &self,
+        address: Option<IpAddr>,
+        change: impl Fn(&mut Device, Time),
+    ) -> Result<()> {
+        self.nodes(address)?.iter().try_for_each(|node| {
+            node.call("inject", |engine, now| {
+                let named =
+                    |it: &&mut Device| address.is_none_or(|at| it.config().addresses.contains(&at));
+                engine.devices.iter_mut().filter(named).for_each(|device| change(device, now));
+                Ok(())
+            })
+        })
+    }
+
+    /// The rules and failing calls that have not struck yet.
+    ///
+    /// A test that expects its faults to strike asserts that this is empty. That also catches a
+    /// misspelt verb.
+    pub fn unfired_faults(&self) -> Vec<Fault> {
+        let rules = self.0.controls.injector.unfired_rules().into_iter().map(Fault::Rule);
+        let nodes = self.nodes(None).unwrap_or_default();
+        rules.chain(nodes.iter().flat_map(|node| node.call_faults().unfired())).collect()
+    }
+
+    /// A new host with the devices and addresses of the one at `address` that
+    /// [crashed](Fault::Crash), and none of its objects.
+    pub fn restart(&self, address: IpAddr) -> Result<Host> {
+        let is_it = |it: &Member| it.crashed && it.config.has(address);
+        let config = lock(&self.0.members).iter().find(|it| is_it(it)).map(|it| it.config.clone());
+        let none = || Error::new(ErrorKind::NotFound, format!("no host at {address} has crashed"));
+        let made = config.ok_or_else(none).and_then(|config| self.make_host(config));
+        let host = made.map_err(|error| error.in_verb("restart"))?;
+        let mut members = lock(&self.0.members);
+        members.iter().position(is_it).map(|old| members.remove(old));
+        Ok(host)
+    }
+
+    /// Writes each packet from now on to `file`, as pcap that Wireshark decodes as RoCEv2.
+    ///
+    /// It shows the traffic after faults: lost packets are missing, and damaged ones have a wrong
+    /// ICRC. A file that is not empty is taken to have its header, so open it to append to it.
+    pub fn capture(&self, file: File) -> Result<()> {
+        let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let epoch = match self.0.fabric {
+            Fabric::Virtual(..) => Duration::ZERO,
+            _ => date.saturating_sub(self.0.epoch.elapsed()),
+        };
+        self.0.controls.capture.start(file, epoch).map_err(|error| error.in_verb("capture"))
+    }
+
+    /// Ends the capture, and fails if any packet could not be written.
+    pub fn stop_capture(&self) -> Result<()> {
+        self.0.controls.capture.stop().map_err(|error| error.in_verb("stop_capture"))
+    }
+
+    /// Starts to remember what [`ladder`](Self::ladder) shows. A simulation always does.
+    pub fn record_ladder(&self) {
+        let epoch = self.0.epoch;
+        self.0.controls.witness.journal.start(match &self.0.fabric {
+            Fabric::Virtual(_, world) => {
+                let world = world.clone();
+                Box::new(move || world.now())
+            }
+            _ => Box::new(move || Time::ZERO + epoch.elapsed()),
+        });
+    }
+
+    /// The last 64 packets, state changes and faults, as a diagram for people to read.
+    pub fn ladder(&self) -> String {
+        self.0.controls.witness.journal.ladder()
+    }
+
+    pub(super) fn enrol(&self, node: &Arc<Node>, config: HostConfig) {
+        let mut members = lock(&self.0.members);
+        if members.len() == members.capacity() {
+            members.retain(|member| member.crashed || member.is_live());
+        }
+        members.push(Member { node: Arc::downgrade(node), config, crashed: false });
+    }
+}
+
+impl Member {
+    fn is_live(&self) -> bool {
+        self.node.strong_count() > 0
+    }
+}

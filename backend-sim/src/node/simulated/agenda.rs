@@ -1,0 +1,53 @@
+//! What is to happen, in order.
+
+use std::collections::BTreeMap;
+use std::sync::Weak;
+
+use rand_core::{RngCore, SeedableRng};
+use rand_pcg::Pcg32;
+
+use crate::node::Core;
+use crate::time::Time;
+
+pub(super) enum Task {
+    Node(Weak<Core>),
+    Thread(usize),
+}
+
+/// A place in the agenda: its time, then the seed's choice among ties, then its serial number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket(pub Time, u32, u64);
+
+pub(super) struct Agenda {
+    tasks: BTreeMap<Ticket, Task>,
+    issued: u64,
+    pub rng: Pcg32,
+}
+
+impl Agenda {
+    pub fn new(seed: u64) -> Self {
+        Self { tasks: BTreeMap::new(), issued: 0, rng: Pcg32::seed_from_u64(seed) }
+    }
+
+    /// Gives up the place that `ticket` holds, if it still does, and takes the one `wanted`.
+    pub fn rebook(&mut self, ticket: &mut Option<Ticket>, wanted: Option<(Time, Task)>) {
+        if let Some(old) = ticket.take() {
+            self.tasks.remove(&old);
+        }
+        if let Some((at, task)) = wanted {
+            self.issued += 1;
+            self.tasks.insert(*ticket.insert(Ticket(at, self.rng.next_u32(), self.issued)), task);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    /// Takes the first task, unless it is due after `limit`.
+    pub fn next(&mut self, limit: Time) -> Option<(Time, Task)> {
+        let (ticket, task) =
+            self.tasks.first_entry().filter(|it| it.key().0 <= limit)?.remove_entry();
+        Some((ticket.0, task))
+    }
+}

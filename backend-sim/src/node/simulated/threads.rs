@@ -1,0 +1,260 @@
+//! Real threads, of which one runs at a time.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::ops::{Index, IndexMut};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, MutexGuard, PoisonError, Weak};
+use std::task::{Wake, Waker};
+use std::thread::{self, JoinHandle};
+
+use softverbs_api::{Error, ErrorKind, Result};
+
+use super::agenda::Ticket;
+use super::world::{Schedule, World};
+use crate::signal::Signal;
+use crate::sys::{failed, lock};
+
+/// The thread that made the world. It hears of deadlocks and of other threads' panics.
+pub(super) const OWNER: usize = 0;
+const MAX_THREADS: usize = 16_384;
+
+type Payload = Box<dyn Any + Send>;
+
+/// A number that no other thread of the process has had, and never 0.
+#[inline]
+pub(super) fn token() -> u64 {
+    static ISSUED: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static TOKEN: Cell<u64> = const { Cell::new(0) });
+    if TOKEN.get() == 0 {
+        TOKEN.set(ISSUED.fetch_add(1, Relaxed) + 1);
+    }
+    TOKEN.get()
+}
+
+/// Why a thread's wait ends early.
+pub(super) enum Interruption {
+    Stuck(Error),
+    /// A thread that nobody will join has panicked.
+    Panic(Payload),
+    /// The simulation is over.
+    End,
+}
+
+/// What the threads that outlast a simulation unwind with.
+struct Ended;
+
+impl Interruption {
+    pub fn raise(self) -> Result<()> {
+        // A second unwinding would abort the process.
+        let may_unwind = cfg!(panic = "unwind") && !thread::panicking();
+        match self {
+            Self::Stuck(error) => Err(error),
+            Self::Panic(payload) if may_unwind => panic::resume_unwind(payload),
+            Self::End if may_unwind => panic::resume_unwind(Box::new(Ended)),
+            _ => Err(Error::from_errno(libc::ECANCELED, "the simulation has ended")),
+        }
+    }
+}
+
+/// How a thread is woken: by a signal, into the agenda, and by its predecessor, to run.
+struct Seat {
+    world: Weak<World>,
+    index: usize,
+    turn: Condvar,
+}
+
+impl Wake for Seat {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if let Some(world) = self.world.upgrade() {
+            lock(&world.state).book_soon(self.index, world.now());
+        }
+    }
+}
+
+pub(super) struct Thread {
+    pub name: Cow<'static, str>,
+    /// What it waited for when it last gave way.
+    pub doing: String,
+    pub ticket: Option<Ticket>,
+    pub interruption: Option<Interruption>,
+    live: bool,
+    seat: Arc<Seat>,
+    handle: Option<JoinHandle<()>>,
+}
+
+impl Thread {
+    fn new(world: &Weak<World>, index: usize, name: Cow<'static, str>) -> Self {
+        let seat = Arc::new(Seat { world: world.clone(), index, turn: Condvar::new() });
+        let (doing, ticket, interruption, handle) = Default::default();
+        Self { name, doing, ticket, interruption, live: true, seat, handle }
+    }
+}
+
+pub(super) struct Threads {
+    all: Vec<Thread>,
+    /// The places of those that have ended.
+    free: Vec<usize>,
+    pub current: usize,
+    /// Whether the owner is ending the others.
+    pub ending: bool,
+}
+
+impl Threads {
+    pub fn new(world: &Weak<World>) -> Self {
+        let all = vec![Thread::new(world, OWNER, "main".into())];
+        Self { all, free: Vec::new(), current: OWNER, ending: false }
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Thread> {
+        self.all.iter().filter(|thread| thread.live)
+    }
+
+    pub fn interruption(&mut self, thread: usize) -> Option<Interruption> {
+        if self.ending { Some(Interruption::End) } else { self[thread].interruption.take() }
+    }
+}
+
+impl Index<usize> for Threads {
+    type Output = Thread;
+
+    fn index(&self, index: usize) -> &Thread {
+        &self.all[index]
+    }
+}
+
+impl IndexMut<usize> for Threads {
+    fn index_mut(&mut self, index: usize) -> &mut Thread {
+        &mut self.all[index]
+    }
+}
+
+/// Has signals wake a thread, until it is dropped.
+pub(super) struct Subscription<'a>(&'a [&'a Signal], Waker);
+
+impl Drop for Subscription<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|signal| signal.unsubscribe(&self.1));
+    }
+}
+
+impl World {
+    pub(super) fn subscribe<'a>(&self, signals: &'a [&'a Signal]) -> Subscription<'a> {
+        let state = lock(&self.state);
+        let waker = Waker::from(state.threads[state.threads.current].seat.clone());
+        drop(state);
+        signals.iter().for_each(|signal| signal.subscribe(&waker));
+        Subscription(signals, waker)
+    }
+
+    /// Lets `next` run, and sleeps until it is the caller's turn again.
+    pub(super) fn switch<'a>(
+        &'a self,
+        state: MutexGuard<'a, Schedule>,
+        next: usize,
+    ) -> MutexGuard<'a, Schedule> {
+        let seat = state.threads[state.threads.current].seat.clone();
+        self.hand_over(state, next);
+        self.await_turn(&seat)
+    }
+
+    fn hand_over(&self, mut state: MutexGuard<'_, Schedule>, next: usize) {
+        self.running.store(0, Relaxed);
+        state.threads.current = next;
+        let seat = state.threads[next].seat.clone();
+        drop(state);
+        seat.turn.notify_one();
+    }
+
+    fn await_turn(&self, seat: &Seat) -> MutexGuard<'_, Schedule> {
+        let state = seat.turn.wait_while(lock(&self.state), |it| it.threads.current != seat.index);
+        self.running.store(token(), Relaxed);
+        state.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        body: Box<dyn FnOnce() + Send>,
+    ) -> Result<()> {
+        let mut state = lock(&self.state);
+        let threads = &mut state.threads;
+        let (index, ending) = (threads.free.pop().unwrap_or(threads.all.len()), threads.ending);
+        if index == MAX_THREADS || ending {
+            // Dropping the body may wake a thread, which takes the lock.
+            drop(state);
+            let why =
+                format!("the simulation has ended, or has its limit of {MAX_THREADS} threads");
+            return Err(Error::new(ErrorKind::Exhausted, why));
+        }
+        let mut thread = Thread::new(&Arc::downgrade(self), index, name.replace('\0', "").into());
+        thread.doing = "has not started".into();
+        let (world, seat, name) = (self.clone(), thread.seat.clone(), thread.name.to_string());
+        let predecessor = match threads.all.get_mut(index) {
+            Some(old) => std::mem::replace(old, thread).handle,
+            None => {
+                threads.all.push(thread);
+                None
+            }
+        };
+        drop(state);
+        predecessor.map(JoinHandle::join);
+
+        let spawned = thread::Builder::new().name(name).spawn(move || world.run(&seat, body));
+        let mut state = lock(&self.state);
+        match spawned {
+            Ok(handle) => state.threads[index].handle = Some(handle),
+            Err(error) => {
+                state.threads[index].live = false;
+                state.threads.free.push(index);
+                return Err(failed(&error, "no thread could be started"));
+            }
+        }
+        state.book_soon(index, self.now());
+        Ok(())
+    }
+
+    /// The whole life of a spawned thread.
+    fn run(&self, seat: &Seat, body: Box<dyn FnOnce() + Send>) {
+        let too_late = self.await_turn(seat).threads.ending;
+        let work = AssertUnwindSafe(move || if too_late { drop(body) } else { body() });
+        let panic = panic::catch_unwind(work).err();
+
+        let mut state = lock(&self.state);
+        state.book(seat.index, None);
+        state.threads[seat.index].live = false;
+        state.threads.free.push(seat.index);
+        let mut next = OWNER;
+        match panic {
+            _ if state.threads.ending => {}
+            Some(payload) => state.threads[OWNER].interruption = Some(Interruption::Panic(payload)),
+            None => (state, next) = self.advance(state, &String::new),
+        }
+        self.hand_over(state, next);
+    }
+
+    /// For the owner: unwinds every other thread from where it waits, one by one, and joins them.
+    pub fn end_threads(&self) {
+        let mut state = lock(&self.state);
+        state.threads.ending = true;
+        for index in OWNER + 1..state.threads.all.len() {
+            if state.threads[index].live {
+                state = self.switch(state, index);
+            }
+        }
+        state.threads.ending = false;
+        let handles: Vec<_> =
+            state.threads.all.iter_mut().filter_map(|it| it.handle.take()).collect();
+        drop(state);
+        for handle in handles {
+            // It has caught its own panic.
+            let _ = handle.join();
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The clock, the agenda and the trace of one simulation, and how a thread waits in it.
+
+use std::fmt::Write;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use rand_core::RngCore;
+use softverbs_api::{Error, ErrorKind, Result};
+
+use super::agenda::{Agenda, Task, Ticket};
+use super::threads::{self, Interruption, OWNER, Threads};
+use crate::node::Core;
+use crate::signal::Signal;
+use crate::sys::lock;
+use crate::time::Time;
+
+/// The `n`th empty poll since anything happened takes `n` times this. So a few polls cost next to
+/// nothing and invent no timeout, and yet a spin gets through a minute in 50,000.
+const POLL_STEP: Duration = Duration::from_nanos(50);
+/// A thread starts to run up to this many nanoseconds after it could, as the seed decides.
+const WAKE_JITTER: u32 = 2000;
+/// The most threads that a report lists.
+const REPORTED: usize = 32;
+
+pub(crate) struct World {
+    pub(super) state: Mutex<Schedule>,
+    /// The token of the one thread that may run.
+    pub(super) running: AtomicU64,
+    // Only the running thread writes what follows, and the lock orders it with the next.
+    now: AtomicU64,
+    trace: AtomicU64,
+    empty_polls: AtomicU32,
+}
+
+pub(super) struct Schedule {
+    pub agenda: Agenda,
+    pub threads: Threads,
+    /// The next turn of each node.
+    alarms: Vec<Option<Ticket>>,
+    limit: Time,
+}
+
+impl Schedule {
+    /// Has a thread run at `at`, and at no other time.
+    pub fn book(&mut self, thread: usize, at: Option<Time>) {
+        let wanted = at.map(|at| (at, Task::Thread(thread)));
+        self.agenda.rebook(&mut self.threads[thread].ticket, wanted);
+    }
+
+    /// Has a thread run soon after `now`, unless it will by then anyway.
+    pub fn book_soon(&mut self, thread: usize, now: Time) {
+        let at = now + Duration::from_nanos((self.agenda.rng.next_u32() % WAKE_JITTER).into());
+        if self.threads[thread].ticket.is_none_or(|ticket| at < ticket.0) {
+            self.book(thread, Some(at));
+        }
+    }
+}
+
+impl World {
+    /// A world at time zero, whose first thread is the caller.
+    pub fn new(seed: u64, limit: Duration) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            state: Mutex::new(Schedule {
+                agenda: Agenda::new(seed),
+                threads: Threads::new(this),
+                alarms: Vec::new(),
+                limit: Time::ZERO + limit,
+            }),
+            running: threads::token().into(),
+            now: 0.into(),
+            trace: 0.into(),
+            empty_polls: 0.into(),
+        })
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        Time(self.now.load(Relaxed))
+    }
+
+    pub fn set_limit(&self, limit: Duration) {
+        lock(&self.state).limit = Time::ZERO + limit;
+    }
+
+    /// The next number of the seed's stream.
+    pub fn random(&self) -> u64 {
+        lock(&self.state).agenda.rng.next_u64()
+    }
+
+    pub fn trace_hash(&self) -> u64 {
+        self.trace.load(Relaxed)
+    }
+
+    /// Mixes a word into the trace hash.
+    #[inline]
+    pub fn trace(&self, word: u64) {
+        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let mixed = (self.trace_hash() ^ word).wrapping_add(ODD).wrapping_mul(ODD);
+        self.trace.store(mixed ^ mixed >> 29, Relaxed);
+    }
+
+    /// Notes that something has happened, so that time moves in small steps again.
+    #[inline]
+    pub fn stir(&self) {
+        self.empty_polls.store(0, Relaxed);
+    }
+
+    #[inline]
+    pub fn enter(&self) -> Result<()> {
+        const WHY: &str = "this thread is no part of the simulation: only the one that made it and \
+                           those from Host::spawn may use its hosts";
+        if self.running.load(Relaxed) == threads::token() {
+            return Ok(());
+        }
+        Err(Error::from_errno(libc::EPERM, WHY))
+    }
+
+    pub(super) fn add_node(&self) -> usize {
+        let alarms = &mut lock(&self.state).alarms;
+        alarms.push(None);
+        alarms.len() - 1
+    }
+
+    pub(super) fn set_alarm(&self, node: usize, alarm: Option<(Time, &Arc<Core>)>) {
+        let Schedule { agenda, alarms, .. } = &mut *lock(&self.state);
+        let alarm = alarm.map(|(at, core)| (at.max(self.now()), Task::Node(Arc::downgrade(core))));
+        agenda.rebook(&mut alarms[node], alarm);
+    }
+
+    /// Lets a little time pass, for a caller that has no way to return an error.
+    pub(super) fn idle(&self, host: IpAddr) {
+        if let Err(error) = self.spin(host)
+            && !std::thread::panicking()
+        {
+            panic!("{error}");
+        }
+    }
+
+    fn spin(&self, host: IpAddr) -> Result<()> {
+        let polls = self.empty_polls.load(Relaxed).saturating_add(1);
+        self.empty_polls.store(polls, Relaxed);
+        self.block(Some(self.now() + POLL_STEP * polls), &|| format!("polls on {host}"))
+    }
+
+    pub(super) fn wait(
+        &self,
+        host: IpAddr,
+        on: &[&Signal],
+        timeout: Option<Duration>,
+    ) -> Result<Option<usize>> {
+        let ready = || on.iter().position(|signal| signal.is_ready());
+        match (ready(), timeout) {
+            (Some(index), _) => return Ok(Some(index)),
+            (None, Some(Duration::ZERO)) => return self.spin(host).map(|()| ready()),
+            (None, _) => self.stir(),
+        }
+        let deadline = timeout.map(|it| self.now() + it).filter(|at| at.0 != u64::MAX);
+        let doing = || match on {
+            [] => format!("sleeps on {host}"),
+            _ => {
+                let names: Vec<_> = on.iter().map(|signal| format!("{signal:?}")).collect();
+                format!("waits on {host} for {}", names.join(" or "))
+            }
+        };
+        let _subscription = self.subscribe(on);
+        loop {
+            self.block(deadline, &doing)?;
+            if ready().is_some() || deadline.is_some_and(|deadline| deadline <= self.now()) {
+                return Ok(ready());
+            }
+        }
+    }
+
+    /// Lets the rest of the world run until this thread is woken, or `deadline` comes.
+    fn block(&self, deadline: Option<Time>, doing: &dyn Fn() -> String) -> Result<()> {
+        let mut state = lock(&self.state);
+        let me = state.threads.current;
+        if !state.threads.ending {
+            state.book(me, deadline);
+            let next;
+            (state, next) = self.advance(state, doing);
+            if next != me {
+                state.threads[me].doing = doing();
+                state = self.switch(state, next);
+            }
+        }
+        state.book(me, None);
+        let interruption = state.threads.interruption(me);
+        drop(state);
+        interruption.map_or(Ok(()), Interruption::raise)
+    }
+
+    /// Runs nodes and moves the clock up to the next thread's turn, and gives that thread.
+    pub(super) fn advance<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, Schedule>,
+        doing: &dyn Fn() -> String,
+    ) -> (MutexGuard<'a, Schedule>, usize) {
+        loop {
+            let limit = state.limit;
+            let Some((at, task)) = state.agenda.next(limit) else {
+                let report = self.report(&mut state, doing());
+                state.threads[OWNER].interruption = Some(Interruption::Stuck(report));
+                return (state, OWNER);
+            };
+            self.now.store(at.0.max(self.now().0), Relaxed);
+            match task {
+                Task::Thread(thread) => {
+                    self.trace(at.0 ^ (thread as u64) << 48);
+                    return (state, thread);
+                }
+                Task::Node(core) => {
+                    drop(state);
+                    if let Some(core) = core.upgrade() {
+                        core.turn(false, |node, _| {
+                            node.alarm.map(|at| core.runtime.wake_at(&core, at))
+                        });
+                    }
+                    state = lock(&self.state);
+                }
+            }
+        }
+    }
+
+    /// Says why nothing more will run, and who waits for what.
+    #[cold]
+    fn report(&self, state: &mut Schedule, doing: String) -> Error {
+        let current = state.threads.current;
+        state.threads[current].doing = doing;
+        let (kind, mut why) = if state.agenda.is_empty() {
+            let now = self.now() - Time::ZERO;
+            (ErrorKind::Deadlock, format!("deadlock at {now:?}, with nothing left to happen"))
+        } else {
+            let limit = state.limit - Time::ZERO;
+            (ErrorKind::TimedOut, format!("the simulation has reached its time limit of {limit:?}"))
+        };
+        for (n, thread) in state.threads.live().enumerate() {
+            let _ = match n {
+                ..REPORTED => write!(why, "\n  thread {:?} {}", thread.name, thread.doing),
+                REPORTED => write!(why, "\n  and more threads"),
+                _ => break,
+            };
+        }
+        Error::new(kind, why + "\n")
+    }
+}
