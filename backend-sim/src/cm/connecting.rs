@@ -84,6 +84,7 @@ impl Manager {
             })
         };
         let accepted = outcome.and_then(|outcome| moved(outcome, "request to accept"));
+        self.ids[index].unaccepted &= accepted.is_err();
         self.reject_if_failed(now, handle, accepted)
     }
 

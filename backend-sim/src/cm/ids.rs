@@ -58,6 +58,8 @@ pub(super) struct Id {
     pub port_space: PortSpace,
     pub qp_type: QpType,
     pub phase: Phase,
+    /// Whether it came with a request that is not accepted. Linux gives such an id no events.
+    pub unaccepted: bool,
     pub options: Options,
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
@@ -78,6 +80,7 @@ impl Id {
             port_space,
             qp_type,
             phase: Phase::New,
+            unaccepted: false,
             options: Options::default(),
             local: None,
             peer: None,

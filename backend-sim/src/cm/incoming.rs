@@ -124,7 +124,7 @@ impl Manager {
         let parent = &self.ids[listener];
         let Phase::Listening { room: room @ 1.. } = parent.phase else { return None };
         let mut id = Id::new(parent.channel, parent.port_space, parent.qp_type);
-        id.options.tos = parent.options.tos;
+        (id.unaccepted, id.options.tos) = (true, parent.options.tos);
         id.local = parent.local.map(|bound| SocketAddr::new(path.local, bound.port()));
         id.peer = Some(SocketAddr::new(path.remote, peer_port));
         id.adapter = self.adapter_of(path.local);
@@ -165,7 +165,9 @@ impl Manager {
         if event.kind == CmEventKind::DISCONNECTED {
             self.ids[index].phase = Phase::Disconnected;
         }
-        self.queue(index, event);
+        if !self.ids[index].unaccepted {
+            self.queue(index, event);
+        }
     }
 
     /// Fills in the event of an answer from the peer.

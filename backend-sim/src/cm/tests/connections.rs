@@ -257,8 +257,8 @@ fn half_made(p: &mut Pair, steps: usize) -> (CmIdHandle, CmIdHandle) {
 
 #[test]
 fn the_peer_hears_the_same_of_a_destroyed_id_as_of_a_dead_process() {
-    let expected = [(Kind::REJECTED, 4), (Kind::REJECTED, 28), (Kind::DISCONNECTED, 0)];
-    for (steps, (kind, status)) in expected.into_iter().enumerate() {
+    let expected = [None, Some((Kind::REJECTED, 28)), Some((Kind::DISCONNECTED, 0))];
+    for (steps, heard) in expected.into_iter().enumerate() {
         for dies in [false, true] {
             let mut p = Pair::listening();
             p.client.cm.set_slot(3);
@@ -272,7 +272,11 @@ fn the_peer_hears_the_same_of_a_destroyed_id_as_of_a_dead_process() {
                 assert_eq!(p.client.cm.stats().live_objects(), 1, "only the channel");
                 p.flush();
             }
-            assert_eq!(p.server.expect(kind).status, status);
+            match heard {
+                Some((kind, status)) => assert_eq!(p.server.expect(kind).status, status),
+                None => assert!(p.server.cm.accept(p.now, server, &qp(20)).is_err()),
+            }
+            p.server.expect_nothing();
             p.server.cm.destroy_id(p.now, server).unwrap();
             assert_eq!(p.server.cm.stats().live_objects(), 3, "channel, listener and its port");
         }

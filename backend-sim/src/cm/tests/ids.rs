@@ -98,7 +98,7 @@ fn unseen_requests_follow_their_listener() {
     let first = p.server.expect(Kind::CONNECT_REQUEST);
     assert_eq!(first.listener, Some(listener));
     p.server.cm.destroy_id(p.now, listener).unwrap();
-    assert_eq!(p.server.expect(Kind::REJECTED).id, first.id);
+    assert!(p.server.cm.accept(p.now, first.id, &qp(30)).is_err(), "its client has gone");
     p.server.expect_nothing();
     p.flush();
     assert_eq!(p.client.expect(Kind::REJECTED).id, clients[1]);

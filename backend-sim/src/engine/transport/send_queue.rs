@@ -161,8 +161,8 @@ impl Qp {
             "a QP of type {qp_type} cannot carry {op}"
         );
         require!(
-            op != SendOps::ATOMIC_WRITE || id.send_ops.is_some_and(|ops| ops.contains(op)),
-            "an atomic write needs a QP that was made with ATOMIC_WRITE among its operations"
+            id.send_ops.map_or(op != SendOps::ATOMIC_WRITE, |ops| ops.contains(op)),
+            "the request needs a QP that was made with {op} among its send_ops"
         );
         if self.sq.occupied + behind >= cap.max_send_wr {
             return self.refuse_when_full();
