@@ -5,10 +5,14 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
+use std::time::Duration;
 
 use softverbs::{Backend, Result};
 
 use crate::{Rig, deviations};
+
+/// How long to wait for what a device is known never to give.
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One check of a device.
 #[derive(Clone, Copy, Debug)]
@@ -63,9 +67,14 @@ impl Case {
     ///
     /// The first call wraps the panic hook, so that a failing case prints nothing by itself.
     pub fn run(&self, rig: &Rig) -> Outcome {
-        let deviation = deviations::find(rig, &self.name());
-        let run = || catch(|| (self.body)(rig));
-        deviation.map_or_else(run, |deviation| deviation.judge(run))
+        let Some(deviation) = deviations::find(rig, &self.name()) else {
+            return catch(|| (self.body)(rig));
+        };
+        let mut rig = rig.clone();
+        if deviation.is_silence() {
+            (rig.a.patience, rig.b.patience) = (SHORT_PATIENCE, SHORT_PATIENCE);
+        }
+        deviation.judge(|| catch(|| (self.body)(&rig)))
     }
 }
 

@@ -26,6 +26,11 @@ pub(crate) fn find(rig: &Rig, case: &str) -> Option<&'static Deviation> {
 }
 
 impl Deviation {
+    /// Whether the symptom is that something never comes.
+    pub(crate) fn is_silence(&self) -> bool {
+        self.symptom.is_some_and(|symptom| symptom.ends_with("never came"))
+    }
+
     /// A pass stays a pass, since later kernels mend these; another failure stays a failure.
     pub(crate) fn judge(&self, run: impl FnOnce() -> Outcome) -> Outcome {
         let skipped = Outcome::Skipped(format!("Soft-RoCE deviates: {}", self.what));

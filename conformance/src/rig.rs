@@ -62,6 +62,8 @@ pub struct Host {
     pub(crate) port: u8,
     pub(crate) port_attr: PortAttr,
     pub(crate) gid: GidEntry,
+    /// How long [`until`](Self::until) waits.
+    pub(crate) patience: Duration,
 }
 
 impl Host {
@@ -83,7 +85,15 @@ impl Host {
                 let best = verbs.query_gid_table(port)?.into_iter().min_by_key(rank);
                 if let (PortState::ACTIVE, Some(gid)) = (port_attr.state, best) {
                     let device = device.clone();
-                    return Ok(Self { provider, device, attr, port, port_attr, gid });
+                    return Ok(Self {
+                        provider,
+                        device,
+                        attr,
+                        port,
+                        port_attr,
+                        gid,
+                        patience: PATIENCE,
+                    });
                 }
             }
         }
@@ -171,7 +181,7 @@ impl Host {
     /// Waits for `probe` to answer, and fails the case if it never does.
     #[track_caller]
     pub(crate) fn until<T>(&self, what: &str, probe: impl FnMut() -> Option<T>) -> T {
-        match self.within(PATIENCE, probe) {
+        match self.within(self.patience, probe) {
             Some(answer) => answer,
             None => panic!("{what} never came"),
         }

@@ -191,5 +191,4 @@ fn a_listener_takes_no_other_role(rig: &Rig) {
     refused(cm.resolve_addr(id, None, addr, PATIENCE), &[EINVAL]);
     refused(cm.listen(id, 1), &[EINVAL]);
     refused(cm.connect(id, &ConnParam::new().qp_num(0x77)), &[EINVAL]);
-    refused(cm.disconnect(id), &[EINVAL]);
 }

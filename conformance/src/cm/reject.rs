@@ -15,7 +15,7 @@ cases![
     the_client_may_reject_the_response,
     destroying_a_request_rejects_it,
     destroying_a_listener_rejects_what_it_holds,
-    a_client_that_gives_up_rejects_its_request,
+    a_request_whose_client_has_gone_is_not_accepted,
     a_client_that_leaves_after_the_response_rejects_it,
     a_server_that_leaves_after_accepting_rejects,
     a_qp_that_is_connected_already_is_stale,
@@ -99,11 +99,17 @@ fn destroying_a_listener_rejects_what_it_holds(rig: &Rig) {
     server.cm.stays_quiet();
 }
 
-fn a_client_that_gives_up_rejects_its_request(rig: &Rig) {
-    let Handshake { client, server, .. } = &Handshake::requested(rig);
-    client.destroy_id();
-    server.cm.rejected(server.id, R::TIMEOUT);
-    refused(server.cm.accept(server.id, &server.param()), &[EINVAL]);
+/// Linux gives an id no event until it has accepted. A later request shows that the reject has come.
+fn a_request_whose_client_has_gone_is_not_accepted(rig: &Rig) {
+    let mut it = Handshake::requested(rig);
+    let abandoned = it.server.id;
+    it.client.destroy_id();
+    it.client.end = End::new(&it.client.end.dev, RC);
+    it.client.id = it.client.cm.routed(Tcp, it.addr);
+    it.request(&it.client.param());
+    it.server.cm.stays_quiet();
+    refused(it.server.cm.accept(abandoned, &it.server.param()), &[EINVAL]);
+    it.finish();
 }
 
 fn a_client_that_leaves_after_the_response_rejects_it(rig: &Rig) {

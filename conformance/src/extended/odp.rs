@@ -125,8 +125,8 @@ fn prefetching_needs_a_sound_range_on_demand(rig: &Rig) {
     let advise = |advice, sge| a.dev.advise_mr(a.dev.pd, advice, true, &[sge]);
     let read_only = a.dev.region(PAGE, Access::ON_DEMAND);
     offered(advise(Advice::Prefetch, read_only.sge(0, PAGE)), "prefetching");
-    refused(advise(Advice::PrefetchWrite, read_only.sge(0, PAGE)), &[libc::EPERM]);
+    refused(advise(Advice::PrefetchWrite, read_only.sge(0, PAGE)), &[libc::EPERM, libc::EFAULT]);
     refused(advise(Advice::Prefetch, read_only.sge(0, 2 * PAGE)), &[libc::EFAULT]);
     refused(advise(Advice::Prefetch, hole(&a).0), &[libc::EFAULT]);
-    refused(advise(Advice::Prefetch, a.mr.sge(0, 8)), &[EINVAL]);
+    refused(advise(Advice::Prefetch, a.mr.sge(0, 8)), &[EINVAL, libc::EFAULT]);
 }

@@ -109,9 +109,8 @@ pub(crate) fn lacks(a: &End, op: SendOp) {
     }
 }
 
-/// Fails a send with a wrong lkey, which takes a UC or UD QP to SQE.
+/// Fails a send by reaching past its region, which takes a UC or UD QP to SQE.
 #[track_caller]
 pub(crate) fn fail_a_send(a: &End) {
-    let bad = Sge { lkey: wrong(a.mr.info.lkey), ..a.mr.sge(0, 8) };
-    a.run_fails(SendOp::Send, &[bad], &[WcStatus::LOC_PROT_ERR]);
+    a.run_fails(SendOp::Send, &[a.mr.sge(a.mr.len - 1, 8)], &[WcStatus::LOC_PROT_ERR]);
 }

@@ -209,7 +209,9 @@ impl Party {
     #[track_caller]
     pub(crate) fn ready_qp(&self) {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            self.end.modify(self.attrs(state));
+            // For UD the CM has only the attributes of INIT.
+            let own = self.end.setup.qp_type == QpType::Ud && state != QpState::Init;
+            self.end.modify(if own { self.end.step(state, &self.end) } else { self.attrs(state) });
         }
     }
 

@@ -215,6 +215,13 @@ impl End {
         self.query().state.expect("query_qp reports the state")
     }
 
+    /// Takes it from RTS to SQD, and waits until its send queue has drained.
+    #[track_caller]
+    pub(crate) fn drain(&self) {
+        self.modify(QpAttr::to(QpState::Sqd).sqd_async_notify(true));
+        self.dev.raises(AsyncEventKind::SQ_DRAINED, self.element());
+    }
+
     /// Waits until it has left RTS by itself, and requires that it went to `state`.
     #[track_caller]
     pub(crate) fn falls_to(&self, state: QpState) {

@@ -9,6 +9,7 @@ cases![
     a_receive_list_stops_at_the_first_bad_request,
     a_full_send_queue_names_the_request_that_did_not_fit,
     a_full_receive_queue_names_the_request_that_did_not_fit,
+    each_queue_refuses_in_the_end_and_loses_nothing,
     unsignalled_requests_fill_the_queue,
     a_send_slot_frees_only_when_polled,
     a_signalled_request_frees_those_before_it,
@@ -92,6 +93,22 @@ fn a_full_receive_queue_names_the_request_that_did_not_fit(rig: &Rig) {
     a.run(SendOp::Send, &[]);
     b.received(0);
     b.recv(depth);
+}
+
+/// This holds even on a device whose queues are deeper than it says.
+fn each_queue_refuses_in_the_end_and_loses_nothing(rig: &Rig) {
+    let (a, _b) = rig.pair(SHALLOW);
+    let QpCap { max_send_wr, max_recv_wr, .. } = a.qp.cap;
+    let ids = 0..4 * u64::from(max_send_wr.max(max_recv_wr));
+    let sends = a.try_post(&Vec::from_iter(ids.clone().map(|id| a.wr(id, SendOp::Send, &[]))));
+    let recvs = a.dev.try_recv(a.qp.handle, &Vec::from_iter(ids.map(|id| RecvWr::new(id, &[]))));
+    a.move_to(QpState::Error);
+    for (result, depth, cq) in [(sends, max_send_wr, a.send_cq), (recvs, max_recv_wr, a.recv_cq)] {
+        let BadWr { index, error } = result.expect_err("the queue has no end");
+        assert!(error.errno() == ENOMEM && index >= depth as usize, "request {index}: {error}");
+        (0..index as u64).for_each(|id| _ = a.dev.completes(cq, id, &[WcStatus::WR_FLUSH_ERR]));
+        a.dev.stays_empty(cq);
+    }
 }
 
 /// Fills the send queue with writes, and gives the peer time to acknowledge them all.

@@ -18,7 +18,7 @@ cases![
     an_lkey_is_not_an_rkey,
     a_remote_fault_fails_both_qps,
     an_access_fault_raises_an_event_at_the_responder,
-    an_invalid_request_raises_an_event_at_the_responder,
+    a_right_that_the_qp_lacks_raises_an_event_at_the_responder,
     a_wrong_lkey_is_refused,
     a_deregistered_lkey_is_refused,
     an_lkey_of_another_pd_is_refused,
@@ -157,13 +157,14 @@ fn an_access_fault_raises_an_event_at_the_responder(rig: &Rig) {
     b.dev.raises(AsyncEventKind::QP_ACCESS_ERR, b.element());
 }
 
-fn an_invalid_request_raises_an_event_at_the_responder(rig: &Rig) {
-    need_atomics(rig);
-    let (a, b) = rig.pair(RC);
-    let misaligned = a.try_post(&[a.wr(1, SendOp::FetchAdd(b.mr.remote(1), 1), &[a.mr.sge(0, 8)])]);
-    misaligned.expect("a misaligned atomic is the responder's to refuse");
-    a.send_ends(1, &[S::REM_INV_REQ_ERR]);
-    b.dev.raises(AsyncEventKind::QP_REQ_ERR, b.element());
+fn a_right_that_the_qp_lacks_raises_an_event_at_the_responder(rig: &Rig) {
+    let (a, b) = rig.pair(Setup { access: Access::empty(), ..RC });
+    a.post(1, SendOp::Write(b.mr.remote(0)), &[a.mr.sge(0, 8)]);
+    let kind = match a.send_ends(1, &[S::REM_INV_REQ_ERR, S::REM_ACCESS_ERR]).status {
+        S::REM_INV_REQ_ERR => AsyncEventKind::QP_REQ_ERR,
+        _ => AsyncEventKind::QP_ACCESS_ERR,
+    };
+    b.dev.raises(kind, b.element());
 }
 
 /// A send and a write fail with the buffer that `source` gives, and nothing of them completes.

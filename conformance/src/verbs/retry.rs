@@ -22,7 +22,9 @@ cases![
     a_timeout_of_zero_waits_for_ever,
     a_peer_that_comes_up_late_gets_the_message,
     a_psn_from_the_future_is_never_taken,
-    a_psn_from_the_past_is_acknowledged_and_dropped,
+    a_duplicate_send_is_acknowledged_and_dropped,
+    a_duplicate_read_is_carried_out_again,
+    a_duplicate_atomic_gets_its_first_answer,
 ];
 
 fn no_rnr_retry_fails_at_the_first_nak(rig: &Rig) {
@@ -154,25 +156,48 @@ fn a_peer_that_comes_up_late_gets_the_message(rig: &Rig) {
     b.got(1, 3000, 1);
 }
 
-/// A pair whose responder expects the PSN `offset` after the one that the requester starts with.
-fn out_of_step(rig: &Rig, setup: Setup, offset: i32) -> (End, End) {
-    let (mut a, b) = rig.ends(setup);
-    a.bring_to(QpState::Rts, &b);
-    a.setup.psn = setup.psn.wrapping_add_signed(offset);
-    b.bring_to(QpState::Rts, &a);
-    b.recv(1);
-    (a, b)
-}
-
 fn a_psn_from_the_future_is_never_taken(rig: &Rig) {
-    let (a, b) = out_of_step(rig, IMPATIENT, -100);
+    let (mut a, b) = rig.pair(IMPATIENT);
+    restart_at(&mut a, &b, RC.psn + 100);
+    b.recv(1);
     a.run_fails(SendOp::Send, &[], &[S::RETRY_EXC_ERR]);
     b.receives_nothing();
 }
 
-fn a_psn_from_the_past_is_acknowledged_and_dropped(rig: &Rig) {
-    let (a, b) = out_of_step(rig, RC, 1);
+/// Has the requester start again from `psn`. From its first PSN, its requests are duplicates.
+fn restart_at(a: &mut End, b: &End, psn: u32) {
+    a.move_to(QpState::Reset);
+    a.setup.psn = psn;
+    a.bring_to(QpState::Rts, b);
+}
+
+fn a_duplicate_send_is_acknowledged_and_dropped(rig: &Rig) {
+    let (mut a, b) = rig.pair(RC);
+    a.deliver(&b, 8, 1);
+    restart_at(&mut a, &b, RC.psn);
+    b.recv(2);
     a.run(SendOp::Send, &[a.mr.sge(0, 8)]);
     a.send(2, 16);
-    b.got(1, 16, 2);
+    b.got(2, 16, 2);
+}
+
+fn a_duplicate_read_is_carried_out_again(rig: &Rig) {
+    let (mut a, b) = rig.pair(RC);
+    for seed in [1, 2] {
+        b.mr.filled(0, 3000, seed);
+        a.run(SendOp::Read(b.mr.remote(0)), &[a.mr.sge(0, 3000)]);
+        a.mr.has(0, 3000, seed);
+        restart_at(&mut a, &b, RC.psn);
+    }
+}
+
+fn a_duplicate_atomic_gets_its_first_answer(rig: &Rig) {
+    need_atomics(rig);
+    let (mut a, b) = rig.pair(RC);
+    b.mr.write(0, &7u64.to_ne_bytes());
+    for at in [0, 8] {
+        a.run(SendOp::FetchAdd(b.mr.remote(0), 1), &[a.mr.sge(at, 8)]);
+        assert_eq!((a.mr.word(at), b.mr.word(0)), (7, 8));
+        restart_at(&mut a, &b, RC.psn);
+    }
 }

@@ -89,14 +89,14 @@ fn a_packet_in_rts_raises_no_comm_est(rig: &Rig) {
     b.dev.never_raises(AsyncEventKind::COMM_EST, b.element());
 }
 
-fn drain(end: &End, notify: bool) {
+fn start_draining(end: &End, notify: bool) {
     end.modify(QpAttr::to(Sqd).sqd_async_notify(notify));
     assert_eq!(end.state(), Sqd);
 }
 
 fn sqd_holds_new_sends_until_rts(rig: &Rig) {
     let (a, b) = rig.pair(RC);
-    drain(&a, false);
+    a.drain();
     b.recv(1);
     a.send(1, 8);
     b.receives_nothing();
@@ -107,21 +107,21 @@ fn sqd_holds_new_sends_until_rts(rig: &Rig) {
 
 fn sqd_still_receives(rig: &Rig) {
     let (a, b) = rig.pair(RC);
-    drain(&b, false);
+    b.drain();
     a.deliver(&b, 3000, 1);
 }
 
 fn an_idle_queue_reports_that_it_has_drained(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     a.deliver(&b, 8, 1);
-    drain(&a, true);
+    start_draining(&a, true);
     assert!(a.dev.ready(&*a.dev.async_waitable().unwrap(), PATIENCE), "no event came");
     a.dev.raises(AsyncEventKind::SQ_DRAINED, a.element());
 }
 
 fn drained_is_reported_only_on_request(rig: &Rig) {
     let (a, _b) = rig.pair(RC);
-    drain(&a, false);
+    start_draining(&a, false);
     a.dev.never_raises(AsyncEventKind::SQ_DRAINED, a.element());
 }
 
@@ -130,7 +130,7 @@ fn sqd_finishes_a_started_send_first(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     a.post(1, SendOp::WriteWithImm(b.mr.remote(0), 1), &[a.mr.filled(0, 3000, 1)]);
     rig.b.until("the first packet", || (b.mr.read(0, 1) != [0]).then_some(()));
-    drain(&a, true);
+    start_draining(&a, true);
     a.dev.never_raises(AsyncEventKind::SQ_DRAINED, a.element());
     b.recv_into(1, &[]);
     a.sent(1);

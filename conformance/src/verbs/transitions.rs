@@ -82,12 +82,22 @@ fn every_attribute(a: &End, b: &End, from: QpState) -> QpAttr {
 }
 
 fn enter(a: &End, b: &End, state: QpState) {
+    // Only the move to Error is sure to be taken while a send queue drains.
+    if a.state() == QpState::Sqd {
+        a.move_to(QpState::Error);
+    }
     a.move_to(QpState::Reset);
-    if state == QpState::Sqe {
-        a.bring_to(QpState::Rts, b);
-        fail_a_send(a);
-        a.falls_to(state);
-    } else {
-        a.bring_to(state, b);
+    match state {
+        QpState::Sqd => {
+            a.bring_to(QpState::Rts, b);
+            while a.dev.get_async_event().unwrap().is_some() {}
+            a.drain();
+        }
+        QpState::Sqe => {
+            a.bring_to(QpState::Rts, b);
+            fail_a_send(a);
+            a.falls_to(state);
+        }
+        _ => a.bring_to(state, b),
     }
 }
