@@ -6,13 +6,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use softverbs::sim::Network;
-use softverbs::{Access, RemoteAddr, Result};
+use softverbs::{Access, Host, RemoteAddr, Result};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Every network uses this CM port, so two that met would collide.
@@ -77,24 +77,29 @@ fn converse(number: usize) -> Result<()> {
             assert_eq!(connection.recv(PATIENCE)?, b"done");
             region.to_vec()
         });
-        let connection = client.connect((addresses[0], PORT))?;
-        let remote = RemoteAddr::from_bytes(connection.private_data()).unwrap();
-        connection.send(&data)?;
-        assert!(connection.recv(PATIENCE)? == data, "the echo differs");
-        connection.write(&data, remote)?;
-        let mut read = vec![0; data.len()];
-        connection.read(&mut read, remote)?;
-        assert!(read == data, "the read differs");
-        connection.send(b"done")?;
-        assert!(serving.join().unwrap()? == data, "the written region differs");
-        Result::<()>::Ok(())
-    })?;
+        let called = call(&client, listener.local_addr(), &data);
+        // One side's failure ends the other, so show both.
+        let served = serving.join().unwrap().map(|region| region == data);
+        assert_eq!((called, served), (Ok(()), Ok(true)));
+    });
 
     drop((listener, server, client));
     for address in addresses.into_iter().filter(|_| own_subnet) {
         UdpSocket::bind((address, 4791)).expect("the host's socket is still open");
     }
     Ok(())
+}
+
+fn call(client: &Host, server: SocketAddr, data: &[u8]) -> Result<()> {
+    let connection = client.connect(server)?;
+    let remote = RemoteAddr::from_bytes(connection.private_data()).unwrap();
+    connection.send(data)?;
+    assert!(connection.recv(PATIENCE)? == data, "the echo differs");
+    connection.write(data, remote)?;
+    let mut read = vec![0; data.len()];
+    connection.read(&mut read, remote)?;
+    assert!(read == data, "the read differs");
+    connection.send(b"done")
 }
 
 macro_rules! twenty_tens {
