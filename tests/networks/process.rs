@@ -52,6 +52,11 @@ impl Process {
         self.child.id()
     }
 
+    pub fn signal(&self, signal: i32) {
+        // SAFETY: the call takes no pointer, and the id is that of our child, not yet waited for.
+        assert_eq!(unsafe { libc::kill(self.id().cast_signed(), signal) }, 0);
+    }
+
     /// Sends SIGKILL. Its standard input stays open, for any child that it has forked.
     pub fn kill(&mut self) {
         let input = self.child.stdin.take();

@@ -60,6 +60,29 @@ fn a_receiver_that_exits_at_its_completion_does_not_fail_its_sender() -> Result<
 }
 
 #[test]
+fn a_stopped_receiver_delays_its_sender_but_does_not_fail_it() -> Result<()> {
+    let network = Network::udp()?;
+    let host = network.host()?;
+    for resume in [true, false] {
+        let (queue, mut receiver) = (Queue::new(&host, QpType::Rc)?, Process::join(&network));
+        let own = queue.qp.endpoint()?;
+        let peer = endpoint(&receiver.ask(&format!("receive-and-exit {}", hex(&own.to_bytes()))));
+        queue.qp.bring_up(&own.qp_attr(&peer).timeout(1).retry_cnt(2))?;
+        receiver.signal(libc::SIGSTOP);
+        let stopped = |pid| activity(pid).iter().all(|thread| thread.contains("stopped"));
+        eventually("it to stop", || stopped(receiver.id()).then_some(()));
+
+        queue.qp.post_send(SendRequest::send(queue.pd.buf_from(b"wake up")?).signaled(true))?;
+        // Several times what the retries take.
+        assert_eq!(queue.cq.wait(Duration::from_secs(1)).unwrap_err().kind(), ErrorKind::TimedOut);
+        receiver.signal(if resume { libc::SIGCONT } else { libc::SIGKILL });
+        let expected = if resume { WcStatus::SUCCESS } else { WcStatus::RETRY_EXC_ERR };
+        assert_eq!(queue.cq.wait(PATIENCE)?.status(), expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_host_goes_on_serving_when_its_polls_stop() -> Result<()> {
     for (network, destroy) in
         [(Network::udp()?, false), (Network::udp()?, true), (Network::memory(), false)]

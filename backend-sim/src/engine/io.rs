@@ -13,6 +13,9 @@ use crate::{CmTimeouts, Limits};
 /// The bits of a QP number below its slot.
 pub(crate) const QPN_SLOT_SHIFT: u32 = 17;
 
+/// Asked at an ACK timeout: whether the host of this address and QP has had no CPU since the last.
+pub(crate) type IsStalled<'a> = &'a mut dyn FnMut(IpAddr, u32) -> bool;
+
 /// What one device is.
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceConfig {

@@ -116,8 +116,8 @@ impl Engine {
         self.devices[index].counters().count_drop(reason);
     }
 
-    pub fn handle_timeout(&mut self, now: Time) {
-        self.devices.iter_mut().for_each(|device| device.handle_timeout(now));
+    pub fn handle_timeout(&mut self, now: Time, is_stalled: IsStalled<'_>) {
+        self.devices.iter_mut().for_each(|device| device.handle_timeout(now, is_stalled));
         self.cm.handle_timeout(now);
     }
 

@@ -126,6 +126,12 @@ pub(crate) trait Link: Send {
     /// Whether packets from the node's address `src` have a route to `dst`.
     fn reaches(&self, src: IpAddr, dst: IpAddr) -> bool;
 
+    /// Whether the node of QP `qpn` at `peer` is there, but has not had a turn since this was last
+    /// asked: it is stopped, or starved of CPU.
+    fn is_stalled(&mut self, _now: Time, _peer: IpAddr, _qpn: u32) -> bool {
+        false
+    }
+
     /// Claims a CM port. Fails with `EADDRINUSE` if another node on `address` has it.
     fn claim_port(&mut self, _address: IpAddr, _space: u16, _port: u16) -> Result<Claim> {
         Ok(Claim::default())

@@ -264,6 +264,10 @@ impl Link for Tap {
         self.attached && self.inner.reaches(src, dst)
     }
 
+    fn is_stalled(&mut self, now: Time, peer: IpAddr, qpn: u32) -> bool {
+        self.attached && self.inner.is_stalled(now, peer, qpn)
+    }
+
     fn claim_port(&mut self, address: IpAddr, space: u16, port: u16) -> Result<Claim> {
         if !self.attached {
             return Err(Error::new(ErrorKind::NotFound, "the host has crashed"));

@@ -111,7 +111,7 @@ impl State {
         if intake == Intake::More {
             (0..Intake::MAX_ROUNDS).find(|_| self.receive(now) != Intake::More);
         }
-        self.engine.handle_timeout(now);
+        self.engine.handle_timeout(now, &mut |peer, qpn| self.link.is_stalled(now, peer, qpn));
         true
     }
 

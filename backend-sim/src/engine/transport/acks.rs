@@ -8,6 +8,7 @@ use softverbs_api::raw::SendOp;
 use super::Qp;
 use super::send_queue::Failure;
 use crate::DropReason;
+use crate::engine::IsStalled;
 use crate::engine::shared::{Actor, Shared};
 use crate::engine::witness::Request;
 use crate::time::ib_timeout;
@@ -257,12 +258,15 @@ impl Qp {
     }
 
     /// Looks at its timer, which the queue has found due.
-    pub fn handle_timeout(&mut self, dev: &mut Shared) {
+    pub fn handle_timeout(&mut self, dev: &mut Shared, is_stalled: IsStalled<'_>) {
         if !dev.timers.fires(Actor::Qp(self.id.index), &mut self.requester.timer, dev.now) {
             return;
         }
         if std::mem::take(&mut self.requester.rnr_wait) {
             self.schedule(dev);
+        } else if is_stalled(self.route.dst, self.peer_qp()) {
+            // A NIC answers whether or not its process runs, so this silence is the emulator's own.
+            self.restart_ack_timer(dev);
         } else {
             dev.counters.timeouts += 1;
             self.retry(dev, true);

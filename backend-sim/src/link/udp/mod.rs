@@ -200,6 +200,11 @@ impl Link for UdpLink {
             && (src.is_loopback() || self.local(src).is_some_and(|local| routed(local).is_ok()))
     }
 
+    fn is_stalled(&mut self, now: Time, peer: IpAddr, qpn: u32) -> bool {
+        let neighbours = self.attached.as_mut().map(|(place, ..)| &mut place.neighbours);
+        neighbours.is_some_and(|them| them.is_stalled(now, peer, slot::slot_of_qp(qpn)))
+    }
+
     fn claim_port(&mut self, address: IpAddr, space: u16, port: u16) -> Result<Claim> {
         let service = u32::from(space) << 16 | u32::from(port);
         let claimed = CmPort { base: self.plan.port_of(address, 0), service };

@@ -8,6 +8,7 @@ use super::os::{self, Lifelines};
 use super::plan::Plan;
 use super::slot::Router;
 use crate::link::Sink;
+use crate::time::Time;
 
 pub(super) struct Neighbours {
     plan: Arc<Plan>,
@@ -63,12 +64,22 @@ impl Neighbours {
     /// If an earlier holder of its slot has ended, that is reported first, or the engine would take
     /// the new connection for one of the old holder's.
     pub fn meet(&mut self, address: IpAddr, slot: u8, sink: &mut dyn Sink) {
-        if self.is_local(address) && !(slot == self.own.1 && self.own.0.contains(&address)) {
-            let port = self.plan.port_of(address, slot);
+        if let Some(port) = self.port_of_other(address, slot) {
             self.look();
             self.report_gone(|gone| gone == port, sink);
             self.lifelines.watch(port);
         }
+    }
+
+    /// Whether that node has yet to take the turn that an earlier call asked of it.
+    pub fn is_stalled(&mut self, now: Time, address: IpAddr, slot: u8) -> bool {
+        self.port_of_other(address, slot).is_some_and(|port| self.lifelines.is_stalled(now, port))
+    }
+
+    /// The port of a slot that is on this machine and is not ours.
+    fn port_of_other(&self, address: IpAddr, slot: u8) -> Option<SocketAddr> {
+        let own = slot == self.own.1 && self.own.0.contains(&address);
+        (self.is_local(address) && !own).then(|| self.plan.port_of(address, slot))
     }
 
     /// Finds out who has ended.

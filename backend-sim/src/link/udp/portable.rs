@@ -11,6 +11,7 @@ use std::os::fd::RawFd;
 use std::sync::{Mutex, MutexGuard};
 
 use super::socket::{Received, Socket, Train};
+use crate::time::Time;
 
 pub(super) const WIDE_LOOPBACK: bool = cfg!(target_os = "linux");
 pub(super) const NAMES_SPAN_PROCESSES: bool = false;
@@ -110,6 +111,10 @@ impl Lifelines {
     }
 
     pub fn watch(&mut self, _: SocketAddr) -> bool {
+        false
+    }
+
+    pub fn is_stalled(&mut self, _: Time, _: SocketAddr) -> bool {
         false
     }
 

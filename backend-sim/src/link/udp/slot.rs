@@ -17,7 +17,7 @@ pub(super) const SLOTS: usize = 1 << SLOT_BITS;
 /// How many connection requests are remembered.
 const RECENT_REQUESTS: usize = 1024;
 
-fn slot_of_qp(qpn: u32) -> u8 {
+pub(super) fn slot_of_qp(qpn: u32) -> u8 {
     (qpn >> QPN_SLOT_SHIFT) as u8
 }
 

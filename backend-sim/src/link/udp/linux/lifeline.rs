@@ -1,19 +1,28 @@
 //! Noticing at once, and without polling, that another node of this machine has gone.
 //!
-//! The holder of a UDP port listens on a Unix name made from it. A watcher connects and never
-//! sends. However the holder ends, the kernel hangs up the connection.
+//! The holder of a UDP port listens on a Unix name made from it. A watcher connects, and however
+//! the holder ends, the kernel hangs up the connection.
+//!
+//! A watcher that gets no answer over UDP also tugs the line: it sends a byte, which the holder
+//! reads at its next turn. While that byte is unread, the holder is slow and not deaf.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::collections::BTreeMap;
+use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::sys::check;
+use crate::time::Time;
 
 /// The most connections, watching and watched, that a node keeps.
 const MAX_LINES: usize = 4096;
+/// A tug says nothing until it is this old: many QPs may time out in one instant.
+const TUG_GRACE: Duration = Duration::from_millis(20);
+/// After this long a node counts as deaf, so that a wedged peer cannot hang its senders for ever.
+const LONGEST_STALL: Duration = Duration::from_secs(600);
 
 enum Role {
     Listener,
@@ -27,7 +36,8 @@ enum Role {
 pub(crate) struct Lifelines {
     epoll: OwnedFd,
     lines: BTreeMap<RawFd, (Socket, Role)>,
-    watching: BTreeSet<SocketAddr>,
+    /// The line to each watched port, and when it was last tugged.
+    watching: BTreeMap<SocketAddr, (RawFd, Time)>,
 }
 
 impl Lifelines {
@@ -35,7 +45,7 @@ impl Lifelines {
         // SAFETY: the call takes no pointer, and on success gives a descriptor that nothing owns.
         let epoll =
             unsafe { OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
-        Ok(Self { epoll, lines: BTreeMap::new(), watching: BTreeSet::new() })
+        Ok(Self { epoll, lines: BTreeMap::new(), watching: BTreeMap::new() })
     }
 
     /// Readable when [`serve`](Self::serve) has work.
@@ -49,19 +59,33 @@ impl Lifelines {
         socket.bind(&name)?;
         socket.listen(MAX_LINES as i32)?;
         // Edge-triggered, so that a connection which cannot be accepted wakes nobody twice.
-        self.add(socket, Role::Listener, libc::EPOLLIN | libc::EPOLLET)
+        self.add(socket, Role::Listener, libc::EPOLLIN | libc::EPOLLET).map(drop)
     }
 
     /// Watches the holder of `port`, and says whether there is one to watch.
     pub fn watch(&mut self, port: SocketAddr) -> bool {
-        if self.watching.contains(&port) {
+        if self.watching.contains_key(&port) {
             return true;
         }
         let watched = open(port).and_then(|(socket, name)| {
             socket.connect(&name)?;
             self.add(socket, Role::Watching(port), libc::EPOLLRDHUP)
         });
-        watched.is_ok() && self.watching.insert(port)
+        watched.map(|fd| self.watching.insert(port, (fd, Time::ZERO))).is_ok()
+    }
+
+    /// Whether the holder of `port` has left an earlier tug unread. If none is unread, tugs.
+    pub fn is_stalled(&mut self, now: Time, port: SocketAddr) -> bool {
+        self.watch(port);
+        let Some((fd, tugged)) = self.watching.get_mut(&port) else { return false };
+        let mut unread: libc::c_int = 0;
+        // SAFETY: the descriptor is open, and this request writes one `int`.
+        if unsafe { libc::ioctl(*fd, libc::TIOCOUTQ as _, &mut unread) } == 0 && unread > 0 {
+            return (TUG_GRACE..LONGEST_STALL).contains(&(now - *tugged));
+        }
+        *tugged = now;
+        let _ = self.lines[fd].0.send_with_flags(&[1], libc::MSG_NOSIGNAL);
+        false
     }
 
     /// Accepts watchers, and appends to `gone` each watched port whose holder has ended.
@@ -89,9 +113,13 @@ impl Lifelines {
             while self.lines.len() < MAX_LINES
                 && let Ok((socket, _)) = self.lines[&fd].0.accept()
             {
-                let _ = self.add(socket, Role::Watched, libc::EPOLLRDHUP);
+                if socket.set_nonblocking(true).is_ok() {
+                    let _ = self.add(socket, Role::Watched, libc::EPOLLIN);
+                }
             }
-        } else if let Some((socket, role)) = self.lines.remove(&fd) {
+        } else if !self.take_tug(fd)
+            && let Some((socket, role)) = self.lines.remove(&fd)
+        {
             // Closing would not be enough while a child that is about to exec has a copy.
             let _ = self.control(libc::EPOLL_CTL_DEL, &socket, 0);
             if let Role::Watching(port) = role {
@@ -101,13 +129,22 @@ impl Lifelines {
         }
     }
 
-    fn add(&mut self, socket: Socket, role: Role, events: i32) -> io::Result<()> {
+    /// Reads what a watcher has sent, and says whether that watcher is still there.
+    fn take_tug(&mut self, fd: RawFd) -> bool {
+        let Some((socket, Role::Watched)) = self.lines.get_mut(&fd) else { return false };
+        socket
+            .read(&mut [0; 16])
+            .map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |len| len > 0)
+    }
+
+    fn add(&mut self, socket: Socket, role: Role, events: i32) -> io::Result<RawFd> {
         if self.lines.len() >= MAX_LINES {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
         self.control(libc::EPOLL_CTL_ADD, &socket, events)?;
-        self.lines.insert(socket.as_raw_fd(), (socket, role));
-        Ok(())
+        let fd = socket.as_raw_fd();
+        self.lines.insert(fd, (socket, role));
+        Ok(fd)
     }
 
     fn control(&self, operation: i32, socket: &Socket, events: i32) -> io::Result<()> {
