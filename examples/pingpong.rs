@@ -121,3 +121,8 @@ fn measure(host: &Host, name: &str, step: impl Fn(usize) -> Result) -> Result {
     println!("{name:>11}: {ROUNDS} x {SIZE} B, round trip {median:.1?} (99% within {tail:.1?})");
     Ok(())
 }
+
+#[test]
+fn both_ends_verify_every_round() -> Result {
+    run(&[])
+}

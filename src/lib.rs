@@ -19,3 +19,9 @@ pub use softverbs_api::*;
 #[cfg(feature = "sim")]
 #[doc(inline)]
 pub use softverbs_sim as sim;
+
+/// Runs the programs of the manual as tests.
+#[cfg(all(doctest, feature = "sim"))]
+#[doc = include_str!("../docs/programming.md")]
+#[doc = concat!("```\n", include_str!("../examples/hello.rs"), "```")]
+struct Programming;
