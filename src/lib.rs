@@ -11,6 +11,7 @@
 //! | `sim` (default) | the emulator, as `softverbs::sim` |
 //! | `hw` | real devices, through libibverbs and librdmacm loaded at run time |
 //! | `rdma-sys` | `hw`, with those libraries linked at build time |
+//! | `tokio` | an `_async` twin of each call that waits |
 
 mod backend;
 

@@ -7,6 +7,8 @@
 #[macro_use]
 mod macros;
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 pub mod cm;
 mod error;
 mod host;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{CmId, Event};
-use crate::host::Deadline;
+use crate::host::{Deadline, block};
 use crate::raw::{Cm, CmChannelHandle, CmEvent, Waitable};
 use crate::verbs::destroyed;
 use crate::{CmEventKind, Host, PortSpace, QpType, Result};
@@ -85,11 +85,20 @@ impl EventChannel {
     #[doc(alias = "rdma_get_cm_event")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
         let mut deadline = Deadline::new(&**self.0.host.provider(), timeout.into());
-        self.wait_until(&mut deadline, "a CM event")
+        block(self.wait_until(&mut deadline, "a CM event"))
     }
 
-    pub(crate) fn wait_until(&self, deadline: &mut Deadline<'_>, awaited: &str) -> Result<Event> {
-        deadline.until(self.ready(), awaited, || self.poll())
+    pub(crate) async fn wait_until(
+        &self,
+        deadline: &mut Deadline<'_>,
+        awaited: &str,
+    ) -> Result<Event> {
+        deadline.find(self.ready(), awaited, || self.poll()).await
+    }
+
+    /// The machine that it belongs to.
+    pub fn host(&self) -> &Host {
+        &self.0.host
     }
 
     pub(crate) fn ready(&self) -> &dyn Waitable {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::{Mode, block};
 use crate::raw::{Provider, Waitable};
 use crate::{Error, ErrorKind, Result};
 
@@ -10,13 +11,25 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline<'a> {
     provider: &'a dyn Provider,
+    mode: Mode,
     timeout: Option<Duration>,
     start: Option<Duration>,
 }
 
+impl Mode {
+    /// A deadline whose waits are of this mode.
+    pub fn deadline(self, provider: &dyn Provider, timeout: Option<Duration>) -> Deadline<'_> {
+        Deadline { provider, mode: self, timeout, start: None }
+    }
+}
+
 impl<'a> Deadline<'a> {
     pub fn new(provider: &'a dyn Provider, timeout: Option<Duration>) -> Self {
-        Self { provider, timeout, start: None }
+        Mode::Blocking.deadline(provider, timeout)
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
     }
 
     /// The time that is left; `None` is for ever.
@@ -26,28 +39,45 @@ impl<'a> Deadline<'a> {
         Some(timeout.saturating_sub(now.saturating_sub(*self.start.get_or_insert(now))))
     }
 
-    /// Blocks until one of `on` is ready or the time is up, after which the caller looks again.
+    /// Sleeps until one of `on` is ready or the time is up, after which the caller looks again.
     /// If the time was up already it fails, naming the `awaited` thing.
-    pub fn wait(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
-        match self.left() {
-            Some(Duration::ZERO) => Err(self.expired(awaited)),
-            left => self.provider.wait(on, left).map(drop),
+    pub async fn pause(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
+        match (self.left(), self.mode) {
+            (Some(Duration::ZERO), _) => Err(self.expired(awaited)),
+            (left, Mode::Blocking) => self.provider.wait(on, left).map(drop),
+            #[cfg(feature = "tokio")]
+            (left, Mode::Tokio) => super::reactor::wait(on, left).await,
         }
     }
 
     /// Calls `take` until it gives something, sleeping while `on` is not ready.
-    pub fn until<T>(
+    pub async fn find<T>(
         &mut self,
         on: &dyn Waitable,
         awaited: &str,
         mut take: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         loop {
-            match take()? {
-                Some(found) => return Ok(found),
-                None => self.wait(&[on], awaited)?,
+            if let Some(found) = take()? {
+                return Ok(found);
             }
+            self.pause(&[on], awaited).await?;
         }
+    }
+
+    /// [`pause`](Self::pause), for a blocking deadline.
+    pub fn wait(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
+        block(self.pause(on, awaited))
+    }
+
+    /// [`find`](Self::find), for a blocking deadline.
+    pub fn until<T>(
+        &mut self,
+        on: &dyn Waitable,
+        awaited: &str,
+        take: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        block(self.find(on, awaited, take))
     }
 
     pub fn is_over(&mut self) -> bool {

@@ -4,6 +4,9 @@ mod barrier;
 mod baton;
 mod channel;
 mod deadline;
+mod mode;
+#[cfg(feature = "tokio")]
+mod reactor;
 mod thread;
 mod turnstile;
 
@@ -14,6 +17,7 @@ pub use barrier::Barrier;
 pub(crate) use baton::Baton;
 pub use channel::{Receiver, Sender};
 pub(crate) use deadline::Deadline;
+pub(crate) use mode::{Mode, block};
 pub use thread::JoinHandle;
 pub(crate) use turnstile::Turnstile;
 

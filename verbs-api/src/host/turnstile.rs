@@ -16,16 +16,22 @@ pub(crate) struct Turnstile {
 pub(crate) struct Turn<'a>(&'a Turnstile);
 
 impl Turnstile {
-    pub fn enter(&self, provider: &dyn Provider, deadline: &mut Deadline<'_>) -> Result<Turn<'_>> {
+    pub async fn enter(
+        &self,
+        provider: &dyn Provider,
+        deadline: &mut Deadline<'_>,
+    ) -> Result<Turn<'_>> {
         let try_enter = || (!self.taken.swap(true, Ordering::Acquire)).then(|| Turn(self));
         if let Some(turn) = try_enter() {
             return Ok(turn);
         }
         let sleeper = self.baton.enter(provider)?;
-        deadline.until(sleeper.flag(), "other threads to finish with the connection", || {
-            sleeper.take();
-            Ok(try_enter())
-        })
+        deadline
+            .find(sleeper.flag(), "other callers to finish with the connection", || {
+                sleeper.take();
+                Ok(try_enter())
+            })
+            .await
     }
 }
 

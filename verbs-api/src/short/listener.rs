@@ -1,20 +1,41 @@
 //! The accepting side of the short path.
 
+use std::collections::VecDeque;
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::{ConnOptions, Connection};
 use crate::cm::{CmId, Event};
-use crate::host::Deadline;
+use crate::host::{Baton, Deadline, Mode, block};
 use crate::{CmEventKind, ErrorKind, Host, Pd, PortSpace, Result};
 
+const AWAITED: &str = "a peer to connect";
+
 /// Waits for [`Connection`]s on one address.
-#[derive(Debug)]
 pub struct Listener {
     host: Host,
     id: CmId,
     addr: SocketAddr,
     options: ConnOptions,
+    /// What cancelled accepts had answered, at most one for each that ran at once. Those peers may
+    /// have sent messages already, so the next accepts take them over.
+    answered: Mutex<VecDeque<Connection>>,
+    baton: Baton,
+}
+
+/// A connection that goes back to its listener unless it is taken out.
+struct Answered<'a>(&'a Listener, Option<Connection>);
+
+impl Drop for Answered<'_> {
+    fn drop(&mut self) {
+        if let Some(connection) = self.1.take() {
+            self.0.answered.lock().push_back(connection);
+            self.0.baton.pass();
+        }
+    }
 }
 
 /// A peer that asks to connect. Dropping it refuses the peer.
@@ -40,7 +61,8 @@ impl Host {
         let id = self.create_event_channel()?.create_id(PortSpace::Tcp)?;
         id.bind_addr(addr)?;
         id.listen(0)?;
-        Ok(Listener { host: self.clone(), addr: id.local_addr()?, id, options })
+        let (answered, baton) = Default::default();
+        Ok(Listener { host: self.clone(), addr: id.local_addr()?, id, options, answered, baton })
     }
 }
 
@@ -53,10 +75,32 @@ impl Listener {
     /// Accepts the next peer, waiting up to `timeout` for one to ask, or for ever with `None`. Peers
     /// that go away while connecting are passed over.
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
+        block(self.accept_in(Mode::Blocking, timeout.into()))
+    }
+
+    /// Takes the next request, to look at before answering. Waits as [`accept`](Self::accept) does.
+    pub fn request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnRequest> {
+        block(self.request_in(Mode::Blocking, timeout.into()))
+    }
+
+    /// The machine that it listens on.
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub(crate) async fn accept_in(
+        &self,
+        mode: Mode,
+        timeout: Option<Duration>,
+    ) -> Result<Connection> {
         use ErrorKind::{Rejected, TimedOut, Unreachable};
-        let mut deadline = Deadline::new(&**self.host.provider(), timeout.into());
+        let mut deadline = mode.deadline(&**self.host.provider(), timeout);
         loop {
-            match self.next(&mut deadline)?.accept(&self.options.private_data) {
+            let outcome = match self.next_answer(&mut deadline).await? {
+                Ok(connection) => self.confirm(mode, connection).await,
+                Err(error) => Err(error),
+            };
+            match outcome {
                 Err(error) if matches!(error.kind(), Rejected(_) | TimedOut | Unreachable) => {
                     tracing::debug!(%error, "a peer went away while connecting");
                 }
@@ -65,19 +109,44 @@ impl Listener {
         }
     }
 
-    /// Takes the next request, to look at before answering. Waits as [`accept`](Self::accept) does.
-    pub fn request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnRequest> {
-        self.next(&mut Deadline::new(&**self.host.provider(), timeout.into()))
+    pub(crate) async fn request_in(
+        &self,
+        mode: Mode,
+        timeout: Option<Duration>,
+    ) -> Result<ConnRequest> {
+        let mut deadline = mode.deadline(&**self.host.provider(), timeout);
+        deadline.find(self.id.channel().ready(), AWAITED, || self.poll()).await
     }
 
-    fn next(&self, deadline: &mut Deadline<'_>) -> Result<ConnRequest> {
+    /// The outer error is the listener's, and the inner one that of a single peer.
+    async fn next_answer(&self, deadline: &mut Deadline<'_>) -> Result<Result<Connection>> {
+        let (channel, sleeper) = (self.id.channel(), self.baton.enter(&**self.host.provider())?);
         loop {
-            let event = self.id.channel().wait_until(deadline, "a peer to connect")?;
+            sleeper.take();
+            if let Some(connection) = self.answered.lock().pop_front() {
+                return Ok(Ok(connection));
+            }
+            if let Some(request) = self.poll()? {
+                return Ok(Connection::answer(&request.event, &self.options));
+            }
+            deadline.pause(&[channel.ready(), sleeper.flag()], AWAITED).await?;
+        }
+    }
+
+    async fn confirm(&self, mode: Mode, connection: Connection) -> Result<Connection> {
+        let mut answered = Answered(self, None);
+        let outcome = answered.1.insert(connection).established(mode).await;
+        let connection = answered.1.take().expect("it was put there above");
+        outcome.map(|()| connection)
+    }
+
+    fn poll(&self) -> Result<Option<ConnRequest>> {
+        while let Some(event) = self.id.channel().poll()? {
             match event.kind() {
                 CmEventKind::CONNECT_REQUEST => {
                     event.id().migrate(Some(&self.host.create_event_channel()?))?;
                     let (peer, options) = (event.id().peer_addr()?, self.options.clone());
-                    return Ok(ConnRequest { event, peer, options });
+                    return Ok(Some(ConnRequest { event, peer, options }));
                 }
                 CmEventKind::DEVICE_REMOVAL if *event.id() == self.id => {
                     let why = "the listener's device is gone";
@@ -86,6 +155,13 @@ impl Listener {
                 _ => {}
             }
         }
+        Ok(None)
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("addr", &self.addr).finish_non_exhaustive()
     }
 }
 
@@ -107,7 +183,17 @@ impl ConnRequest {
 
     /// Accepts, with at most 196 bytes for the peer, and waits until the connection stands.
     pub fn accept(self, private_data: impl AsRef<[u8]>) -> Result<Connection> {
-        Connection::accept(&self.event, &self.options.private_data(private_data))
+        block(self.accept_in(Mode::Blocking, private_data.as_ref()))
+    }
+
+    pub(crate) async fn accept_in(self, mode: Mode, private_data: &[u8]) -> Result<Connection> {
+        let connection = Connection::answer(&self.event, &self.options.private_data(private_data))?;
+        connection.established(mode).await.map(|()| connection)
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn host(&self) -> Host {
+        self.event.id().channel().host().clone()
     }
 
     /// Refuses, with at most 148 bytes for the peer. Text shows in the peer's error.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{Context, Cq, cq, destroyed};
 use crate::Result;
-use crate::host::Deadline;
+use crate::host::{Deadline, block};
 use crate::raw::{CompChannelHandle, CqHandle, Waitable};
 
 /// Tells which armed CQ has a completion, so that one thread can serve many.
@@ -56,8 +56,16 @@ impl CompChannel {
     /// Takes the next event, waiting up to `timeout`, or for ever with `None`.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Cq> {
-        let mut deadline = Deadline::new(self.0.context.provider(), timeout.into());
-        deadline.until(&*self.0.ready, "a completion event", || self.poll())
+        block(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
+    }
+
+    pub(crate) async fn next(&self, mut deadline: Deadline<'_>) -> Result<Cq> {
+        deadline.find(&*self.0.ready, "a completion event", || self.poll()).await
+    }
+
+    /// The context that it was made in.
+    pub fn context(&self) -> &Context {
+        &self.0.context
     }
 
     /// A descriptor that is readable while an event is queued; `None` where time is simulated.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{CompChannel, Completion, Context, Pd, destroyed};
 use crate::Result;
-use crate::host::{Baton, Deadline};
+use crate::host::{Baton, Deadline, Mode, block};
 use crate::raw::{CqDesc, CqHandle, Waitable, Wc};
 
 /// The most completions taken from the device in one call.
@@ -136,17 +136,20 @@ impl Cq {
     /// It polls briefly and then sleeps. A CQ on a shared channel cannot do this, for it would take
     /// the events of the others: wait on that channel.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        block(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
+    }
+
+    pub(crate) async fn next(&self, deadline: Deadline<'_>) -> Result<Completion> {
         if self.0.init.channel.is_some() {
             return Err(invalid!("poll_cq", "the CQ shares its channel: wait on the channel"));
         }
-        let deadline = Deadline::new(self.0.context.provider(), timeout.into());
-        self.wait_until(deadline, None, "a completion", |_| self.poll())
+        self.wait_until(deadline, None, "a completion", |_| self.poll()).await
     }
 
     /// Calls `look` until it finds something, sleeping while neither the CQ nor `also` is ready.
     ///
     /// `look` finds nothing only if it has emptied the CQ, and `also` too if its argument is true.
-    pub(crate) fn wait_until<T>(
+    pub(crate) async fn wait_until<T>(
         &self,
         mut deadline: Deadline<'_>,
         also: Option<&dyn Waitable>,
@@ -154,12 +157,13 @@ impl Cq {
         mut look: impl FnMut(bool) -> Result<Option<T>>,
     ) -> Result<T> {
         let (cq, provider) = (&*self.0, self.0.context.provider());
+        let spins = cq.order.is_some() && deadline.mode() == Mode::Blocking;
         let mut spin = Deadline::new(provider, Some(SPIN));
         loop {
             if let Some(found) = look(false)? {
                 return Ok(found);
             }
-            if cq.order.is_none() || spin.is_over() || deadline.is_over() {
+            if !spins || spin.is_over() || deadline.is_over() {
                 break;
             }
         }
@@ -173,7 +177,7 @@ impl Cq {
             if let Some(found) = look(true)? {
                 return Ok(found);
             }
-            deadline.wait(&on[..2 + usize::from(also.is_some())], awaited)?;
+            deadline.pause(&on[..2 + usize::from(also.is_some())], awaited).await?;
             if let Some(found) = look(false)? {
                 return Ok(found);
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Context, Cq, Qp, Srq};
 use crate::Result;
-use crate::host::Deadline;
+use crate::host::{Deadline, block};
 use crate::raw::{AsyncEvent, Element};
 
 impl Context {
@@ -17,8 +17,11 @@ impl Context {
     /// Takes the next asynchronous event, waiting up to `timeout`, or for ever with `None`.
     #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
     pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<AsyncEvent> {
-        let mut deadline = Deadline::new(self.provider(), timeout.into());
-        deadline.until(self.events(), "an asynchronous event", || self.poll_event())
+        block(self.next_event(Deadline::new(self.provider(), timeout.into())))
+    }
+
+    pub(crate) async fn next_event(&self, mut deadline: Deadline<'_>) -> Result<AsyncEvent> {
+        deadline.find(self.events(), "an asynchronous event", || self.poll_event()).await
     }
 
     /// A descriptor that is readable while an asynchronous event is queued; `None` where time is

@@ -1,0 +1,81 @@
+//! The `async` calls, on `memory` and `udp`, or with `SOFTVERBS_BACKEND=hw` on a real device.
+
+mod cancelling;
+mod waking;
+
+use std::time::Duration;
+
+use softverbs::sim::Network;
+use softverbs::{Backend, ConnOptions, Connection, Cq, Host, Listener, Pd, Qp, QpCap, QpInit};
+use softverbs::{QpType, Result};
+
+/// A lost wake-up shows as a case that takes this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Runs `case` with a client's and a server's host, on each link and each kind of runtime.
+fn everywhere(case: impl AsyncFn(Host, Host) -> Result<()>) {
+    let pairs = || match Backend::from_env().unwrap() {
+        Backend::Hw => vec![[(); 2].map(|()| softverbs::from_env().unwrap())],
+        _ => [Network::memory(), Network::udp().unwrap()]
+            .map(|network| [(); 2].map(|()| network.host().unwrap()))
+            .into(),
+    };
+    let mut threaded = tokio::runtime::Builder::new_multi_thread();
+    threaded.worker_threads(2);
+    for mut builder in [tokio::runtime::Builder::new_current_thread(), threaded] {
+        let runtime = builder.enable_all().build().unwrap();
+        for [client, server] in pairs() {
+            let place = (client.provider().backend(), runtime.handle().runtime_flavor());
+            let timed = async { tokio::time::timeout(PATIENCE, case(client, server)).await };
+            match runtime.block_on(timed) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => panic!("on {place:?}: {error}"),
+                Err(_) => panic!("on {place:?} the case never ended"),
+            }
+        }
+    }
+}
+
+/// So small that senders soon wait, and a read or write has several parts.
+fn small() -> ConnOptions {
+    ConnOptions::new().max_message(64).depth(2).timeout(PATIENCE)
+}
+
+fn listen(server: &Host) -> Result<Listener> {
+    server.listen_with((server.ip()?, 0), small())
+}
+
+/// The client's end of a connection, and the server's.
+async fn connected(client: &Host, server: &Host) -> Result<(Connection, Connection)> {
+    let listener = listen(server)?;
+    let connecting = client.connect_with_async(listener.local_addr(), small());
+    tokio::try_join!(connecting, listener.accept_async())
+}
+
+/// An RC QP with one CQ.
+struct End {
+    pd: Pd,
+    cq: Cq,
+    qp: Qp,
+}
+
+impl End {
+    const DEPTH: u32 = 64;
+
+    fn new(pd: Pd, cq: Cq) -> Result<Self> {
+        let qp =
+            pd.create_qp(&QpInit::new(QpType::Rc, &cq, QpCap::new(Self::DEPTH, Self::DEPTH)))?;
+        Ok(Self { pd, cq, qp })
+    }
+
+    fn on(host: &Host) -> Result<Self> {
+        let context = host.open_default()?;
+        Self::new(context.alloc_pd()?, context.create_cq(2 * Self::DEPTH)?)
+    }
+
+    fn joined(self, peer: Self) -> Result<(Self, Self)> {
+        self.qp.connect(&peer.qp.endpoint()?)?;
+        peer.qp.connect(&self.qp.endpoint()?)?;
+        Ok((self, peer))
+    }
+}

@@ -1,0 +1,64 @@
+//! Sleeping in tokio's reactor.
+//!
+//! Each sleep registers descriptors of its own. Registering reports what is readable already, so no
+//! edge is missed; any number of tasks can wait for one queue; and no object is tied to a runtime.
+
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::task::Poll;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Mode;
+use crate::raw::{Provider, Waitable};
+use crate::{Error, ErrorKind, Result};
+
+impl Mode {
+    /// Begins an `async` call. It yields now and then, or a busy queue would starve other tasks.
+    pub async fn tokio(provider: &dyn Provider) -> Result<Self> {
+        if provider.takes_turns() {
+            let backend = provider.backend();
+            let why =
+                format!("tokio cannot wait in the simulated time of `{backend}`; use `memory`");
+            return Err(Error::new(ErrorKind::Unsupported, why));
+        }
+        tokio::task::coop::consume_budget().await;
+        Ok(Self::Tokio)
+    }
+}
+
+/// Sleeps until one of `on` is ready, or `timeout` has passed.
+pub(super) async fn wait(on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<()> {
+    let mut fds = SmallVec::<[_; 3]>::new();
+    for waitable in on {
+        fds.push(register(*waitable).map_err(os_error)?);
+    }
+    let readable = poll_fn(|task| {
+        let mut states = fds.iter().map(|fd| fd.poll_read_ready(task).map_ok(drop));
+        states.find(Poll::is_ready).unwrap_or(Poll::Pending)
+    });
+    let outcome = match timeout {
+        Some(timeout) => tokio::time::timeout(timeout, readable).await.unwrap_or(Ok(())),
+        None => readable.await,
+    };
+    outcome.map_err(os_error)
+}
+
+fn register(waitable: &dyn Waitable) -> io::Result<AsyncFd<OwnedFd>> {
+    let fd = waitable.fd().ok_or_else(|| io::Error::other("the queue has no descriptor"))?;
+    let fd = fd.try_clone_to_owned()?;
+    // SAFETY: it owns the descriptor, which so stays open and the same until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+fn os_error(error: io::Error) -> Error {
+    const WHY: &str = "tokio cannot watch the queue";
+    match error.raw_os_error() {
+        Some(errno) => Error::from_errno(errno, WHY),
+        None => Error::new(ErrorKind::Other, format!("{WHY}: {error}")),
+    }
+}

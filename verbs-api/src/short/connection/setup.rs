@@ -1,0 +1,123 @@
+//! Making a connection, from either end.
+
+use std::net::SocketAddr;
+
+use parking_lot::Mutex;
+
+use super::Connection;
+use crate::cm::{CmId, Event, RESOLVE_TIMEOUT};
+use crate::host::{Mode, Turnstile};
+use crate::{CmEventKind, ConnOptions, ConnParam, Error, Host, PortSpace, QpAttr, QpCap, QpInit};
+use crate::{QpType, Result};
+
+/// The RNR timer code for 0.64 ms. The CM's own choice stalls a fast sender for 655 ms at a time.
+const RNR_TIMER: u8 = 12;
+
+impl Connection {
+    pub(crate) async fn connect(
+        host: &Host,
+        mode: Mode,
+        addr: SocketAddr,
+        options: &ConnOptions,
+    ) -> Result<Self> {
+        Self::dial(host, mode, addr, options).await.map_err(|error| {
+            let why = format!("to {addr}: {}", error.explanation());
+            error.explained(why).in_verb("connect")
+        })
+    }
+
+    async fn dial(
+        host: &Host,
+        mode: Mode,
+        addr: SocketAddr,
+        options: &ConnOptions,
+    ) -> Result<Self> {
+        const AWAITED: &str = "an answer";
+        let events = host.create_event_channel()?;
+        let deadline = &mut mode.deadline(&**host.provider(), Some(options.timeout));
+        let id = events.create_id(PortSpace::Tcp)?;
+        id.resolve_addr(None, addr, RESOLVE_TIMEOUT)?;
+        events.wait_until(deadline, AWAITED).await?.require(CmEventKind::ADDR_RESOLVED)?;
+        id.resolve_route(RESOLVE_TIMEOUT)?;
+        events.wait_until(deadline, AWAITED).await?.require(CmEventKind::ROUTE_RESOLVED)?;
+        let mut connection = Self::prepare(&id, options)?;
+        id.connect(&ConnParam::new().private_data(&options.private_data))?;
+        let answer = events.wait_until(deadline, AWAITED).await?;
+        connection.private_data = answer.private_data().to_vec();
+        answer.require(CmEventKind::ESTABLISHED).map_err(|e| quote(e, &connection.private_data))?;
+        connection.start();
+        Ok(connection)
+    }
+
+    /// Accepts `request`, whose id has a channel to itself. [`established`](Self::established) is next.
+    pub(crate) fn answer(request: &Event, options: &ConnOptions) -> Result<Self> {
+        let mut connection = Self::prepare(request.id(), options)?;
+        connection.private_data = request.private_data().to_vec();
+        let param = ConnParam::new().private_data(&options.private_data);
+        if let Err(error) = connection.id.accept(&param) {
+            // A peer that has given up is the likelier cause, and its event says so.
+            return Err(connection.events.poll()?.and_then(|it| it.error()).unwrap_or(error));
+        }
+        Ok(connection)
+    }
+
+    /// Waits for the peer to confirm the [`answer`](Self::answer).
+    pub(crate) async fn established(&self, mode: Mode) -> Result<()> {
+        let deadline = &mut mode.deadline(self.pd.context().provider(), Some(self.timeout));
+        let event = self.events.wait_until(deadline, "the peer to confirm").await;
+        let event = event.map_err(|error| error.in_verb("accept"))?;
+        if event.kind() == CmEventKind::DISCONNECTED {
+            // The peer's RTU was lost, and it has come and gone. What it sent is still here.
+            self.on_event(&event);
+            return Ok(());
+        }
+        event.require(CmEventKind::ESTABLISHED).map_err(|error| error.in_verb("accept"))?;
+        self.start();
+        Ok(())
+    }
+
+    /// Makes the QP and posts its receives, as the peer may send the moment it is connected.
+    fn prepare(id: &CmId, options: &ConnOptions) -> Result<Self> {
+        let ConnOptions { max_message, depth, timeout, .. } = *options;
+        if depth == 0 || max_message < 8 {
+            return Err(invalid!("", "depth must be at least 1, and max_message at least 8"));
+        }
+        let pd = options.pd.clone().map_or_else(|| id.pd(), Ok)?;
+        let (sends, receives) = (pd.context().create_cq(1)?, pd.context().create_cq(depth)?);
+        let init = QpInit::new(QpType::Rc, &sends, QpCap::new(1, depth)).recv_cq(&receives);
+        let qp = id.create_qp(&pd, &init)?;
+        let pool = pd.alloc_pool(depth as usize, max_message)?;
+        (0..depth).try_for_each(|_| Ok::<_, Error>(qp.post_recv(0, pool.get()?)?))?;
+        Ok(Self {
+            id: id.clone(),
+            events: id.channel(),
+            staging: pd.alloc_pool(1, max_message)?,
+            qp,
+            pd,
+            sends,
+            receives,
+            turnstile: Turnstile::default(),
+            in_flight: false.into(),
+            max_message,
+            timeout,
+            addrs: (id.local_addr()?, id.peer_addr()?),
+            private_data: Vec::new(),
+            ended: Mutex::default(),
+        })
+    }
+
+    fn start(&self) {
+        // This fails only if the peer has already broken the QP, which the first call will report.
+        let _ = self.qp.modify(&QpAttr::default().min_rnr_timer(RNR_TIMER));
+    }
+}
+
+/// Adds a refusal's private data to its explanation, if that is text.
+fn quote(error: Error, private_data: &[u8]) -> Error {
+    let text = str::from_utf8(private_data).unwrap_or_default().trim_end_matches('\0');
+    if text.is_empty() || text.contains(char::is_control) {
+        return error;
+    }
+    let why = format!("{}, saying {text:?}", error.explanation());
+    error.explained(why)
+}

@@ -1,0 +1,180 @@
+//! Moving data over a connection, and noticing its end.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Connection;
+use crate::WcStatus;
+use crate::cm::Event;
+use crate::host::{Deadline, Mode};
+use crate::{Buf, CmEventKind, Completion, Cq, Error, ErrorKind, RemoteAddr, Result, SendRequest};
+
+impl Connection {
+    pub(crate) async fn send_in(&self, mode: Mode, message: &[u8]) -> Result<()> {
+        let max = self.max_message;
+        if message.len() > max {
+            return Err(invalid!("send", "{} bytes exceed max_message, {max}", message.len()));
+        }
+        let request = |mut buf: Buf| buf.set(message).map(|()| SendRequest::send(buf));
+        self.staged(mode, "send", request, drop).await
+    }
+
+    pub(crate) async fn recv_in(&self, mode: Mode, timeout: Option<Duration>) -> Result<Vec<u8>> {
+        let deadline = mode.deadline(self.pd.context().provider(), timeout);
+        let done = self.finish(&self.receives, deadline, "a message").await;
+        let buf = done.and_then(Completion::into_buf).map_err(|error| error.in_verb("recv"))?;
+        let message = buf.to_vec();
+        if let Err(refused) = self.qp.post_recv(0, buf) {
+            self.end(refused.error().to_string());
+        }
+        Ok(message)
+    }
+
+    pub(crate) async fn write_in(&self, mode: Mode, data: &[u8], mut to: RemoteAddr) -> Result<()> {
+        for part in data.chunks(self.max_message) {
+            let request = |mut buf: Buf| buf.set(part).map(|()| SendRequest::write(buf, to));
+            self.staged(mode, "write", request, drop).await?;
+            to = to.offset(part.len() as u64);
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn read_in(
+        &self,
+        mode: Mode,
+        into: &mut [u8],
+        mut from: RemoteAddr,
+    ) -> Result<()> {
+        for part in into.chunks_mut(self.max_message) {
+            self.fetch(mode, "read", part, |buf| SendRequest::read(buf, from)).await?;
+            from = from.offset(part.len() as u64);
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn fetch_add_in(&self, mode: Mode, at: RemoteAddr, add: u64) -> Result<u64> {
+        let mut old = [0; 8];
+        self.fetch(mode, "fetch_add", &mut old, |buf| SendRequest::fetch_add(buf, at, add)).await?;
+        Ok(u64::from_ne_bytes(old))
+    }
+
+    pub(crate) async fn compare_swap_in(
+        &self,
+        mode: Mode,
+        at: RemoteAddr,
+        compare: u64,
+        swap: u64,
+    ) -> Result<u64> {
+        let mut old = [0; 8];
+        let request = |buf| SendRequest::compare_swap(buf, at, compare, swap);
+        self.fetch(mode, "compare_swap", &mut old, request).await?;
+        Ok(u64::from_ne_bytes(old))
+    }
+
+    pub(crate) async fn execute_in(
+        &self,
+        mode: Mode,
+        request: SendRequest<'_>,
+    ) -> Result<Completion> {
+        self.run(mode, "post_send", || Ok(request), Ok).await
+    }
+
+    async fn fetch(
+        &self,
+        mode: Mode,
+        verb: &'static str,
+        into: &mut [u8],
+        request: impl FnOnce(Buf) -> SendRequest<'static>,
+    ) -> Result<()> {
+        let len = into.len();
+        let request = |mut buf: Buf| buf.set_len(len).map(|()| request(buf));
+        self.staged(mode, verb, request, |buf| into.copy_from_slice(&buf)).await
+    }
+
+    /// Runs a request on the staging buffer, and hands that to `then` before the turn ends.
+    async fn staged(
+        &self,
+        mode: Mode,
+        verb: &'static str,
+        request: impl FnOnce(Buf) -> Result<SendRequest<'static>>,
+        then: impl FnOnce(Buf),
+    ) -> Result<()> {
+        self.run(mode, verb, || request(self.staging.get()?), |done| done.into_buf().map(then))
+            .await
+    }
+
+    async fn run<'a, T>(
+        &self,
+        mode: Mode,
+        verb: &'static str,
+        request: impl FnOnce() -> Result<SendRequest<'a>>,
+        then: impl FnOnce(Completion) -> Result<T>,
+    ) -> Result<T> {
+        let provider = self.pd.context().provider();
+        let mut deadline = mode.deadline(provider, Some(self.timeout));
+        let outcome = async {
+            let _turn = self.turnstile.enter(provider, &mut deadline).await?;
+            if self.in_flight.load(Relaxed) {
+                // Its failure ends the connection, which is what this call then reports.
+                let _ = self.settle(deadline).await;
+            }
+            self.alive()?;
+            self.qp.post_send(request()?.signaled(true))?;
+            self.in_flight.store(true, Relaxed);
+            then(self.settle(deadline).await?)
+        };
+        outcome.await.map_err(|error| error.in_verb(verb))
+    }
+
+    /// Waits for the request in flight. The caller has the turn.
+    async fn settle(&self, deadline: Deadline<'_>) -> Result<Completion> {
+        let done = self.finish(&self.sends, deadline, "the peer to take a request").await;
+        self.in_flight.store(false, Relaxed);
+        // A request that timed out may still take effect, so nothing can follow it.
+        done.inspect_err(|error| self.end(error.to_string()))
+    }
+
+    /// Waits for a success on `cq`, and watches for the connection's end meanwhile.
+    async fn finish(&self, cq: &Cq, deadline: Deadline<'_>, awaited: &str) -> Result<Completion> {
+        let done = cq
+            .wait_until(deadline, Some(self.events.ready()), awaited, |thorough| {
+                while thorough && let Some(event) = self.events.poll()? {
+                    self.on_event(&event);
+                }
+                // Asked first: once it has ended, all that succeeded is already in the CQ.
+                let alive = self.alive();
+                cq.poll()?.map_or(alive.map(|()| None), |done| Ok(Some(done)))
+            })
+            .await?;
+        let Err(error) = done.result() else { return Ok(done) };
+        self.end(error.to_string());
+        match error.kind() {
+            ErrorKind::Completion(WcStatus::WR_FLUSH_ERR) => self.alive().and(Err(error)),
+            _ => Err(error),
+        }
+    }
+
+    pub(super) fn on_event(&self, event: &Event) {
+        match event.kind() {
+            CmEventKind::DISCONNECTED => self.end("the peer disconnected".into()),
+            CmEventKind::ESTABLISHED | CmEventKind::ADDR_CHANGE | CmEventKind::TIMEWAIT_EXIT => {}
+            kind => self.end(event.error().map_or(kind.to_string(), |error| error.to_string())),
+        }
+    }
+
+    /// Flushes the QP and tells the peer. The first reason stays.
+    pub(super) fn end(&self, why: String) {
+        self.ended.lock().get_or_insert_with(|| {
+            // It fails if there is no connection to end, which is as good.
+            let _ = self.id.disconnect();
+            why
+        });
+    }
+
+    fn alive(&self) -> Result<()> {
+        self.ended.lock().as_ref().map_or(Ok(()), |why| {
+            let why = format!("the connection with {} has ended: {why}", self.addrs.1);
+            Err(Error::new(ErrorKind::Disconnected, why))
+        })
+    }
+}
