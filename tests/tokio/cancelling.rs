@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use softverbs::{Access, ErrorKind, SendRequest};
+use softverbs::SendRequest;
+use softverbs::{Access, CmEventKind, ConnParam, ErrorKind, PortSpace, QpCap, QpInit, QpType};
 use tokio::time::{sleep, timeout};
 
-use crate::{End, connected, everywhere, listen, small};
+use crate::{End, PATIENCE, connected, everywhere, listen, small};
 
 /// More than any call here has points to be cancelled at.
 const POINTS: usize = 12;
@@ -192,20 +193,23 @@ fn a_cancelled_accept_loses_neither_the_peer_nor_its_message() {
 fn what_a_cancelled_accept_leaves_wakes_another() {
     everywhere(async |client, server| {
         let listener = Arc::new(listen(&server)?);
-        let mut connecting = pin!(client.connect_with_async(listener.local_addr(), small()));
-        // The peer is not polled once the accept has had its request, so it cannot confirm.
+        let (events, end) = (client.create_event_channel()?, End::on(&client)?);
+        let id = events.create_id(PortSpace::Tcp)?;
+        id.resolve_addr(None, listener.local_addr(), PATIENCE)?;
+        events.wait_async().await?;
+        id.resolve_route(PATIENCE)?;
+        events.wait_async().await?;
+        id.create_qp(&end.pd, &QpInit::new(QpType::Rc, &end.cq, QpCap::new(1, 1)))?;
+        id.connect(&ConnParam::new())?;
+        // The peer confirms only when it takes its next event.
         let mut first = Box::pin(listener.accept_async());
-        for _ in 0..2 {
-            up_to(0, &mut first).await;
-            up_to(0, &mut connecting).await;
-        }
         assert!(timeout(Duration::from_millis(100), &mut first).await.is_err());
         let second = listener.clone();
         let second = tokio::spawn(async move { second.accept_async().await });
         sleep(Duration::from_millis(30)).await;
         drop(first);
-        let near = connecting.await?;
-        assert_eq!(second.await.unwrap()?.peer_addr(), near.local_addr());
+        events.wait_async().await?.require(CmEventKind::ESTABLISHED)?;
+        assert_eq!(second.await.unwrap()?.peer_addr(), id.local_addr()?);
         Ok(())
     });
 }

@@ -51,13 +51,16 @@ impl Connection {
 
     /// Accepts `request`, whose id has a channel to itself. [`established`](Self::established) is next.
     pub(crate) fn answer(request: &Event, options: &ConnOptions) -> Result<Self> {
-        let mut connection = Self::prepare(request.id(), options)?;
-        connection.private_data = request.private_data().to_vec();
-        let param = ConnParam::new().private_data(&options.private_data);
-        if let Err(error) = connection.id.accept(&param) {
+        let (id, param) = (request.id(), ConnParam::new().private_data(&options.private_data));
+        let accepted = Self::prepare(id, options).and_then(|it| id.accept(&param).map(|()| it));
+        let mut connection = match accepted {
+            Ok(connection) => connection,
             // A peer that has given up is the likelier cause, and its event says so.
-            return Err(connection.events.poll()?.and_then(|it| it.error()).unwrap_or(error));
-        }
+            Err(error) => {
+                return Err(id.channel().poll()?.and_then(|it| it.error()).unwrap_or(error));
+            }
+        };
+        connection.private_data = request.private_data().to_vec();
         Ok(connection)
     }
 
