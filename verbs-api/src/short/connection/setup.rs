@@ -8,10 +8,13 @@ use super::Connection;
 use crate::cm::{CmId, Event, RESOLVE_TIMEOUT};
 use crate::host::{Mode, Turnstile};
 use crate::{CmEventKind, ConnOptions, ConnParam, Error, Host, PortSpace, QpAttr, QpCap, QpInit};
-use crate::{QpType, Result};
+use crate::{ErrorKind, QpState, QpType, RejectReason, Result};
 
 /// The RNR timer code for 0.64 ms. The CM's own choice stalls a fast sender for 655 ms at a time.
 const RNR_TIMER: u8 = 12;
+
+/// The most private data in an acceptance.
+const MAX_ANSWER: usize = 196;
 
 impl Connection {
     pub(crate) async fn connect(
@@ -52,14 +55,17 @@ impl Connection {
     /// Accepts `request`, whose id has a channel to itself. [`established`](Self::established) is next.
     pub(crate) fn answer(request: &Event, options: &ConnOptions) -> Result<Self> {
         let (id, param) = (request.id(), ConnParam::new().private_data(&options.private_data));
-        let accepted = Self::prepare(id, options).and_then(|it| id.accept(&param).map(|()| it));
-        let mut connection = match accepted {
-            Ok(connection) => connection,
-            // A peer that has given up is the likelier cause, and its event says so.
-            Err(error) => {
-                return Err(id.channel().poll()?.and_then(|it| it.error()).unwrap_or(error));
+        // No event says that a peer has given up before it was accepted. The calls just fail.
+        let gone = |error: Error, blameless: bool| match error.kind() {
+            ErrorKind::InvalidInput if blameless => {
+                let why = format!("the peer gave up first ({})", error.explanation());
+                Error::new(ErrorKind::Rejected(RejectReason::TIMEOUT), why).in_verb("accept")
             }
+            _ => error,
         };
+        let mut connection = Self::prepare(id, options)
+            .map_err(|error| gone(error, id.init_qp_attr(QpState::Rtr).is_err()))?;
+        id.accept(&param).map_err(|error| gone(error, param.private_data.len() <= MAX_ANSWER))?;
         connection.private_data = request.private_data().to_vec();
         Ok(connection)
     }
