@@ -57,7 +57,8 @@ pub fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<Rule> {
         (Rts, Sqd) => (none, when(!raw, M::EN_SQD_ASYNC_NOTIFY)),
         (Sqd, Rts) => (none, running),
         (Sqd, Sqd) => {
-            let path = when(connected, M::AV) | when(reliable, M::PORT) | partition | migration;
+            // Linux adds PORT to a new address, and UC does not take PORT: so its address is fixed.
+            let path = when(reliable, M::AV | M::PORT) | partition | migration;
             (none, path | admission | requester | responder)
         }
         (Sqe, Rts) => (none, when(!raw && !reliable, M::CUR_STATE | admission)),

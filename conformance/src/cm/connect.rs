@@ -17,7 +17,6 @@ cases![
     a_request_takes_56_bytes_at_most,
     a_response_takes_196_bytes_at_most,
     the_server_waits_for_the_client_to_establish,
-    establishing_needs_a_response,
     data_may_stand_in_for_the_last_message,
     a_wildcard_listener_takes_requests,
     a_connection_outlives_its_listener,
@@ -116,10 +115,6 @@ fn the_server_waits_for_the_client_to_establish(rig: &Rig) {
     it.server.expect(E::ESTABLISHED);
 }
 
-fn establishing_needs_a_response(rig: &Rig) {
-    let it = Handshake::requested(rig);
-    refused(it.client.cm.establish(it.client.id), &[EINVAL]);
-}
 
 fn data_may_stand_in_for_the_last_message(rig: &Rig) {
     let it = Handshake::requested(rig);

@@ -6,7 +6,7 @@ use CmEventKind as E;
 
 use crate::kit::*;
 
-cases![an_unanswered_request_times_out, an_unanswered_disconnect_still_ends];
+cases![an_unanswered_request_times_out, an_unanswered_disconnect_still_ends, establishing_needs_a_response];
 
 /// The next event, which comes only after the 16 tries of about four seconds each.
 #[track_caller]
@@ -28,4 +28,10 @@ fn an_unanswered_disconnect_still_ends(rig: &Rig) {
     client.cm.disconnect(client.id).unwrap();
     server.expect(E::DISCONNECTED);
     assert_eq!(after_the_retries(&client.cm), (E::DISCONNECTED, client.id, -libc::ETIMEDOUT));
+}
+
+/// The refusal is prompt, but Linux then holds the id until its request has timed out.
+fn establishing_needs_a_response(rig: &Rig) {
+    let it = Handshake::requested(rig);
+    refused(it.client.cm.establish(it.client.id), &[EINVAL]);
 }
