@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use softverbs::Backend;
-use softverbs_conformance::{Case, Outcome, cases};
+use softverbs_conformance::{Case, Outcome, Rig, cases};
 
 use crate::Exit;
 
@@ -30,7 +30,7 @@ pub struct Args {
     /// The device to check [default: the first with an active port]
     #[arg(short, long, value_name = "NAME")]
     device: Option<String>,
-    /// Include the cases that wait over a minute for a timeout
+    /// Include the cases that wait over a minute for a timeout; virtual always does
     #[arg(long)]
     slow: bool,
     /// Print the names of the cases, and run none
@@ -42,14 +42,14 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Exit {
     let backend = args.backend.map_or_else(Backend::from_env, Ok)?;
-    let chosen = choose(args)?;
+    let chosen = choose(&args.filter, args.slow || backend == Backend::Virtual)?;
     let mut out = io::stdout().lock();
     if args.list {
         chosen.iter().try_for_each(|case| writeln!(out, "{}", case.name()))?;
         return Ok(ExitCode::SUCCESS);
     }
     let device = args.device.as_deref();
-    let subject = softverbs_conformance::Host::new(backend.open()?.provider().clone(), device)?;
+    let subject = Rig::with(backend, device, false, |rig| rig.requester().to_string())?;
     writeln!(out, "checking {subject} on backend {backend}")?;
 
     let (mut passed, mut skipped, mut failures) = (0, 0, Vec::new());
@@ -80,14 +80,15 @@ pub fn run(args: &Args) -> Exit {
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn choose(args: &Args) -> Result<Vec<&'static Case>, String> {
-    let offered = || cases().filter(|case| args.slow || !case.is_slow());
+fn choose(filters: &[String], slow: bool) -> Result<Vec<&'static Case>, String> {
+    let offered = || cases().filter(|case| slow || !case.is_slow());
     let matches = |case: &Case, filter: &str| case.name().contains(filter);
-    if let Some(idle) = args.filter.iter().find(|f| !offered().any(|case| matches(case, f))) {
-        let slow = cases().any(|case| matches(case, idle));
-        let hint = if slow { "without --slow" } else { "of those that --list shows" };
-        return Err(format!("{idle:?} matches no case {hint}"));
+    if let Some(idle) = filters.iter().find(|f| !offered().any(|case| matches(case, f))) {
+        return Err(match cases().any(|case| matches(case, idle)) {
+            true => format!("{idle:?} matches only slow cases; add --slow"),
+            false => format!("{idle:?} matches no case; --list shows their names"),
+        });
     }
-    let wanted = |case: &&Case| args.filter.iter().any(|filter| matches(case, filter));
-    Ok(offered().filter(|case| args.filter.is_empty() || wanted(case)).collect())
+    let wanted = |case: &&Case| filters.iter().any(|filter| matches(case, filter));
+    Ok(offered().filter(|case| filters.is_empty() || wanted(case)).collect())
 }

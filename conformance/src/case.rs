@@ -58,9 +58,9 @@ impl Case {
     ///
     /// # Errors
     ///
-    /// Those of [`Rig::on`]: the case did not start.
+    /// Those of [`Rig::with`]: the case did not start.
     pub fn run_on(&self, backend: Backend, device: Option<&str>) -> Result<Outcome> {
-        Ok(self.run(&Rig::on(backend, device, self.needs_ipv6())?))
+        Rig::with(backend, device, self.needs_ipv6(), |rig| self.run(rig))
     }
 
     /// Runs it on this thread.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use softverbs::Backend;
-use softverbs::sim::Network;
+use softverbs::sim::{Network, Simulation};
 use softverbs_api::raw::{Provider, Verbs};
 use softverbs_api::{
     AhAttr, DeviceAttr, Error, ErrorKind, GidEntry, GidType, GlobalRoute, LinkLayer, PortAttr,
@@ -33,23 +33,39 @@ impl Rig {
         Self { a, b }
     }
 
-    /// Two hosts of a new network on one of the emulator's links, or this machine twice.
+    /// Gives `body` two hosts of a new network on one of the emulator's links, or this machine twice.
+    ///
+    /// A simulation takes its seed from `SOFTVERBS_SEED`.
     ///
     /// # Errors
     ///
     /// Those of making the network, of opening the backend, and of [`Host::new`].
-    pub fn on(backend: Backend, device: Option<&str>, ipv6: bool) -> Result<Self> {
+    pub fn with<T>(
+        backend: Backend,
+        device: Option<&str>,
+        ipv6: bool,
+        body: impl FnOnce(&Self) -> T,
+    ) -> Result<T> {
         let host = |host: softverbs::Host| Host::new(host.provider().clone(), device);
-        let network = match backend {
-            Backend::Udp => Network::builder().ipv6(ipv6).udp()?,
-            Backend::Memory => Network::builder().ipv6(ipv6).memory(),
+        let on = |network: &Network| Ok(Self::new(host(network.host()?)?, host(network.host()?)?));
+        let builder = Network::builder().ipv6(ipv6);
+        let simulation;
+        let rig: Result<Self> = match backend {
+            Backend::Udp => on(&builder.udp()?),
+            Backend::Memory => on(&builder.memory()),
             Backend::Virtual => {
-                let seed = softverbs::sim::Simulation::from_env()?.seed();
-                Network::builder().ipv6(ipv6).simulation(seed).network().clone()
+                let seed = Simulation::from_env()?.seed();
+                simulation = builder.simulation(seed);
+                on(&simulation)
             }
-            _ => return host(backend.open()?).map(|host| Self::new(host.clone(), host)),
+            _ => host(backend.open()?).map(|host| Self::new(host.clone(), host)),
         };
-        Ok(Self::new(host(network.host()?)?, host(network.host()?)?))
+        Ok(body(&rig?))
+    }
+
+    /// The host that cases make their requests from.
+    pub fn requester(&self) -> &Host {
+        &self.a
     }
 }
 

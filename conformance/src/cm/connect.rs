@@ -115,7 +115,6 @@ fn the_server_waits_for_the_client_to_establish(rig: &Rig) {
     it.server.expect(E::ESTABLISHED);
 }
 
-
 fn data_may_stand_in_for_the_last_message(rig: &Rig) {
     let it = Handshake::requested(rig);
     it.respond(&it.server.param());

@@ -6,7 +6,11 @@ use CmEventKind as E;
 
 use crate::kit::*;
 
-cases![an_unanswered_request_times_out, an_unanswered_disconnect_still_ends, establishing_needs_a_response];
+cases![
+    an_unanswered_request_times_out,
+    an_unanswered_disconnect_still_ends,
+    establishing_needs_a_response
+];
 
 /// The next event, which comes only after the 16 tries of about four seconds each.
 #[track_caller]

@@ -7,6 +7,7 @@ cases![
     each_transport_reports_what_was_set,
     each_transport_carries_messages,
     rc_carries_every_declared_operation,
+    a_write_is_gathered,
     inline_data_is_copied,
     an_operation_that_the_transport_lacks_is_refused,
     an_undeclared_operation_is_refused,
@@ -47,13 +48,19 @@ fn rc_carries_every_declared_operation(rig: &Rig) {
     let fetches = SendOps::READ | SendOps::FETCH_ADD | SendOps::COMPARE_SWAP;
     let (a, b) = rig.pair(extended(RC, writes | fetches));
     writes_an_immediate(&a, &b, 3000);
-    a.run(SendOp::Write(b.mr.remote(8)), &scattered(&a.mr, 5000, Some(2)));
+    a.run(SendOp::Write(b.mr.remote(8)), &[a.mr.filled(0, 5000, 2)]);
     a.run(SendOp::Read(b.mr.remote(8)), &[a.mr.sge(8, 5000)]);
     a.mr.has(8, 5000, 2);
     let (remote, result) = (b.mr.remote(0), [a.mr.sge(0, 8)]);
     a.run(SendOp::FetchAdd(remote, 5), &result);
     a.run(SendOp::CompareSwap { remote, compare: 5, swap: 9 }, &result);
     assert_eq!((a.mr.word(0), b.mr.word(0)), (5, 9));
+}
+
+fn a_write_is_gathered(rig: &Rig) {
+    let (a, b) = rig.pair(extended(RC, SendOps::WRITE));
+    a.run(SendOp::Write(b.mr.remote(8)), &scattered(&a.mr, 5000, Some(1)));
+    assert!(b.mr.read(8, 5000) == pattern(1, 5000), "not all of the data was written");
 }
 
 fn inline_data_is_copied(rig: &Rig) {
@@ -81,7 +88,7 @@ fn an_undeclared_operation_is_refused(rig: &Rig) {
 
 fn a_list_is_posted_whole_or_not_at_all(rig: &Rig) {
     let (a, b) = rig.pair(extended(RC, SendOps::SEND));
-    let list = vec![a.wr(1, SendOp::Send, &[]); a.qp.cap.max_send_wr as usize + 1];
+    let list = vec![a.wr(1, SendOp::Send, &[]); a.sizes().max_send_wr as usize + 1];
     refused_at(a.try_post(&list), 0, &[ENOMEM, libc::ENOSPC]);
     a.deliver(&b, 8, 2);
 }

@@ -8,6 +8,7 @@ use crate::kit::*;
 
 cases![
     it_has_at_least_the_size_asked_for,
+    creating_and_querying_report_the_same_size,
     sizes_over_the_limits_are_refused,
     qps_of_every_transport_draw_from_it_in_order,
     interleaved_long_messages_keep_their_buffers,
@@ -70,8 +71,14 @@ impl Shared {
 
 fn it_has_at_least_the_size_asked_for(rig: &Rig) {
     let it = Shared::new(rig);
-    assert!(it.srq.attr.max_wr >= 8 && it.srq.attr.max_sge >= 2, "{:?}", it.srq.attr);
-    assert_eq!(it.query(), SrqAttr::new(it.srq.attr.max_wr, it.srq.attr.max_sge));
+    for attr in [it.srq.attr, it.query()] {
+        assert!(attr.max_wr >= 8 && attr.max_sge >= 2 && attr.limit == 0, "{attr:?}");
+    }
+}
+
+fn creating_and_querying_report_the_same_size(rig: &Rig) {
+    let it = Shared::new(rig);
+    assert!(it.srq.attr == it.query(), "made with {:?}, but it has {:?}", it.srq.attr, it.query());
 }
 
 fn sizes_over_the_limits_are_refused(rig: &Rig) {
@@ -118,9 +125,10 @@ fn an_empty_srq_gives_rnr(rig: &Rig) {
 }
 
 fn a_full_srq_names_the_request_that_did_not_fit(rig: &Rig) {
-    let Shared { dev, srq, .. } = Shared::new(rig);
-    let list = vec![RecvWr::new(0, &[]); srq.attr.max_wr as usize + 2];
-    refused_at(dev.try_srq_recv(srq.handle, &list), srq.attr.max_wr as usize, &[ENOMEM]);
+    let it = Shared::new(rig);
+    let size = it.query().max_wr as usize;
+    let list = vec![RecvWr::new(0, &[]); size + 2];
+    refused_at(it.dev.try_srq_recv(it.srq.handle, &list), size, &[ENOMEM]);
 }
 
 fn too_many_sges_are_refused(rig: &Rig) {
@@ -151,7 +159,7 @@ fn the_limit_raises_one_event_and_disarms(rig: &Rig) {
 
 fn a_limit_over_the_size_is_refused(rig: &Rig) {
     let it = Shared::new(rig);
-    refused(it.dev.modify_srq(it.srq.handle, None, Some(it.srq.attr.max_wr + 1)), &[EINVAL]);
+    refused(it.dev.modify_srq(it.srq.handle, None, Some(it.query().max_wr + 1)), &[EINVAL]);
     assert_eq!(it.query().limit, 0);
 }
 

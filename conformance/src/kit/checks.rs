@@ -12,7 +12,7 @@ pub(crate) fn starts_in_reset(rig: &Rig, setup: Setup) {
     for cap in [QpCap::new(1, 1), QpCap::new(100, 7).max_recv_sge(3), setup.cap] {
         let end = End::new(&dev, Setup { cap, ..setup });
         assert_eq!(end.state(), QpState::Reset);
-        for given in [end.qp.cap, end.query().cap.expect("query_qp reports the sizes")] {
+        for given in [end.qp.cap, end.sizes()] {
             let enough =
                 sizes(given).into_iter().zip(sizes(cap)).all(|(given, asked)| given >= asked);
             assert!(enough, "{given:?} for {cap:?}");

@@ -210,6 +210,12 @@ impl End {
         self.dev.query_qp(self.qp.handle).expect("query_qp")
     }
 
+    /// The sizes of its queues, as a query reports them.
+    #[track_caller]
+    pub(crate) fn sizes(&self) -> QpCap {
+        self.query().cap.expect("query_qp reports the sizes")
+    }
+
     #[track_caller]
     pub(crate) fn state(&self) -> QpState {
         self.query().state.expect("query_qp reports the state")

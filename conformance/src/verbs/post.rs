@@ -74,7 +74,7 @@ fn a_receive_list_stops_at_the_first_bad_request(rig: &Rig) {
 /// The peer has no receive, so no request can leave the queue.
 fn a_full_send_queue_names_the_request_that_did_not_fit(rig: &Rig) {
     let (a, b) = rig.pair(SHALLOW);
-    let depth = a.qp.cap.max_send_wr.into();
+    let depth = a.sizes().max_send_wr.into();
     let list = Vec::from_iter((0..depth + 2).map(|id| a.wr(id, SendOp::Send, &[])));
     refused_at(a.try_post(&list), depth as usize, &[ENOMEM]);
     for id in 0..depth {
@@ -87,7 +87,7 @@ fn a_full_send_queue_names_the_request_that_did_not_fit(rig: &Rig) {
 
 fn a_full_receive_queue_names_the_request_that_did_not_fit(rig: &Rig) {
     let (a, b) = rig.pair(SHALLOW);
-    let depth = b.qp.cap.max_recv_wr.into();
+    let depth = b.sizes().max_recv_wr.into();
     let list = Vec::from_iter((0..depth + 2).map(|id| RecvWr::new(id, &[])));
     refused_at(b.dev.try_recv(b.qp.handle, &list), depth as usize, &[ENOMEM]);
     a.run(SendOp::Send, &[]);
@@ -95,7 +95,6 @@ fn a_full_receive_queue_names_the_request_that_did_not_fit(rig: &Rig) {
     b.recv(depth);
 }
 
-/// This holds even on a device whose queues are deeper than it says.
 fn each_queue_refuses_in_the_end_and_loses_nothing(rig: &Rig) {
     let (a, _b) = rig.pair(SHALLOW);
     let QpCap { max_send_wr, max_recv_wr, .. } = a.qp.cap;
@@ -113,7 +112,7 @@ fn each_queue_refuses_in_the_end_and_loses_nothing(rig: &Rig) {
 
 /// Fills the send queue with writes, and gives the peer time to acknowledge them all.
 fn fill_with_writes(a: &End, b: &End, flags: SendFlags) -> SendOp {
-    let depth = a.qp.cap.max_send_wr as usize;
+    let depth = a.sizes().max_send_wr as usize;
     for at in 0..depth {
         a.post_with(at as u64, SendOp::Write(b.mr.remote(at)), &[a.mr.filled(0, 1, 1)], flags);
     }
@@ -141,7 +140,7 @@ fn a_signalled_request_frees_those_before_it(rig: &Rig) {
     let (a, b) = rig.pair(SHALLOW);
     let (write, data) = (SendOp::Write(b.mr.remote(0)), [a.mr.sge(0, 8)]);
     for _ in 0..5 {
-        for id in 1..a.qp.cap.max_send_wr {
+        for id in 1..a.sizes().max_send_wr {
             a.post_with(id.into(), write, &data, SendFlags::empty());
         }
         a.run(write, &data);

@@ -8,6 +8,7 @@ cases![
     rc_starts_in_reset_with_its_sizes,
     uc_starts_in_reset_with_its_sizes,
     ud_starts_in_reset_with_its_sizes,
+    creating_and_querying_report_the_same_depths,
     numbers_are_distinct_and_not_special,
     a_queue_deeper_than_the_limit_is_refused,
     more_sges_than_the_limit_are_refused,
@@ -31,6 +32,12 @@ fn uc_starts_in_reset_with_its_sizes(rig: &Rig) {
 
 fn ud_starts_in_reset_with_its_sizes(rig: &Rig) {
     starts_in_reset(rig, UD);
+}
+
+fn creating_and_querying_report_the_same_depths(rig: &Rig) {
+    let (a, _b) = rig.ends(Setup { cap: QpCap::new(20, 9), ..RC });
+    let [made, queried] = [a.qp.cap, a.sizes()].map(|cap| (cap.max_send_wr, cap.max_recv_wr));
+    assert!(made == queried, "made with {made:?}, but it has {queried:?}");
 }
 
 fn numbers_are_distinct_and_not_special(rig: &Rig) {

@@ -1,0 +1,101 @@
+//! `selftest`, `devices` and `completions`, as a user runs them.
+
+use std::process::Command;
+
+/// The exit status, the standard output and the standard error of `softverbs` with these words.
+fn softverbs(words: &str) -> (i32, String, String) {
+    softverbs_with(words, &[])
+}
+
+fn softverbs_with(words: &str, variables: &[(&str, &str)]) -> (i32, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_softverbs"));
+    command.args(words.split_whitespace()).env_remove("SOFTVERBS_BACKEND");
+    let output = command.envs(variables.iter().copied()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+#[test]
+fn selftest_shows_each_case_and_closes_with_the_counts() {
+    for link in ["udp", "memory", "virtual"] {
+        let (status, out, _) = softverbs(&format!("selftest -b {link} verbs::send::psns ah::roce"));
+        let lines: Vec<&str> = out.lines().collect();
+        assert_eq!(status, 0, "{out}");
+        assert!(lines[0].starts_with("checking sim0 port 1") && lines[0].ends_with(link), "{out}");
+        let rest = [
+            "[  1/2] verbs::ah::roce_needs_a_grh ... ok",
+            "[  2/2] verbs::send::psns_wrap ... ok",
+            "",
+            "2 passed, 0 failed, 0 skipped",
+        ];
+        assert_eq!(lines[1..], rest);
+    }
+}
+
+#[test]
+fn the_option_outranks_the_variable_which_outranks_the_default() {
+    let backend = |option: &str, variables: &[(&str, &str)]| {
+        let out = softverbs_with(&format!("selftest {option} pds_are_distinct"), variables).1;
+        out.lines().next().unwrap().rsplit(' ').next().unwrap().to_owned()
+    };
+    let memory = [("SOFTVERBS_BACKEND", "memory")];
+    assert_eq!(backend("", &[]), "udp");
+    assert_eq!(backend("", &memory), "memory");
+    assert_eq!(backend("--backend virtual", &memory), "virtual");
+}
+
+#[test]
+fn selftest_fails_without_its_device() {
+    for backend in ["memory", "hw"] {
+        let (status, out, error) = softverbs(&format!("selftest -b {backend} --device no_such_0"));
+        assert_eq!((status, out.as_str()), (1, ""));
+        assert!(error.starts_with("softverbs: "), "{error}");
+    }
+}
+
+#[test]
+fn a_filter_that_matches_nothing_is_an_error() {
+    let (status, _, error) = softverbs("selftest verbs::ah no_such_case");
+    assert!(status == 1 && error.contains("\"no_such_case\" matches no case"), "{error}");
+    let (status, _, error) = softverbs("selftest cm::slow");
+    assert!(status == 1 && error.contains("add --slow"), "{error}");
+}
+
+#[test]
+fn the_list_needs_no_device_and_has_slow_cases_on_request() {
+    let list = |words| softverbs(&format!("selftest --list {words}")).1;
+    assert!(list("-b hw").lines().count() >= 150);
+    assert!(!list("-b hw").contains("::slow::"));
+    assert!(list("-b hw --slow").contains("::slow::") && list("-b virtual").contains("::slow::"));
+}
+
+#[test]
+fn an_unknown_backend_is_bad_usage() {
+    let (status, _, error) = softverbs("selftest --backend tcp");
+    assert!(status == 2 && error.contains("udp, memory, virtual, hw"), "{error}");
+}
+
+#[test]
+fn devices_covers_the_emulator_and_the_hardware() {
+    let (status, out, _) = softverbs("devices");
+    assert_eq!(status, 0);
+    for part in ["sim0  backend udp", "port 1  ACTIVE, Ethernet", "127.0.0.1  RoCEv2", "backend hw"]
+    {
+        assert!(out.contains(part), "no {part:?} in {out}");
+    }
+}
+
+#[test]
+fn devices_of_one_backend_fails_exactly_when_there_are_none() {
+    let none = softverbs("devices").1.contains("no device on backend hw");
+    let (status, out, _) = softverbs("devices --backend hw");
+    assert_eq!((status, out.is_empty()), (none.into(), none));
+}
+
+#[test]
+fn completions_know_the_subcommands() {
+    for shell in ["bash", "zsh", "fish"] {
+        let (status, out, _) = softverbs(&format!("completions {shell}"));
+        assert!(status == 0 && out.contains("selftest") && out.contains("virtual"), "{shell}");
+    }
+}
