@@ -21,7 +21,7 @@ use crate::node::{Core, Errands};
 use crate::observe::{Capture, Fate};
 use crate::sys::lock;
 use crate::time::Time;
-use crate::wire::Envelope;
+use crate::wire::{Envelope, Headers, Packet};
 
 /// The most packets of one host that faults hold back. More are dropped, as by a full switch.
 const MAX_HELD: usize = 1 << 16;
@@ -96,6 +96,13 @@ impl Tap {
     fn disturb(&mut self, now: Time, envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink) {
         let verdict = self.controls.injector.judge(envelope, packet, &mut self.rng);
         let Verdict { lost, duplicated, damaged, delay, detour, bandwidth } = verdict;
+        if (lost || damaged)
+            && let Ok(Packet { headers: Headers { bth, .. }, .. }) = Packet::parse(packet)
+        {
+            self.controls
+                .witness
+                .note_drop((envelope.dst, bth.dest_qp, bth.psn), DropReason::Injected);
+        }
         if lost || self.held.len() >= MAX_HELD {
             self.controls.witness.journal.packets([(envelope, packet)], Fate::Lost);
             return sink
