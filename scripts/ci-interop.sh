@@ -39,7 +39,8 @@ if [[ ${1:-} == --in-guest ]]; then
     exit
 fi
 
-timeout 600 cargo build -q --locked --features hw --example interop-peer
+# With --workspace the features, and so the artefacts, are those of the test step.
+timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example interop-peer
 
 end=softverbs-end-$$ router=softverbs-router-$$ guest=''
 dir=$(mktemp -d "$PWD/target/interop.XXXXXX")

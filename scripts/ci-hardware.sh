@@ -1,0 +1,40 @@
+#!/bin/bash
+# The hardware backend on Soft-RoCE: its own tests, the pingpong example, and what it says when the
+# machine lacks a part of the RDMA stack.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# fails_with TEXT [COMMAND...]: pingpong fails and says TEXT, after COMMAND has hidden something from it.
+fails_with() {
+    local text=$1 output
+    shift
+    # shellcheck disable=SC2016
+    if output=$(unshare --mount bash -c '"$@" && exec "$0"' "$pingpong" "${@:-true}" 2>&1); then
+        output="it succeeded"
+    fi
+    [[ $output == *"$text"* ]] || { echo "expected '$text', but: $output" >&2; return 1; }
+    echo "$output"
+}
+
+pingpong=target/debug/examples/pingpong
+
+if [[ ${1:-} == --in-guest ]]; then
+    export SOFTVERBS_BACKEND=hw
+    "$2" --test-threads 1
+    "$pingpong" | tee /run/pingpong.out
+    grep -q 'through rxe0 on the hw backend' /run/pingpong.out
+
+    library() { ldconfig -p | awk -v name="$1" '$1 == name && !found++ { print $NF }'; }
+    fails_with 'cannot load libibverbs.so.1' mount --bind /dev/null "$(library libibverbs.so.1)"
+    fails_with 'cannot load librdmacm.so.1' mount --bind /dev/null "$(library librdmacm.so.1)"
+    fails_with 'install its user-space driver' mount -t tmpfs none /etc/libibverbs.d
+    rdma link delete rxe0
+    fails_with 'this machine has no RDMA device'
+    exit
+fi
+
+# With --workspace the features, and so the artefacts, are those of the test step.
+timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example pingpong
+tests=$(timeout 600 cargo test --locked --workspace --features softverbs-hw/device-tests --test device --no-run 2>&1 |
+    tee >(cat >&2) | grep -o 'target/debug/deps/device-[0-9a-f]*')
+exec scripts/rxe-vm -t 400 scripts/ci-hardware.sh --in-guest "$tests"
