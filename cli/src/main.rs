@@ -1,6 +1,8 @@
 //! The softverbs command.
 
 mod devices;
+#[cfg(dropin)]
+mod run;
 mod selftest;
 
 use std::io::{self, Write};
@@ -17,6 +19,8 @@ type Exit = Result<ExitCode, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(name = "softverbs", version)]
 enum Command {
+    #[cfg(dropin)]
+    Run(run::Args),
     Devices(devices::Args),
     Selftest(selftest::Args),
     /// Print a completion script for a shell
@@ -47,6 +51,8 @@ fn completions(shell: clap_complete::Shell) -> Exit {
 
 fn main() -> ExitCode {
     let exit = match Command::parse() {
+        #[cfg(dropin)]
+        Command::Run(args) => run::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Selftest(args) => selftest::run(&args),
         Command::Completions { shell } => completions(shell),

@@ -1,0 +1,121 @@
+//! The options that disturb and record the program's traffic.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use softverbs::sim::{Conditions, Direction, Fault, Network};
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Faults, which strike the packets that the program sends")]
+pub struct Args {
+    /// Lose this share of packets, such as 1% or 0.01
+    #[arg(long, value_name = "CHANCE", value_parser = chance)]
+    loss: Option<f64>,
+
+    /// Deliver this share twice
+    #[arg(long, value_name = "CHANCE", value_parser = chance)]
+    duplicate: Option<f64>,
+
+    /// Let this share fall behind later packets
+    #[arg(long, value_name = "CHANCE", value_parser = chance)]
+    reorder: Option<f64>,
+
+    /// Damage this share, so that the receiver drops them
+    #[arg(long, value_name = "CHANCE", value_parser = chance)]
+    corrupt: Option<f64>,
+
+    /// Delay every packet by this time, such as 50us or 2ms
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    delay: Option<Duration>,
+
+    /// Add up to this much more at random
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    jitter: Option<Duration>,
+
+    /// Limit the bits per second to each destination, such as 100Mbit or 1Gbit
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    bandwidth: Option<u64>,
+
+    /// Write the packets to this file, for Wireshark
+    #[arg(long, value_name = "FILE", help_heading = None)]
+    pcap: Option<PathBuf>,
+}
+
+/// A number that is not negative, times the factor of the first of `units` that it ends in.
+fn scaled(text: &str, units: &[(&str, f64)]) -> Option<f64> {
+    let (number, factor) =
+        units.iter().find_map(|(unit, factor)| Some((text.strip_suffix(unit)?, factor)))?;
+    Some(number.trim().parse::<f64>().ok()? * factor)
+        .filter(|value| value.is_finite() && *value >= 0.0)
+}
+
+fn chance(text: &str) -> Result<f64, &'static str> {
+    let chance = scaled(text, &[("%", 0.01), ("", 1.0)]).filter(|chance| *chance <= 1.0);
+    chance.ok_or("use a percentage from 0% to 100%, or a fraction from 0 to 1")
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let nanos = scaled(text, &[("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)]);
+    let time = nanos
+        .filter(|nanos| *nanos <= 60e9)
+        .map(|nanos| Duration::from_nanos(nanos.round() as u64));
+    time.ok_or("use a number with ns, us, ms or s, up to 60s")
+}
+
+fn rate(text: &str) -> Result<u64, &'static str> {
+    let bits = scaled(&text.to_lowercase(), &[("kbit", 1e3), ("mbit", 1e6), ("gbit", 1e9)]);
+    bits.filter(|bits| *bits >= 1e3)
+        .map(|bits| bits as u64)
+        .ok_or("use a number with kbit, Mbit or Gbit, from 1kbit")
+}
+
+impl Args {
+    /// Tries the options on `network`, and hands them to the program.
+    pub fn apply(
+        &self,
+        network: &Network,
+        command: &mut Command,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let [loss, duplication, reordering, corruption] =
+            [self.loss, self.duplicate, self.reorder, self.corrupt].map(Option::unwrap_or_default);
+        let [delay, jitter] = [self.delay, self.jitter].map(Option::unwrap_or_default);
+        let bandwidth = self.bandwidth.unwrap_or(0);
+        let chances = Conditions::new().loss(loss).duplication(duplication).reordering(reordering);
+        let conditions =
+            chances.corruption(corruption).delay(delay).jitter(jitter).bandwidth(bandwidth);
+        command.env_remove("SOFTVERBS_RUN_FAULTS").env_remove("SOFTVERBS_RUN_PCAP");
+        if conditions != Conditions::new() {
+            network.inject(Fault::Conditions(Direction::All, conditions))?;
+            let (delay, jitter) = (delay.as_nanos(), jitter.as_nanos());
+            let all = format!(
+                "{loss} {duplication} {reordering} {corruption} {delay} {jitter} {bandwidth}"
+            );
+            command.env("SOFTVERBS_RUN_FAULTS", all);
+        }
+        if let Some(path) = &self.pcap {
+            let failed = |error| format!("--pcap: cannot write {}: {error}", path.display());
+            // This writes the header. The program's processes append.
+            network.capture(File::create(path).map_err(failed)?)?;
+            command.env("SOFTVERBS_RUN_PCAP", std::path::absolute(path).map_err(failed)?);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_take_their_units_and_nothing_out_of_range() {
+        assert_eq!(["1%", "0.25", "100%"].map(chance), [Ok(0.01), Ok(0.25), Ok(1.0)]);
+        assert_eq!(["50us", "1.5ms"].map(time), [50, 1500].map(|us| Ok(Duration::from_micros(us))));
+        assert_eq!(rate("2.5Gbit"), Ok(2_500_000_000));
+        assert!(["5", "101%", "-1%", "NaN", ""].map(chance).iter().all(Result::is_err));
+        assert!(["50", "-1us", "infs", "1h"].map(time).iter().all(Result::is_err));
+        assert!(["0kbit", "100"].map(rate).iter().all(Result::is_err));
+    }
+}

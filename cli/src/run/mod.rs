@@ -1,0 +1,205 @@
+//! `softverbs run`: unmodified verbs programs on the emulator.
+//!
+//! It puts the drop-in libraries and the options in the environment, and then becomes the program.
+//! So the exit status, signals and standard streams are the program's own.
+
+mod cache;
+mod faults;
+mod tree;
+
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use std::{env, io};
+
+use softverbs::Mtu;
+use softverbs::sim::{DeviceConfig, HostConfig, Network};
+
+use crate::Exit;
+
+/// The status when the program was not started, as `env` and `timeout` have it.
+const NOT_STARTED: u8 = 125;
+
+/// Run a C, C++ or Python RDMA program on the emulator, unchanged
+///
+/// The program and its children see one active RoCEv2 device, sim0, on 127.0.0.1. Programs started
+/// separately reach each other. Errors are explained on standard error.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  softverbs run -- ibv_devinfo
+  softverbs run -- rping -s -a 127.0.0.1
+  softverbs run --loss 1% --pcap ping.pcap -- rping -c -a 127.0.0.1 -C 10 -v
+  softverbs run --isolate -- make test")]
+pub struct Args {
+    /// The device's IP addresses, in GID order. Repeat the option for more devices
+    ///
+    /// Any of 127.0.0.0/8, ::1, or an address of this machine. One that is not loopback opens
+    /// registered memory to whoever can send to it. [default: $SOFTVERBS_ADDR, or 127.0.0.1]
+    #[arg(short, long, value_name = "IP[,IP...]", value_parser = addresses)]
+    addr: Vec<Addresses>,
+
+    /// Show this many devices, on 127.0.0.1, 127.0.0.2 and so on
+    #[arg(long, value_name = "N", conflicts_with = "addr", value_parser = clap::value_parser!(u8).range(1..=32))]
+    devices: Option<u8>,
+
+    /// Lower the port's MTU: 256, 512, 1024, 2048 or 4096
+    #[arg(long, value_name = "BYTES", value_parser = mtu)]
+    mtu: Option<Mtu>,
+
+    /// Use a new network that only the program and its children are on
+    #[arg(short, long)]
+    isolate: bool,
+
+    /// Join the network with this id, which a program finds in $SOFTVERBS_NETWORK
+    #[arg(long, value_name = "ID", conflicts_with = "isolate")]
+    network: Option<String>,
+
+    /// Do not explain errors on standard error
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// Also warn of mistakes that a device hides
+    #[arg(short, long, value_name = "KIND", value_delimiter = ',', conflicts_with = "quiet")]
+    warn: Vec<Warning>,
+
+    #[command(flatten)]
+    faults: faults::Args,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM", value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Warning {
+    /// A send buffer that changes before its completion is polled
+    Buffers,
+    /// Objects that are still there when their context closes or the process exits
+    Leaks,
+}
+
+/// The addresses of one device.
+#[derive(Clone)]
+struct Addresses(Vec<IpAddr>);
+
+fn addresses(list: &str) -> Result<Addresses, String> {
+    let one =
+        |item: &str| item.trim().parse().map_err(|_| format!("{item:?} is not an IP address"));
+    list.split(',').map(one).collect::<Result<_, _>>().map(Addresses)
+}
+
+fn mtu(bytes: &str) -> Result<Mtu, &'static str> {
+    let found = Mtu::ALL.into_iter().find(|mtu| bytes.parse() == Ok(mtu.bytes()));
+    found.ok_or("use 256, 512, 1024, 2048 or 4096")
+}
+
+/// Returns only if the program could not be started.
+pub fn run(args: &Args) -> Exit {
+    let (error, status) = match start(args) {
+        Err(error) => (error.to_string(), NOT_STARTED),
+        Ok(error) => {
+            let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+            (format!("cannot run {}: {error}", args.command[0].display()), status)
+        }
+    };
+    eprintln!("softverbs: {error}");
+    Ok(ExitCode::from(status))
+}
+
+/// Becomes the program, or gives the reason why `exec` failed.
+fn start(args: &Args) -> Result<io::Error, Box<dyn std::error::Error>> {
+    let (network, devices) = (args.network()?, args.devices()?);
+    // The same host as each process will make, so that a mistake shows here and once.
+    let device = |Addresses(ips): &Addresses| {
+        let device = ips.iter().copied().fold(DeviceConfig::new(), DeviceConfig::address);
+        args.mtu.into_iter().fold(device, DeviceConfig::mtu)
+    };
+    let host = network
+        .host_with(devices.iter().map(device).fold(HostConfig::new(), HostConfig::device))?;
+    let cache = cache::Cache::open()?;
+    let (libraries, tree) = (cache.libraries()?, cache.unpack("tree", &tree::files(&host)?)?);
+    drop(host);
+
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    load(&mut command, &libraries);
+    let list = |Addresses(ips): &Addresses| {
+        ips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(",")
+    };
+    let lists: Vec<_> = devices.iter().map(list).collect();
+    let report = [
+        (args.quiet, "quiet"),
+        (args.warn.contains(&Warning::Buffers), "buffers"),
+        (args.warn.contains(&Warning::Leaks), "leaks"),
+    ];
+    command
+        .env("SOFTVERBS_NETWORK", network.id().unwrap_or_default())
+        .env("SOFTVERBS_ADDR", &lists[0])
+        .env(
+            "SOFTVERBS_RUN_DEVICES",
+            lists.iter().map(|list| format!("{list};")).collect::<String>(),
+        )
+        .env("SOFTVERBS_RUN_MTU", args.mtu.map_or(0, |mtu| mtu as u32).to_string())
+        .env("SOFTVERBS_RUN_REPORT", report.map(|(on, word)| if on { word } else { "" }).join(" "))
+        .env("SOFTVERBS_RUN_TREE", tree);
+    args.faults.apply(&network, &mut command)?;
+    // The network stays claimed for as long as the program or a child of it has this socket.
+    // SAFETY: the descriptor is open, and only its close-on-exec flag changes.
+    network.claim_fd().map(|fd| unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, 0) });
+    Ok(command.exec())
+}
+
+impl Args {
+    fn network(&self) -> softverbs::Result<Network> {
+        match self.network.clone().or_else(|| inherited("SOFTVERBS_NETWORK")) {
+            _ if self.isolate => Network::builder().shared_address(true).udp(),
+            Some(id) => Network::builder().join(&id),
+            None => Network::builder().well_known(),
+        }
+    }
+
+    /// At least one device. Where it has no address, the network chooses.
+    fn devices(&self) -> Result<Vec<Addresses>, String> {
+        Ok(match (self.devices, inherited("SOFTVERBS_ADDR")) {
+            (Some(count), _) => {
+                (1..=count).map(|n| Addresses(vec![[127, 0, 0, n].into()])).collect()
+            }
+            _ if !self.addr.is_empty() => self.addr.clone(),
+            (_, Some(list)) => {
+                vec![addresses(&list).map_err(|why| format!("SOFTVERBS_ADDR: {why}"))?]
+            }
+            _ => vec![Addresses(Vec::new())],
+        })
+    }
+}
+
+fn inherited(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Has the program load the libraries in `dir`, however it looks for them.
+fn load(command: &mut Command, dir: &Path) {
+    let join = |parts: &[Option<OsString>]| {
+        let parts: Vec<_> =
+            parts.iter().flatten().filter(|part| !part.is_empty()).cloned().collect();
+        parts.join(OsStr::new(":"))
+    };
+    // The path serves `dlopen`; the preload serves programs with an RPATH, and bundled copies.
+    let ours = |name: &str| Some(dir.join(name).into());
+    command.env("LD_LIBRARY_PATH", join(&[Some(dir.into()), env::var_os("LD_LIBRARY_PATH")]));
+    let (verbs, cm) = (ours("libibverbs.so.1"), ours("librdmacm.so.1"));
+    let earlier = env::var_os("LD_PRELOAD");
+    if !earlier
+        .as_ref()
+        .is_some_and(|list| list.to_string_lossy().contains(&*dir.to_string_lossy()))
+    {
+        command.env("LD_PRELOAD", join(&[earlier, verbs, cm]));
+    }
+    // AddressSanitizer refuses to start behind a preload unless it is told that this is meant.
+    let asan = Some("verify_asan_link_order=0".into());
+    command.env("ASAN_OPTIONS", join(&[asan, env::var_os("ASAN_OPTIONS")]));
+}

@@ -1,0 +1,33 @@
+//! Gives the shared library the soname and the version nodes of `libibverbs.so.1`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    let var = |name| env::var(name).expect("Cargo sets it");
+    if (var("CARGO_CFG_TARGET_OS"), var("CARGO_CFG_TARGET_ENV")) != ("linux".into(), "gnu".into()) {
+        return;
+    }
+    let link = |arg: &str| println!("cargo::rustc-cdylib-link-arg={arg}");
+
+    // The nodes are empty: `.symver` in src/export.rs puts each symbol in its own.
+    let public = [0, 1].into_iter().chain(5..=18).map(|minor| format!("IBVERBS_1.{minor}"));
+    let private = [34, 57, 59, 64, 65].map(|release| format!("IBVERBS_PRIVATE_{release}"));
+    let cm = (0..=5).map(|minor| format!("RDMACM_1.{minor}"));
+    let nodes: String = public.chain(private).chain(cm).map(|node| node + " {};\n").collect();
+    let script = PathBuf::from(var("OUT_DIR")).join("versions.map");
+    fs::write(&script, nodes).expect("OUT_DIR is writable");
+    link(&format!("-Wl,--version-script={}", script.display()));
+    link("-Wl,-soname,libibverbs.so.1");
+    // The emulator's thread runs this code until the process ends.
+    link("-Wl,-z,nodelete");
+
+    // GNU ld refuses named nodes beside rustc's own anonymous one. Rust ships lld.
+    let sysroot = Command::new(var("RUSTC")).args(["--print", "sysroot"]).output();
+    let sysroot = String::from_utf8(sysroot.expect("rustc runs").stdout).expect("a UTF-8 path");
+    let lld = Path::new(sysroot.trim()).join("lib/rustlib").join(var("HOST")).join("bin/gcc-ld");
+    link(&format!("-B{}", lld.display()));
+    link("-fuse-ld=lld");
+}

@@ -1,0 +1,165 @@
+//! Objects that C holds pointers to, and the pointers that C passes in.
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use softverbs_api::Result;
+
+use crate::boundary::invalid;
+
+/// The structure that the C headers declare, followed by what only this library sees.
+#[repr(C)]
+pub struct Object<C, R> {
+    c: UnsafeCell<C>,
+    rust: R,
+}
+
+impl<C, R> Object<C, R> {
+    pub fn new(c: C, rust: R) -> Self {
+        Self { c: UnsafeCell::new(c), rust }
+    }
+
+    /// The public structure. The program may use it at any time, so go through `get!` and `set!`.
+    pub fn c(&self) -> *mut C {
+        self.c.get()
+    }
+}
+
+impl<C, R> Deref for Object<C, R> {
+    type Target = R;
+
+    fn deref(&self) -> &R {
+        &self.rust
+    }
+}
+
+/// Reads one member of an object's public structure.
+macro_rules! get {
+    ($object:ident $(.$member:ident)+) => {{
+        let c = $object.c();
+        // SAFETY: the object is live, and by the C contract no other thread writes the member.
+        unsafe { (*c)$(.$member)+ }
+    }};
+}
+
+/// Writes one member of an object's public structure.
+macro_rules! set {
+    ($object:ident $(.$member:ident)+ = $value:expr) => {{
+        let (c, value) = ($object.c(), $value);
+        // SAFETY: the object is live, and by the C contract no other thread uses the member.
+        unsafe { (*c)$(.$member)+ = value }
+    }};
+}
+
+/// A pointer to an [`Object`] that is null, or live until the program destroys the object.
+#[repr(transparent)]
+pub struct Ptr<T>(*mut T);
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Ptr<T> {}
+
+// SAFETY: the C interfaces let any thread use any object, and what changes in one is under a lock.
+unsafe impl<T> Send for Ptr<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Ptr<T> {}
+
+impl<T> Default for Ptr<T> {
+    fn default() -> Self {
+        Self(std::ptr::null_mut())
+    }
+}
+
+impl<C, R> Ptr<Object<C, R>> {
+    /// Makes an object.
+    pub fn new(c: C, rust: R) -> Self {
+        Self(Box::into_raw(Box::new(Object::new(c, rust))))
+    }
+
+    /// # Safety
+    ///
+    /// `c` is null, or starts a live object of this type.
+    pub unsafe fn from_c<P>(c: *mut P) -> Self {
+        Self(c.cast())
+    }
+
+    /// The pointer as C sees it: to the public structure, or to one that it starts with.
+    pub fn raw<P>(self) -> *mut P {
+        self.0.cast()
+    }
+
+    pub fn optional<'a>(self) -> Option<&'a Object<C, R>> {
+        // SAFETY: the type's invariant.
+        unsafe { self.0.as_ref() }
+    }
+
+    pub fn get<'a>(self) -> Result<&'a Object<C, R>> {
+        self.optional().ok_or_else(null::<C>)
+    }
+
+    /// # Safety
+    ///
+    /// The object came from [`new`](Self::new), and is not used again.
+    pub unsafe fn free(self) {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+/// The object that a member of a C structure points to.
+macro_rules! follow {
+    ($ty:ty, $pointer:expr) => {{
+        let pointer = $pointer;
+        // SAFETY: by the C contract the member is null or points to a live object of its kind.
+        unsafe { $crate::object::Ptr::<$ty>::from_c(pointer) }
+    }};
+}
+
+/// Where the caller wants a result.
+#[repr(transparent)]
+pub struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
+
+impl<'a, T> Out<'a, T> {
+    /// The place, for a call that must know that there is one before it acts.
+    pub fn place(self) -> Result<&'a mut MaybeUninit<T>> {
+        self.0.ok_or_else(null::<T>)
+    }
+
+    pub fn set(self, value: T) -> Result<()> {
+        self.place()?.write(value);
+        Ok(())
+    }
+}
+
+/// An argument that must not be null.
+pub fn given<T>(argument: Option<T>) -> Result<T> {
+    argument.ok_or_else(null::<T>)
+}
+
+#[cold]
+fn null<T>() -> softverbs_api::Error {
+    let name = std::any::type_name::<T>().rsplit([':', ' ', '&']).next().unwrap_or_default();
+    invalid(format!("a pointer to {name} is null"))
+}
+
+/// Locks a mutex. A panic that poisoned it was already reported as a failed call.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A copy of a C string.
+///
+/// # Safety
+///
+/// `string` is null or ends in a NUL.
+pub unsafe fn text(string: *const std::ffi::c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!string.is_null())
+        .then(|| unsafe { std::ffi::CStr::from_ptr(string) }.to_string_lossy().into())
+}

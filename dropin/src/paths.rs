@@ -1,0 +1,153 @@
+//! Shows the devices in `/sys` and `/dev` to programs that look there themselves.
+//!
+//! These functions stand in front of libc's, and send the RDMA paths to the tree that
+//! `softverbs run` wrote. They run in every process and before `main`, so they do not allocate.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use crate::boundary::{expected, or_null, set_errno};
+use crate::object::text;
+
+/// What is redirected. The first takes in `infiniband_verbs` and its like.
+const PREFIXES: [&[u8]; 3] =
+    [b"/sys/class/infiniband", b"/sys/class/misc/rdma_cm", b"/dev/infiniband"];
+
+/// Room for the tree's path and a path in it. A longer one is left as it is.
+const MAX_PATH: usize = 1024;
+
+type Path = *const c_char;
+type Any = *mut c_void;
+
+/// `path`, or its place in the tree, written into `buffer`.
+unsafe fn redirect(path: Path, buffer: &mut [u8; MAX_PATH]) -> Path {
+    if path.is_null() {
+        return path;
+    }
+    // SAFETY: by the C contract it is a string.
+    let text = unsafe { CStr::from_ptr(path) }.to_bytes_with_nul();
+    if !PREFIXES.iter().any(|prefix| text.starts_with(prefix)) {
+        return path;
+    }
+    // SAFETY: the name is a string, and so is the answer unless it is null.
+    let tree = unsafe {
+        match libc::getenv(c"SOFTVERBS_RUN_TREE".as_ptr()) {
+            tree if tree.is_null() => return path,
+            tree => CStr::from_ptr(tree).to_bytes(),
+        }
+    };
+    let Some(joined) = buffer.get_mut(..tree.len() + text.len()) else { return path };
+    joined[..tree.len()].copy_from_slice(tree);
+    joined[tree.len()..].copy_from_slice(text);
+    joined.as_ptr().cast()
+}
+
+/// The definition of `name`, which ends in a NUL, that this library hides.
+fn hidden(name: &str, cache: &AtomicPtr<c_void>) -> Any {
+    if cache.load(Relaxed).is_null() {
+        let name = name.as_ptr().cast();
+        // SAFETY: the names and versions are strings.
+        let found = unsafe {
+            // Plain `dlsym` may give an ancient `realpath`, and misses the retired `__xstat`s.
+            let version = |version: &CStr| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr());
+            let some = |found: Any| (!found.is_null()).then_some(found);
+            (CStr::from_ptr(name) == c"realpath")
+                .then(|| some(version(c"GLIBC_2.3")))
+                .flatten()
+                .or_else(|| some(libc::dlsym(libc::RTLD_NEXT, name)))
+                .or_else(|| {
+                    [c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17"]
+                        .into_iter()
+                        .find_map(|v| some(version(v)))
+                })
+        };
+        cache.store(found.unwrap_or_default(), Relaxed);
+    }
+    cache.load(Relaxed)
+}
+
+/// Declares functions that redirect the argument in brackets, and return the given value if libc
+/// lacks them. The mode of `open` is variadic in C, and is passed like a fixed argument on the
+/// supported processors. A thread that is cancelled in one unwinds.
+macro_rules! redirected {
+    ($($($name:ident)+: $args:tt -> $ret:ty = $failure:expr;)+) => {
+        $($(redirected!(@one $name $args -> $ret = $failure);)+)+
+    };
+    (@one $name:ident ($($a:ident: $at:ty,)* [$path:ident] $(, $b:ident: $bt:ty)*) -> $ret:ty = $failure:expr) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($a: $at,)* $path: Path $(, $b: $bt)*) -> $ret {
+            type Function = unsafe extern "C-unwind" fn($($at,)* Path $(, $bt)*) -> $ret;
+            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+            let next = hidden(concat!(stringify!($name), "\0"), &NEXT);
+            if next.is_null() {
+                set_errno(libc::ENOSYS);
+                return $failure;
+            }
+            let mut buffer = [0; MAX_PATH];
+            // SAFETY: `next` has this signature, and gets the caller's arguments or another string.
+            unsafe {
+                let next = std::mem::transmute::<Any, Function>(next);
+                next($($a,)* redirect($path, &mut buffer) $(, $b)*)
+            }
+        }
+    };
+}
+
+const NULL: Any = std::ptr::null_mut();
+
+redirected! {
+    open open64: ([path], flags: c_int, mode: c_uint) -> c_int = -1;
+    openat openat64: (dir: c_int, [path], flags: c_int, mode: c_uint) -> c_int = -1;
+    __open_2 __open64_2 access eaccess euidaccess: ([path], flags: c_int) -> c_int = -1;
+    __openat_2 __openat64_2: (dir: c_int, [path], flags: c_int) -> c_int = -1;
+    faccessat: (dir: c_int, [path], mode: c_int, flags: c_int) -> c_int = -1;
+    fopen fopen64 realpath: ([path], other: Any) -> Any = NULL;
+    __realpath_chk: ([path], out: Any, len: usize) -> Any = NULL;
+    opendir canonicalize_file_name: ([path]) -> Any = NULL;
+    chdir: ([path]) -> c_int = -1;
+    scandir scandir64: ([path], out: Any, filter: Any, order: Any) -> c_int = -1;
+    stat stat64 lstat lstat64: ([path], out: Any) -> c_int = -1;
+    __xstat __xstat64 __lxstat __lxstat64: (version: c_int, [path], out: Any) -> c_int = -1;
+    fstatat fstatat64: (dir: c_int, [path], out: Any, flags: c_int) -> c_int = -1;
+    __fxstatat __fxstatat64: (version: c_int, dir: c_int, [path], out: Any, flags: c_int) -> c_int = -1;
+    statx: (dir: c_int, [path], flags: c_int, mask: c_uint, out: Any) -> c_int = -1;
+    readlink: ([path], out: Any, len: usize) -> isize = -1;
+    readlinkat: (dir: c_int, [path], out: Any, len: usize) -> isize = -1;
+    getxattr lgetxattr: ([path], name: Any, out: Any, len: usize) -> isize = -1;
+    listxattr llistxattr: ([path], out: Any, len: usize) -> isize = -1;
+}
+
+export! {
+    "IBVERBS_1.0": ibv_get_sysfs_path, ibv_read_sysfs_file;
+}
+
+extern "C" fn ibv_get_sysfs_path() -> Path {
+    c"/sys".as_ptr()
+}
+
+/// Reads a file's text without its newline, and gives the length, or -1.
+unsafe extern "C" fn ibv_read_sysfs_file(
+    dir: Path,
+    file: Path,
+    out: *mut u8,
+    size: usize,
+) -> c_int {
+    let len = or_null("read_sysfs_file", || {
+        // SAFETY: by the C contract both are strings.
+        let (dir, file) = unsafe { (text(dir), text(file)) };
+        let failed = |error: std::io::Error| expected(error.raw_os_error().unwrap_or(libc::EINVAL));
+        let path = format!("{}/{}", dir.unwrap_or_default(), file.unwrap_or_default());
+        let text = std::fs::read(path).map_err(failed)?;
+        let text = text.strip_suffix(b"\n").unwrap_or(&text);
+        if text.len() >= size {
+            return Err(expected(libc::EOVERFLOW));
+        }
+        // SAFETY: by the C contract `out` has `size` bytes, which is room for the NUL too.
+        unsafe {
+            out.copy_from_nonoverlapping(text.as_ptr(), text.len());
+            out.add(text.len()).write(0);
+        }
+        Ok(Some(text.len() as c_int))
+    });
+    len.unwrap_or(-1)
+}

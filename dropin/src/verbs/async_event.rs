@@ -1,0 +1,70 @@
+//! Asynchronous events.
+
+use std::ffi::c_int;
+
+use softverbs_abi::c::*;
+use softverbs_api::Result;
+use softverbs_api::raw::Element;
+
+use super::context::Context;
+use super::cq::Cq;
+use super::qp::Qp;
+use super::srq::Srq;
+use crate::boundary::or_minus_one;
+use crate::events::{Taken, Unacked, take_blocking};
+use crate::object::{Out, Ptr};
+use crate::report;
+
+export! {
+    "IBVERBS_1.1": ibv_get_async_event, ibv_ack_async_event;
+}
+
+extern "C-unwind" fn ibv_get_async_event(
+    context: Ptr<Context>,
+    out: Out<'_, ibv_async_event>,
+) -> c_int {
+    let event = take_blocking("get_async_event", || take(context.get()?));
+    event.map_or(-1, |event| or_minus_one("get_async_event", || out.set(event)))
+}
+
+fn take(context: &Context) -> Result<Taken<ibv_async_event>> {
+    let books = context.books();
+    let Some(event) = context.verbs.get_async_event()? else {
+        return Ok(Taken::NoneUntil(get!(context.async_fd)));
+    };
+    let mut c = ibv_async_event { event_type: event.kind.0, ..Default::default() };
+    match event.element {
+        Element::Port(port) => c.element.port_num = port.into(),
+        Element::Cq(cq) => c.element.cq = books.cqs.get(&cq).copied().unwrap_or_default().raw(),
+        Element::Qp(qp) => c.element.qp = books.qps.get(&qp).copied().unwrap_or_default().raw(),
+        Element::Srq(srq) => {
+            c.element.srq = books.srqs.get(&srq).copied().unwrap_or_default().raw()
+        }
+        _ => {}
+    }
+    unacked(&c).inspect(|unacked| unacked.taken());
+    if let Some(why) = &event.explanation {
+        report::say(format_args!("event {}: {why}", event.kind));
+    }
+    Ok(Taken::Event(c))
+}
+
+/// The count of the object that an event is about, if it is about one.
+fn unacked(event: &ibv_async_event) -> Option<&Unacked> {
+    // SAFETY: any bits are a pointer. The event's type says whether it points to anything.
+    let element = unsafe { event.element.cq };
+    match event.event_type {
+        IBV_EVENT_CQ_ERR => Some(&follow!(Cq, element).optional()?.async_events),
+        IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED => {
+            Some(&follow!(Qp, element).optional()?.async_events)
+        }
+        IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => {
+            Some(&follow!(Srq, element).optional()?.async_events)
+        }
+        _ => None,
+    }
+}
+
+extern "C" fn ibv_ack_async_event(event: Option<&ibv_async_event>) {
+    event.and_then(unacked).inspect(|unacked| unacked.acknowledged(1));
+}

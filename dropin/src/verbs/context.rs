@@ -1,0 +1,159 @@
+//! Open devices, and their tables of the verbs that the C headers call inline.
+
+use std::ffi::c_int;
+use std::mem::{MaybeUninit, offset_of};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
+
+use softverbs_abi::c::*;
+use softverbs_api::{Error, Result};
+
+use super::device::Device;
+use super::session::Session;
+use super::{cq, cq_ex, dm, flow, mr, mw, pd, post, qp, query, srq};
+use crate::boundary::{last_errno, or_minus_one, or_null};
+use crate::events::descriptor;
+use crate::object::{Object, Ptr};
+
+export! {
+    "IBVERBS_1.1": ibv_open_device, ibv_close_device;
+    "IBVERBS_1.10": ibv_import_device;
+}
+
+pub type Context = Object<ibv_context, Arc<Session>>;
+
+/// The headers find the extended verbs just before the `ibv_context`.
+#[repr(C)]
+struct Extended {
+    verbs: verbs_context,
+    session: Arc<Session>,
+}
+
+const CONTEXT_AT: usize = offset_of!(verbs_context, context);
+const _: () = assert!(CONTEXT_AT + size_of::<Context>() == size_of::<Extended>());
+
+pub fn open(device: Ptr<Device>) -> Result<Ptr<Context>> {
+    // The file stands for the session, so that a copy of the descriptor can import it.
+    // SAFETY: the name is a string.
+    let fd = unsafe { libc::memfd_create(c"softverbs".as_ptr(), libc::MFD_CLOEXEC) };
+    if fd < 0 {
+        return Err(Error::from_errno(last_errno(), "there is no descriptor for the context"));
+    }
+    // SAFETY: the descriptor is new.
+    let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+    let context = make(Session::open(device, file_of(fd.as_raw_fd())?)?, fd.as_raw_fd())?;
+    let _ = fd.into_raw_fd();
+    Ok(context)
+}
+
+fn file_of(fd: c_int) -> Result<(u64, u64)> {
+    let mut stat = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: `stat` is a valid place, which a call that succeeds has filled.
+    let stat = unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) };
+    let closed = || Error::from_errno(libc::EBADF, format!("descriptor {fd} is not open"));
+    stat.map(|stat| (stat.st_dev, stat.st_ino)).ok_or_else(closed)
+}
+
+/// A context of `session`, which owns `cmd_fd`.
+fn make(session: Arc<Session>, cmd_fd: c_int) -> Result<Ptr<Context>> {
+    // `sz` tells newer headers that the slots they have added are absent.
+    let mut verbs = verbs_context { sz: size_of::<verbs_context>(), ..Default::default() };
+    verbs.context = ibv_context {
+        device: session.device.raw(),
+        cmd_fd,
+        async_fd: descriptor(&*session.async_events)?,
+        num_comp_vectors: session.verbs.query_device()?.num_comp_vectors as c_int,
+        abi_compat: VERBS_ABI_IS_EXTENDED,
+        ..Default::default()
+    };
+    slots! { verbs.context.ops;
+        _compat_query_device = query::ibv_query_device,
+        _compat_query_port = query::ibv_query_port,
+        alloc_mw = mw::alloc_mw,
+        bind_mw = mw::bind_mw,
+        dealloc_mw = mw::dealloc_mw,
+        poll_cq = cq::poll_cq,
+        req_notify_cq = cq::req_notify_cq,
+        post_send = post::post_send,
+        post_recv = post::post_recv,
+        post_srq_recv = post::post_srq_recv,
+    }
+    slots! { verbs;
+        query_port = query::query_port,
+        query_device_ex = query::query_device_ex,
+        query_rt_values = query::query_rt_values,
+        alloc_td = pd::alloc_td,
+        dealloc_td = pd::dealloc_td,
+        alloc_parent_domain = pd::alloc_parent_domain,
+        open_xrcd = pd::open_xrcd,
+        close_xrcd = pd::close_xrcd,
+        advise_mr = mr::advise_mr,
+        alloc_dm = dm::alloc_dm,
+        free_dm = dm::free_dm,
+        reg_dm_mr = dm::reg_dm_mr,
+        create_cq_ex = cq_ex::create_cq_ex,
+        create_qp_ex = qp::create_qp_ex,
+        open_qp = qp::open_qp,
+        create_srq_ex = srq::create_srq_ex,
+        get_srq_num = srq::get_srq_num,
+        ibv_create_flow = flow::create_flow,
+        ibv_destroy_flow = flow::destroy_flow,
+    }
+    let whole = Box::into_raw(Box::new(Extended { verbs, session }));
+    // SAFETY: the tail of an `Extended` is laid out as a `Context`.
+    Ok(unsafe { Ptr::from_c(whole.byte_add(CONTEXT_AT)) })
+}
+
+extern "C" fn ibv_open_device(device: Ptr<Device>) -> Ptr<Context> {
+    or_null("open_device", || open(device))
+}
+
+extern "C" fn ibv_import_device(cmd_fd: c_int) -> Ptr<Context> {
+    or_null("import_device", || make(Session::find(file_of(cmd_fd)?)?, cmd_fd))
+}
+
+unsafe extern "C" fn ibv_close_device(context: Ptr<Context>) -> c_int {
+    or_minus_one("close_device", || {
+        let this = context.get()?;
+        let cmd_fd = get!(this.cmd_fd);
+        // SAFETY: `make` made it, and by the C contract neither it nor its objects are used again.
+        unsafe {
+            drop(Box::from_raw(context.raw::<Extended>().byte_sub(CONTEXT_AT)));
+            libc::close(cmd_fd);
+        }
+        Ok(())
+    })
+}
+
+/// A public structure that names its context.
+pub trait InContext {
+    /// Where it does.
+    const CONTEXT_AT: usize = 0;
+}
+
+impl InContext for ibv_ah {}
+impl InContext for ibv_comp_channel {}
+impl InContext for ibv_cq_ex {}
+impl InContext for ibv_dm {}
+impl InContext for ibv_mr {}
+impl InContext for ibv_mw {}
+impl InContext for ibv_pd {}
+impl InContext for ibv_qp_ex {}
+impl InContext for ibv_srq {}
+impl InContext for ibv_td {}
+impl InContext for ibv_xrcd {}
+impl InContext for ibv_flow {
+    const CONTEXT_AT: usize = offset_of!(ibv_flow, context);
+}
+
+impl<C: InContext, R> Object<C, R> {
+    pub fn context(&self) -> *mut ibv_context {
+        // SAFETY: the member is there, and nothing changes it.
+        unsafe { self.c().byte_add(C::CONTEXT_AT).cast::<*mut ibv_context>().read() }
+    }
+
+    pub fn session<'a>(&self) -> &'a Session {
+        // SAFETY: by the C contract an object is not used once its context is closed.
+        unsafe { &*self.context().cast::<Context>() }
+    }
+}

@@ -1,0 +1,20 @@
+//! libibverbs.
+
+mod ah;
+mod async_event;
+pub mod context;
+pub mod cq;
+mod cq_ex;
+pub mod device;
+mod dm;
+mod flow;
+mod mr;
+mod mw;
+pub mod pd;
+mod post;
+pub mod qp;
+mod qp_ex;
+mod query;
+mod session;
+pub mod srq;
+mod watch;

@@ -1,0 +1,221 @@
+//! Queue pairs.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+
+use softverbs_abi::c::*;
+use softverbs_abi::convert::{qp_attr_from_c, qp_attr_to_c, qp_type_from_c};
+use softverbs_api::raw::{QpDesc, QpHandle, QpInfo};
+use softverbs_api::{QpCap, QpState, QpType, Result, SendOps};
+
+use super::context::Context;
+use super::cq::Cq;
+use super::pd::{Pd, Xrcd};
+use super::qp_ex::{self, Batch};
+use super::srq::Srq;
+use crate::boundary::{invalid, only_bits, or_errno, or_null};
+use crate::events::Unacked;
+use crate::object::{Object, Out, Ptr, given};
+
+export! {
+    "IBVERBS_1.1": ibv_create_qp, ibv_modify_qp, ibv_query_qp, ibv_destroy_qp;
+    "IBVERBS_1.6": ibv_qp_to_qp_ex;
+    "IBVERBS_1.10": ibv_query_ece, ibv_set_ece;
+    "IBVERBS_1.14": ibv_query_qp_data_in_order;
+}
+
+pub struct QpInner {
+    pub handle: QpHandle,
+    pub qp_num: u32,
+    pub qp_type: QpType,
+    pub cap: QpCap,
+    pub sq_sig_all: bool,
+    pub async_events: Unacked,
+    /// What the `ibv_wr_*` calls have built, under the public structure's mutex. Only an extended
+    /// QP has one.
+    pub batch: Option<RefCell<Batch>>,
+}
+
+/// An `ibv_qp` is the start of an `ibv_qp_ex`, so every QP is the larger.
+pub type Qp = Object<ibv_qp_ex, QpInner>;
+
+impl Qp {
+    /// Records a state that the program has asked for.
+    pub fn moved_to(&self, state: QpState) {
+        set!(self.qp_base.state = state as u32);
+        if state == QpState::Error {
+            self.session().books().flushing.insert(self.qp_num);
+        } else {
+            self.session().books().flushing.remove(&self.qp_num);
+        }
+        if let (QpState::Reset, Some(watch)) = (state, &self.session().watch) {
+            watch.forget(self.qp_num);
+        }
+    }
+}
+
+/// The extended form of the plain attributes.
+pub fn extend(attr: &ibv_qp_init_attr, pd: Ptr<Pd>) -> ibv_qp_init_attr_ex {
+    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+    let rest =
+        ibv_qp_init_attr_ex { comp_mask: IBV_QP_INIT_ATTR_PD, pd: pd.raw(), ..Default::default() };
+    ibv_qp_init_attr_ex { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all, ..rest }
+}
+
+/// Makes a QP, and writes the sizes that it got into `attr`.
+pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Qp>> {
+    const KNOWN: u32 = IBV_QP_INIT_ATTR_PD
+        | IBV_QP_INIT_ATTR_XRCD
+        | IBV_QP_INIT_ATTR_CREATE_FLAGS
+        | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    only_bits("comp_mask", attr.comp_mask, KNOWN)?;
+    let has = |bit| attr.comp_mask & bit != 0;
+    let mut desc = QpDesc::new(qp_type_from_c(attr.qp_type)?, (&attr.cap).into());
+    desc.sq_sig_all = attr.sq_sig_all != 0;
+    if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) {
+        only_bits("create_flags", attr.create_flags, 0)?;
+    }
+    if has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+        only_bits("send_ops_flags", attr.send_ops_flags, SendOps::all().bits())?;
+        desc.send_ops = SendOps::from_bits(attr.send_ops_flags);
+    }
+    // The members that a type has no use for may hold anything.
+    let mut c = ibv_qp { qp_context: attr.qp_context, ..Default::default() };
+    if desc.qp_type == QpType::XrcRecv {
+        let xrcd = has(IBV_QP_INIT_ATTR_XRCD).then(|| follow!(Xrcd, attr.xrcd));
+        desc.xrcd = xrcd.and_then(Ptr::optional).map(|xrcd| xrcd.0);
+    } else {
+        c.pd = has(IBV_QP_INIT_ATTR_PD).then(|| attr.pd).unwrap_or_default();
+        c.send_cq = attr.send_cq;
+        if desc.qp_type != QpType::XrcSend {
+            (c.recv_cq, c.srq) = (attr.recv_cq, attr.srq);
+        }
+    }
+    desc.pd = follow!(Pd, c.pd).optional().map(|pd| **pd);
+    desc.send_cq = follow!(Cq, c.send_cq).optional().map(|cq| cq.handle);
+    desc.recv_cq = follow!(Cq, c.recv_cq).optional().map(|cq| cq.handle);
+    desc.srq = follow!(Srq, c.srq).optional().map(|srq| srq.handle);
+    let info = context.verbs.create_qp(&desc)?;
+    attr.cap = (&info.cap).into();
+    Ok(enter(context, &desc, info, c))
+}
+
+fn enter(context: &Context, desc: &QpDesc, info: QpInfo, base: ibv_qp) -> Ptr<Qp> {
+    let (QpInfo { handle, qp_num, cap }, QpDesc { qp_type, sq_sig_all, .. }) = (info, *desc);
+    let qp_base = ibv_qp {
+        context: context.c(),
+        handle: context.add("QP"),
+        qp_num,
+        qp_type: qp_type as u32,
+        ..base
+    };
+    let mut c = ibv_qp_ex { qp_base, ..Default::default() };
+    let batch = desc.send_ops.map(|_| qp_ex::add_builders(&mut c));
+    let async_events = Unacked::default();
+    let qp = Ptr::new(c, QpInner { handle, qp_num, qp_type, cap, sq_sig_all, async_events, batch });
+    context.books().qps.insert(handle, qp);
+    qp
+}
+
+extern "C" fn ibv_create_qp(pd: Ptr<Pd>, attr: Option<&mut ibv_qp_init_attr>) -> Ptr<Qp> {
+    or_null("create_qp", || {
+        let (context, attr) = (follow!(Context, pd.get()?.context()).get()?, given(attr)?);
+        let mut extended = extend(attr, pd);
+        create(context, &mut extended).inspect(|_| attr.cap = extended.cap)
+    })
+}
+
+pub extern "C" fn create_qp_ex(
+    context: Ptr<Context>,
+    attr: Option<&mut ibv_qp_init_attr_ex>,
+) -> Ptr<Qp> {
+    or_null("create_qp_ex", || create(context.get()?, given(attr)?))
+}
+
+pub extern "C" fn open_qp(context: Ptr<Context>, attr: Option<&ibv_qp_open_attr>) -> Ptr<Qp> {
+    const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+    or_null("open_qp", || {
+        let (context, attr) = (context.get()?, given(attr)?);
+        only_bits("comp_mask", attr.comp_mask, NEEDED | IBV_QP_OPEN_ATTR_CONTEXT)?;
+        if attr.comp_mask & NEEDED != NEEDED || attr.qp_type != IBV_QPT_XRC_RECV {
+            return Err(invalid("it needs a QP number, a domain and the type IBV_QPT_XRC_RECV"));
+        }
+        let info = context.verbs.open_qp(follow!(Xrcd, attr.xrcd).get()?.0, attr.qp_num)?;
+        let c =
+            ibv_qp { qp_context: attr.qp_context, state: IBV_QPS_UNKNOWN, ..Default::default() };
+        Ok(enter(context, &QpDesc::new(QpType::XrcRecv, info.cap), info, c))
+    })
+}
+
+extern "C" fn ibv_qp_to_qp_ex(qp: Ptr<Qp>) -> Ptr<Qp> {
+    if qp.optional().is_some_and(|qp| qp.batch.is_some()) { qp } else { Ptr::default() }
+}
+
+extern "C" fn ibv_modify_qp(qp: Ptr<Qp>, attr: Option<&ibv_qp_attr>, mask: u32) -> c_int {
+    or_errno("modify_qp", || {
+        let (qp, attr) = (qp.get()?, qp_attr_from_c(given(attr)?, mask)?);
+        qp.session().verbs.modify_qp(qp.handle, &attr)?;
+        attr.state.inspect(|&state| qp.moved_to(state));
+        Ok(())
+    })
+}
+
+extern "C" fn ibv_query_qp(
+    qp: Ptr<Qp>,
+    attr_out: Out<'_, ibv_qp_attr>,
+    mask: u32,
+    init_out: Out<'_, ibv_qp_init_attr>,
+) -> c_int {
+    or_errno("query_qp", || {
+        let qp = qp.get()?;
+        let (mut attr, _) = qp_attr_to_c(&qp.session().verbs.query_qp(qp.handle)?);
+        attr.cur_qp_state = attr.qp_state;
+        if mask & IBV_QP_STATE != 0 {
+            set!(qp.qp_base.state = attr.qp_state);
+        }
+        attr_out.set(attr)?;
+        init_out.set(ibv_qp_init_attr {
+            qp_context: get!(qp.qp_base.qp_context),
+            send_cq: get!(qp.qp_base.send_cq),
+            recv_cq: get!(qp.qp_base.recv_cq),
+            srq: get!(qp.qp_base.srq),
+            cap: attr.cap,
+            qp_type: qp.qp_type as u32,
+            sq_sig_all: qp.sq_sig_all.into(),
+        })
+    })
+}
+
+pub unsafe extern "C" fn ibv_destroy_qp(qp: Ptr<Qp>) -> c_int {
+    or_errno("destroy_qp", || {
+        let this = qp.get()?;
+        this.session().verbs.destroy_qp(this.handle)?;
+        this.moved_to(QpState::Reset);
+        this.session().books().qps.remove(&this.handle);
+        this.session().remove(get!(this.qp_base.handle));
+        this.async_events.settle("ibv_destroy_qp", "ibv_ack_async_event");
+        // SAFETY: the C contract.
+        unsafe { qp.free() };
+        Ok(())
+    })
+}
+
+extern "C" fn ibv_query_ece(qp: Ptr<Qp>, out: Out<'_, ibv_ece>) -> c_int {
+    or_errno("query_ece", || {
+        let qp = qp.get()?;
+        out.set((&qp.session().verbs.query_ece(qp.handle)?).into())
+    })
+}
+
+extern "C" fn ibv_set_ece(qp: Ptr<Qp>, ece: Option<&mut ibv_ece>) -> c_int {
+    or_errno("set_ece", || {
+        let (qp, ece) = (qp.get()?, given(ece)?);
+        *ece = (&qp.session().verbs.set_ece(qp.handle, (&*ece).into())?).into();
+        Ok(())
+    })
+}
+
+/// The device promises no order among the bytes of a message.
+extern "C" fn ibv_query_qp_data_in_order() -> c_int {
+    0
+}

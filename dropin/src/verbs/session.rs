@@ -1,0 +1,188 @@
+//! What the kernel keeps for an open device, and so what imported contexts share with the original.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+
+use softverbs_api::raw::*;
+use softverbs_api::{Result, WcStatus};
+
+use super::cq::Cq;
+use super::device::Device;
+use super::qp::Qp;
+use super::srq::Srq;
+use super::watch::Watch;
+use crate::boundary::invalid;
+use crate::object::{Ptr, lock};
+use crate::report;
+use crate::settings::{provider, settings};
+
+/// The sessions of the process, for importing and for the report at exit.
+static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
+
+pub struct Session {
+    pub verbs: Arc<dyn Verbs>,
+    pub device: Ptr<Device>,
+    pub async_events: Arc<dyn Waitable>,
+    /// Present when changed send buffers are to be reported.
+    pub watch: Option<Watch>,
+    /// The device and inode numbers of `cmd_fd`.
+    file: (u64, u64),
+    /// A forked child does not answer for its parent's objects.
+    process: u32,
+    books: Mutex<Books>,
+}
+
+/// A live object, with what it takes to import it.
+#[derive(Clone, Copy)]
+pub enum Item {
+    Pd(PdHandle),
+    /// A region, its first byte if that is in the process, and its length.
+    Mr(MrInfo, Option<usize>, usize),
+    Dm(DmHandle),
+    /// Any other, by the name of its kind.
+    Other(&'static str),
+}
+
+#[derive(Default)]
+pub struct Books {
+    /// The live objects, by the number in their public `handle`.
+    pub items: BTreeMap<u32, Item>,
+    next: u32,
+    /// The numbers of those that the library made for itself, which are no leak.
+    own: Vec<u32>,
+    /// The objects that events can name. An event is taken and counted under this lock, so it is
+    /// counted before its object leaves.
+    pub cqs: HashMap<CqHandle, Ptr<Cq>>,
+    pub qps: HashMap<QpHandle, Ptr<Qp>>,
+    pub srqs: HashMap<SrqHandle, Ptr<Srq>>,
+    /// The numbers of the QPs whose flushed requests are no news to the program.
+    pub flushing: HashSet<u32>,
+}
+
+impl Books {
+    /// Enters an object, and gives its number.
+    pub fn add(&mut self, item: Item) -> u32 {
+        while self.items.contains_key(&self.next) {
+            self.next = self.next.wrapping_add(1);
+        }
+        let number = self.next;
+        self.next = number.wrapping_add(1);
+        self.items.insert(number, item);
+        number
+    }
+
+    /// Notes that an object is not the program's to destroy.
+    pub fn disown(&mut self, number: u32) {
+        self.own.push(number);
+    }
+}
+
+impl Session {
+    pub fn open(device: Ptr<Device>, file: (u64, u64)) -> Result<Arc<Self>> {
+        let verbs = provider()?.open(&device.get()?.info.name)?;
+        let session = Arc::new(Self {
+            async_events: verbs.async_waitable()?,
+            watch: settings().warn_changed_buffers.then(Watch::default),
+            process: std::process::id(),
+            books: Mutex::default(),
+            verbs,
+            device,
+            file,
+        });
+        let mut sessions = lock(&SESSIONS);
+        sessions.retain(|other| other.strong_count() > 0);
+        sessions.push(Arc::downgrade(&session));
+        if settings().warn_leaks {
+            static HOOK: Once = Once::new();
+            // SAFETY: the library is never unloaded.
+            HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+        }
+        Ok(session)
+    }
+
+    /// The session whose `cmd_fd` is open on `file`.
+    pub fn find(file: (u64, u64)) -> Result<Arc<Self>> {
+        let found = lock(&SESSIONS).iter().filter_map(Weak::upgrade).find(|it| it.file == file);
+        found.ok_or_else(|| invalid("it is not the cmd_fd of a context open in this process"))
+    }
+
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        lock(&self.books)
+    }
+
+    /// Enters an object that cannot be imported, and gives its number.
+    pub fn add(&self, kind: &'static str) -> u32 {
+        self.books().add(Item::Other(kind))
+    }
+
+    pub fn remove(&self, number: u32) {
+        self.books().items.remove(&number);
+    }
+
+    /// What `pick` makes of the object with this number.
+    pub fn import<T>(&self, number: u32, pick: impl FnOnce(Item) -> Option<T>) -> Result<T> {
+        let item = self.books().items.get(&number).copied().and_then(pick);
+        item.ok_or_else(|| invalid(format!("no object of that kind has the handle {number}")))
+    }
+
+    /// Takes completions from a CQ, and explains those that failed.
+    #[inline]
+    pub fn poll(&self, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize> {
+        let count = self.verbs.poll_cq(cq, wcs)?;
+        for wc in &wcs[..count] {
+            if wc.status != WcStatus::SUCCESS {
+                self.explain(wc);
+            }
+            if let Some(watch) = &self.watch {
+                watch.completed(self, wc);
+            }
+        }
+        Ok(count)
+    }
+
+    #[cold]
+    fn explain(&self, wc: &Wc) {
+        let Wc { wr_id, status, qp_num, .. } = *wc;
+        let first = self.books().flushing.insert(qp_num);
+        if first || status != WcStatus::WR_FLUSH_ERR {
+            let why = self.verbs.explain(wc).map(|why| format!(": {why}")).unwrap_or_default();
+            report::say(format_args!("QP {qp_num:#x}, wr_id {wr_id:#x}: {status}{why}"));
+        }
+    }
+
+    fn report_leaks(&self, when: &str) {
+        if !settings().warn_leaks || self.process != std::process::id() {
+            return;
+        }
+        let (books, mut counts) = (self.books(), BTreeMap::new());
+        for (_, item) in books.items.iter().filter(|(number, _)| !books.own.contains(number)) {
+            let kind = match item {
+                Item::Pd(_) => "PD",
+                Item::Mr(..) => "MR",
+                Item::Dm(_) => "DM",
+                Item::Other(kind) => kind,
+            };
+            *counts.entry(kind).or_insert(0) += 1;
+        }
+        let counts: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+        if !counts.is_empty() {
+            let (name, counts) = (self.verbs.name(), counts.join(", "));
+            report::say(format_args!("leaked on {name} {when}: {counts}"));
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.report_leaks("at ibv_close_device");
+    }
+}
+
+extern "C" fn at_exit() {
+    crate::boundary::or_null("exit", || {
+        let open: Vec<_> = lock(&SESSIONS).iter().filter_map(Weak::upgrade).collect();
+        open.iter().for_each(|session| session.report_leaks("at exit"));
+        crate::cm::report_leaks();
+        Ok(())
+    })
+}
