@@ -26,3 +26,7 @@ pub use softverbs_sim as sim;
 #[doc = include_str!("../docs/programming.md")]
 #[doc = concat!("```\n", include_str!("../examples/hello.rs"), "```")]
 struct Programming;
+
+#[cfg(all(doctest, feature = "sim"))]
+#[doc = include_str!("../docs/networks.md")]
+struct NetworksPage;

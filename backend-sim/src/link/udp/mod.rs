@@ -17,6 +17,7 @@ mod socket;
 mod tests;
 mod tunnel;
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -67,12 +68,15 @@ pub(crate) struct UdpLink {
     locals: Vec<Local>,
     /// The base ports of fresh addresses, bound since they were chosen.
     reserved: Vec<Socket>,
+    /// The groups that the engine has joined, by local address. A forked child joins them anew.
+    memberships: BTreeSet<(IpAddr, IpAddr)>,
     attached: Option<(Place, Sender, Receiver)>,
 }
 
 impl UdpLink {
     pub fn new(plan: Arc<Plan>) -> Self {
-        Self { plan, locals: Vec::new(), reserved: Vec::new(), attached: None }
+        let (locals, reserved, memberships, attached) = Default::default();
+        Self { plan, locals, reserved, memberships, attached }
     }
 
     /// Chooses an address for a device that names none. It is still to be added.
@@ -115,6 +119,10 @@ impl UdpLink {
         let attachment = Attachment { slot: place.slot, budget: place.granted_buffer() };
         let sender = Sender::new(&place);
         self.attached = Some((place, sender, Receiver::new()));
+        for (local, group) in self.memberships.clone() {
+            self.set_membership(Membership { local, group, joined: true })
+                .inspect_err(|_| self.detach())?;
+        }
         Ok(attachment)
     }
 
@@ -179,6 +187,10 @@ impl Link for UdpLink {
     }
 
     fn set_membership(&mut self, Membership { local, group, joined }: Membership) -> Result<()> {
+        match joined {
+            true => self.memberships.insert((local, group)),
+            false => self.memberships.remove(&(local, group)),
+        };
         let (Some(local), Some((place, ..))) = (self.local(local), &mut self.attached) else {
             return Ok(());
         };

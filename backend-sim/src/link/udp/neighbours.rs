@@ -52,11 +52,15 @@ impl Neighbours {
             return wanted.unwrap_or(0);
         }
         match wanted {
-            Some(slot) if wanted == own || self.lifelines.watch(self.plan.port_of(dst, slot)) => {
-                slot
-            }
+            Some(slot) if wanted == own || !self.is_vacant(dst, slot) => slot,
             _ => own.unwrap_or(0),
         }
+    }
+
+    /// Whether a slot is known to have no holder. Running out of descriptors proves nothing.
+    fn is_vacant(&mut self, address: IpAddr, slot: u8) -> bool {
+        let watched = self.lifelines.watch(self.plan.port_of(address, slot));
+        watched.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
     }
 
     /// Watches a node that is about to become a CM peer.
@@ -67,7 +71,7 @@ impl Neighbours {
         if let Some(port) = self.port_of_other(address, slot) {
             self.look();
             self.report_gone(|gone| gone == port, sink);
-            self.lifelines.watch(port);
+            let _ = self.lifelines.watch(port);
         }
     }
 

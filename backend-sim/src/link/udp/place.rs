@@ -107,7 +107,7 @@ impl Place {
             let is_door =
                 |socket: &Socket| (socket.ip(), socket.local.port()) == (local.ip, door.port());
             let lifelines = &mut self.neighbours.lifelines;
-            if self.unicast.iter().any(is_door) || lifelines.watch(door) {
+            if self.unicast.iter().any(is_door) || lifelines.watch(door).is_ok() {
                 continue;
             }
             match occupy(&self.plan, local, 0, None, lifelines) {

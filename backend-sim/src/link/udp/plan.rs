@@ -83,9 +83,7 @@ impl Plan {
             let base = (FIRST_BLOCK + block * BLOCK) as u16;
             ((Ipv4Addr::LOCALHOST, base + SLOTS as u16).into(), Scope::Address(address), base)
         });
-        // Another program may have the base port of a block that no network has.
-        let free = candidates.filter(|&(_, _, base)| !is_taken((address, base).into()));
-        Self::claim_first(free, "block of UDP ports")
+        Self::claim_first(candidates, "block of UDP ports")
     }
 
     fn claim_first(
@@ -94,6 +92,9 @@ impl Plan {
     ) -> Result<Self> {
         for (mark, scope, base_port) in candidates {
             match UdpSocket::bind(mark) {
+                // Another program may have the base port of a block that no network has.
+                Ok(_) if matches!(scope, Scope::Address(ip) if is_taken((ip, base_port).into())) => {
+                }
                 Ok(claim) => {
                     return Ok(Self { claim: Some(claim), ..Self::agreed(scope, base_port)? });
                 }

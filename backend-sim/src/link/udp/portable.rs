@@ -110,8 +110,8 @@ impl Lifelines {
         Ok(())
     }
 
-    pub fn watch(&mut self, _: SocketAddr) -> bool {
-        false
+    pub fn watch(&mut self, _: SocketAddr) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     pub fn is_stalled(&mut self, _: Time, _: SocketAddr) -> bool {

@@ -173,6 +173,11 @@ fn multicast_reaches_the_members_of_one_network() {
         }
         leaver.join("239.9.9.9".parse().unwrap(), true);
         leaver.join(group, false);
+        // As in a forked child, whose engine takes itself for a member still.
+        for end in [&mut member, &mut leaver] {
+            assert!(end.link.after_fork());
+            end.link.take_place().unwrap();
+        }
 
         sender.send(Envelope::new(sender.ip, group), MULTICAST_QPN, &[b"all".to_vec()]);
         assert_eq!(member.payloads(1), [b"all"]);

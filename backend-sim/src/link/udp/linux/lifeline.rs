@@ -62,21 +62,20 @@ impl Lifelines {
         self.add(socket, Role::Listener, libc::EPOLLIN | libc::EPOLLET).map(drop)
     }
 
-    /// Watches the holder of `port`, and says whether there is one to watch.
-    pub fn watch(&mut self, port: SocketAddr) -> bool {
-        if self.watching.contains_key(&port) {
-            return true;
-        }
-        let watched = open(port).and_then(|(socket, name)| {
+    /// Watches the holder of `port`. Fails as refused if there is none.
+    pub fn watch(&mut self, port: SocketAddr) -> io::Result<()> {
+        if !self.watching.contains_key(&port) {
+            let (socket, name) = open(port)?;
             socket.connect(&name)?;
-            self.add(socket, Role::Watching(port), libc::EPOLLRDHUP)
-        });
-        watched.map(|fd| self.watching.insert(port, (fd, Time::ZERO))).is_ok()
+            let fd = self.add(socket, Role::Watching(port), libc::EPOLLRDHUP)?;
+            self.watching.insert(port, (fd, Time::ZERO));
+        }
+        Ok(())
     }
 
     /// Whether the holder of `port` has left an earlier tug unread. If none is unread, tugs.
     pub fn is_stalled(&mut self, now: Time, port: SocketAddr) -> bool {
-        self.watch(port);
+        let _ = self.watch(port);
         let Some((fd, tugged)) = self.watching.get_mut(&port) else { return false };
         let mut unread: libc::c_int = 0;
         // SAFETY: the descriptor is open, and this request writes one `int`.
