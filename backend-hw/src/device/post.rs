@@ -138,6 +138,26 @@ impl Device {
     /// As for [`Verbs::post_send`].
     #[inline]
     pub(super) unsafe fn send(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.send_list(qp, wrs) };
+        // Drivers name a type 2 window by the rkey in it, which C programs must keep up to date.
+        for wr in &wrs[..result.as_ref().err().map_or(wrs.len(), |bad| bad.index)] {
+            if let SendOp::BindMw { mw, rkey, .. } = wr.op
+                && let Ok(held) = self.get_mut(SEND, mw)
+            {
+                let mw = held.0;
+                // SAFETY: the window is held exclusively.
+                unsafe { (*mw).rkey = (*mw).rkey & !0xff | rkey & 0xff };
+            }
+        }
+        result
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Verbs::post_send`].
+    #[inline]
+    unsafe fn send_list(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
         let qp = self.sender(SEND, qp).map_err(bad(0))?;
         if let Some((builder, ops)) = &qp.extended {
             // SAFETY: the QP is held, and the caller vouches for the buffers.
