@@ -2,27 +2,162 @@
 
 use crate::{Outcome, Rig};
 
-/// A case that Soft-RoCE is known to fail. There it counts as skipped, if it fails in the known way.
+/// A known fault of Soft-RoCE. There its cases count as skipped, if they fail in the known way.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Deviation {
-    /// The case's name.
-    pub case: &'static str,
-    /// Part of its failure message; `None` if it is not run, because it harms the kernel.
-    pub symptom: Option<&'static str>,
     /// What Soft-RoCE does.
     pub what: &'static str,
+    /// Part of each failure's message; `None` if the cases are not run, as a race decides them.
+    pub symptom: Option<&'static str>,
+    /// The names of the cases that it fails.
+    pub cases: &'static [&'static str],
 }
 
 /// The deviations of Soft-RoCE in Linux 6.1. `docs/fidelity.md` has the evidence for each.
-pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[];
+pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
+    Deviation {
+        what: "a buffer with a wrong key, PD or right completes with LOC_QP_OP_ERR",
+        symptom: Some("ended LOC_QP_OP_ERR"),
+        cases: &[
+            "verbs::protection::a_wrong_lkey_is_refused",
+            "verbs::protection::a_deregistered_lkey_is_refused",
+            "verbs::protection::an_lkey_of_another_pd_is_refused",
+            "verbs::protection::a_wrong_lkey_in_a_later_sge_is_refused",
+            "verbs::protection::a_send_whose_region_is_gone_fails",
+        ],
+    },
+    Deviation {
+        what: "a receive that cannot take its message completes with LOC_QP_OP_ERR",
+        symptom: Some("ended LOC_QP_OP_ERR"),
+        cases: &[
+            "verbs::protection::a_receive_with_a_wrong_lkey_fails_both_ends",
+            "verbs::protection::a_receive_needs_local_write",
+            "verbs::protection::a_receive_past_its_region_fails_both_ends",
+            "verbs::protection::a_receive_of_another_pd_fails_both_ends",
+            "verbs::protection::a_receive_whose_region_is_gone_fails_both_ends",
+            "verbs::send::a_receive_that_is_too_short_fails_both_ends",
+            "verbs::send::a_receive_that_ends_in_a_later_packet_fails_both_ends",
+            "verbs::uc::a_short_receive_fails_only_the_receiver",
+            "verbs::ud::a_receive_without_room_for_the_grh_fails",
+        ],
+    },
+    Deviation {
+        what: "a send failure takes a UC or UD QP to ERR",
+        symptom: Some("the QP is in ERR"),
+        cases: &[
+            "verbs::states::uc_survives_a_send_failure_in_sqe",
+            "verbs::states::ud_survives_a_send_failure_in_sqe",
+            "verbs::transitions::uc_from_sqe",
+            "verbs::transitions::ud_from_sqe",
+        ],
+    },
+    Deviation {
+        what: "it raises no QP_ACCESS_ERR, QP_REQ_ERR, COMM_EST or QP_LAST_WQE_REACHED",
+        symptom: Some("never came"),
+        cases: &[
+            "verbs::protection::an_access_fault_raises_an_event_at_the_responder",
+            "verbs::protection::a_right_that_the_qp_lacks_raises_an_event_at_the_responder",
+            "verbs::states::the_first_packet_in_rtr_raises_comm_est",
+            "extended::srq::a_qp_in_error_raises_last_wqe_reached",
+        ],
+    },
+    Deviation {
+        what: "it raises SQ_DRAINED unasked",
+        symptom: Some("SQ_DRAINED came unasked"),
+        cases: &["verbs::states::drained_is_reported_only_on_request"],
+    },
+    Deviation {
+        what: "a send that waits out an RNR NAK may count as drained",
+        symptom: None,
+        cases: &["verbs::states::sqd_finishes_a_started_send_first"],
+    },
+    Deviation {
+        what: "a send posted in SQD does not start at the move to RTS",
+        symptom: Some("a completion never came"),
+        cases: &["verbs::states::sqd_holds_new_sends_until_rts"],
+    },
+    Deviation {
+        what: "a receive posted in ERR is not flushed",
+        symptom: Some("a completion never came"),
+        cases: &["verbs::flush::a_receive_posted_in_error_flushes"],
+    },
+    Deviation {
+        what: "a send slot is free as soon as its request is acknowledged",
+        symptom: Some("the call succeeded"),
+        cases: &[
+            "verbs::post::unsignalled_requests_fill_the_queue",
+            "verbs::post::a_send_slot_frees_only_when_polled",
+        ],
+    },
+    Deviation {
+        what: "creating a QP or SRQ reports the depth asked for, not the depth given",
+        symptom: Some("but it has"),
+        cases: &[
+            "verbs::qp::creating_and_querying_report_the_same_depths",
+            "extended::srq::creating_and_querying_report_the_same_size",
+        ],
+    },
+    Deviation {
+        what: "a modify takes a P_Key index or a responder depth over the device's limit",
+        symptom: Some("the call succeeded"),
+        cases: &[
+            "verbs::modify::a_pkey_index_out_of_range_is_refused",
+            "verbs::modify::a_responder_depth_over_the_limit_is_refused",
+        ],
+    },
+    Deviation {
+        what: "a responder serves more reads at once than its depth",
+        symptom: Some("the first failure is None"),
+        cases: &["verbs::rdma::more_reads_than_the_responder_serves_fail"],
+    },
+    Deviation {
+        what: "a Q_Key with the top bit set is sent as it is",
+        symptom: Some("a completion never came"),
+        cases: &["verbs::ud::a_qkey_with_the_top_bit_means_the_senders_own"],
+    },
+    Deviation {
+        what: "an SRQ's buffers are checked against the QP's PD",
+        symptom: Some("ended REM_OP_ERR"),
+        cases: &["extended::srq::its_buffers_belong_to_its_own_pd"],
+    },
+    Deviation {
+        what: "an extended QP miscounts the length of a list of SGEs",
+        symptom: Some("not all of the data"),
+        cases: &["extended::qp::a_write_is_gathered"],
+    },
+    Deviation {
+        what: "its library offers the atomic write, which the kernel lacks",
+        symptom: Some("ended LOC_QP_OP_ERR"),
+        cases: &[
+            "extended::qp::an_atomic_write_lands",
+            "extended::qp::an_atomic_write_needs_alignment",
+            "extended::qp::an_atomic_write_needs_the_right_to_write",
+        ],
+    },
+    Deviation {
+        what: "a window opens the whole of its region",
+        symptom: Some("ended SUCCESS"),
+        cases: &["extended::windows::a_window_ends_where_it_was_bound"],
+    },
+    Deviation {
+        what: "a receive that invalidated a key has flag 0x4",
+        symptom: Some("the flags are 0x4"),
+        cases: &["extended::windows::a_receive_says_that_it_invalidated"],
+    },
+    Deviation {
+        what: "a send that invalidates a wrong key is acknowledged",
+        symptom: Some("ended SUCCESS"),
+        cases: &["extended::windows::a_send_that_invalidates_a_wrong_key_fails"],
+    },
+];
 
 /// The vendor number that Soft-RoCE reports, which no vendor owns.
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 pub(crate) fn find(rig: &Rig, case: &str) -> Option<&'static Deviation> {
     let soft_roce = rig.a.provider.backend() == "hw" && rig.a.attr.vendor_id == SOFT_ROCE_VENDOR;
-    SOFT_ROCE_DEVIATIONS.iter().find(|deviation| soft_roce && deviation.case == case)
+    SOFT_ROCE_DEVIATIONS.iter().find(|deviation| soft_roce && deviation.cases.contains(&case))
 }
 
 impl Deviation {
@@ -48,7 +183,7 @@ mod tests {
 
     #[test]
     fn only_the_known_failure_is_excused() {
-        let known = Deviation { case: "x", symptom: Some("got B"), what: "it says B" };
+        let known = Deviation { cases: &[], symptom: Some("got B"), what: "it says B" };
         let failed = |why: &str| Outcome::Failed(why.into());
         let skipped = Outcome::Skipped("Soft-RoCE deviates: it says B".into());
         assert_eq!(known.judge(|| failed("wanted A, got B")), skipped);
@@ -59,8 +194,8 @@ mod tests {
 
     #[test]
     fn every_deviation_names_a_case() {
-        for deviation in SOFT_ROCE_DEVIATIONS {
-            assert!(crate::cases().any(|case| case.name() == deviation.case), "{}", deviation.case);
+        for name in SOFT_ROCE_DEVIATIONS.iter().flat_map(|deviation| deviation.cases) {
+            assert!(crate::cases().any(|case| case.name() == *name), "{name}");
         }
     }
 }

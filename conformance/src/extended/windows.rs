@@ -20,6 +20,7 @@ cases![
     a_local_invalidate_revokes_the_key,
     an_invalidated_window_binds_again,
     a_send_with_invalidate_revokes_the_key,
+    a_receive_says_that_it_invalidated,
     type_1_cannot_be_invalidated,
     a_send_that_invalidates_a_wrong_key_fails,
     the_region_must_allow_binding,
@@ -210,9 +211,17 @@ fn a_send_with_invalidate_revokes_the_key(rig: &Rig) {
         it.b.recv(1);
         it.a.run(SendOp::SendWithInv(it.rkey), &[it.a.mr.filled(0, len, 1)]);
         let wc = it.b.got(1, len, 1);
-        assert_eq!((wc.flags - WcFlags::GRH, wc.imm_or_rkey), (WcFlags::WITH_INV, it.rkey));
+        assert_eq!(wc.imm_or_rkey, it.rkey);
         it.is_shut(&it.a, it.at(0));
     }
+}
+
+fn a_receive_says_that_it_invalidated(rig: &Rig) {
+    let it = Window::bound(rig, Type2);
+    it.b.recv(1);
+    it.a.run(SendOp::SendWithInv(it.rkey), &[]);
+    let flags = it.b.received(1).flags - WcFlags::GRH;
+    assert!(flags == WcFlags::WITH_INV, "the flags are {flags}");
 }
 
 /// Devices give several statuses for a key that cannot be invalidated.
