@@ -94,6 +94,7 @@ impl fmt::Display for Backend {
 /// | `SOFTVERBS_ADDR` | the emulated device's IP addresses, separated by commas | 127.0.0.1 |
 /// | `SOFTVERBS_NETWORK` | the id of a private `udp` network to join | the one on port 4791 |
 /// | `SOFTVERBS_SEED` | the seed of a `virtual` network | 0 |
+/// | `SOFTVERBS_PCAP` | a file to append the emulator's packets to | none |
 ///
 /// ```
 /// let host = softverbs::from_env()?;
@@ -109,6 +110,7 @@ pub fn from_env() -> Result<Host> {
     Backend::from_env()?.open_at(&Placement {
         addresses: variable("SOFTVERBS_ADDR", addresses)?.unwrap_or_default(),
         network: variable("SOFTVERBS_NETWORK", |id| Ok(id.to_owned()))?,
+        pcap: env::var_os("SOFTVERBS_PCAP").filter(|path| !path.is_empty()),
     })
 }
 
@@ -118,6 +120,7 @@ pub fn from_env() -> Result<Host> {
 struct Placement {
     addresses: Vec<std::net::IpAddr>,
     network: Option<String>,
+    pcap: Option<std::ffi::OsString>,
 }
 
 /// The parsed value of an environment variable, unless it is unset or empty.
@@ -137,16 +140,26 @@ fn blame(variable: &str, error: &Error) -> Error {
 #[cfg(feature = "sim")]
 mod emulated {
     use std::cell::OnceCell;
+    use std::fs::File;
     use std::net::{IpAddr, Ipv4Addr};
     use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-    use softverbs_api::{Host, Result};
+    use softverbs_api::{Error, Host, Result};
     use softverbs_sim::{HostConfig, Network, Simulation};
 
     use super::Placement;
 
     fn config(addresses: &[IpAddr]) -> HostConfig {
         addresses.iter().copied().fold(HostConfig::new(), HostConfig::address)
+    }
+
+    fn capture(network: &Network, placement: &Placement) -> Result<()> {
+        let Some(path) = &placement.pcap else { return Ok(()) };
+        let file = File::options().create(true).append(true).open(path).map_err(|error| {
+            let why = format!("SOFTVERBS_PCAP: cannot open {}", path.display());
+            Error::from_errno(error.raw_os_error().unwrap_or_default(), why)
+        })?;
+        network.capture(file)
     }
 
     pub fn udp(placement: &Placement) -> Result<Host> {
@@ -156,6 +169,7 @@ mod emulated {
                 .map_err(|error| super::blame("SOFTVERBS_NETWORK", &error))?,
             None => Network::builder().well_known()?,
         };
+        capture(&network, placement)?;
         network.host_with(config(&placement.addresses))
     }
 
@@ -170,7 +184,11 @@ mod emulated {
             Self { network, hosts: Vec::new() }
         }
 
-        fn host(&mut self, addresses: &[IpAddr]) -> Result<Host> {
+        fn host(&mut self, placement: &Placement) -> Result<Host> {
+            if self.hosts.is_empty() {
+                capture(&self.network, placement)?;
+            }
+            let addresses = &placement.addresses[..];
             let addresses =
                 if addresses.is_empty() { &[Ipv4Addr::LOCALHOST.into()] } else { addresses };
             if let Some((_, host)) = self.hosts.iter().find(|(known, _)| known == addresses) {
@@ -193,7 +211,7 @@ mod emulated {
 
     pub fn memory(placement: &Placement) -> Result<Host> {
         static SITE: LazyLock<Mutex<Site>> = LazyLock::new(|| Site::new(Network::memory()).into());
-        lock(&SITE).host(&placement.addresses)
+        lock(&SITE).host(placement)
     }
 
     static SIMULATED: Mutex<Vec<Site>> = Mutex::new(Vec::new());
@@ -212,11 +230,11 @@ mod emulated {
     pub fn simulated(placement: &Placement) -> Result<Host> {
         thread_local!(static STARTED: OnceCell<Started> = const { OnceCell::new() });
         if let Some(site) = lock(&SIMULATED).iter_mut().find(|site| site.admits_this_thread()) {
-            return site.host(&placement.addresses);
+            return site.host(placement);
         }
         let simulation = Simulation::from_env()?;
         let mut site = Site::new(simulation.network().clone());
-        let host = site.host(&placement.addresses)?;
+        let host = site.host(placement)?;
         lock(&SIMULATED).push(site);
         // A thread that is ending keeps the host, but no longer its simulation's threads.
         let _ = STARTED.try_with(|started| started.set(Started { _simulation: simulation }));

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,8 +12,6 @@ use super::{ConnOptions, Connection};
 use crate::cm::{CmId, Event};
 use crate::host::{Baton, Deadline, Mode, block};
 use crate::{CmEventKind, ErrorKind, Host, Pd, PortSpace, Result};
-
-const AWAITED: &str = "a peer to connect";
 
 /// Waits for [`Connection`]s on one address.
 pub struct Listener {
@@ -23,6 +22,7 @@ pub struct Listener {
     /// What cancelled accepts had answered, at most one for each that ran at once. Those peers may
     /// have sent messages already, so the next accepts take them over.
     answered: Mutex<VecDeque<Connection>>,
+    closed: AtomicBool,
     baton: Baton,
 }
 
@@ -61,8 +61,16 @@ impl Host {
         let id = self.create_event_channel()?.create_id(PortSpace::Tcp)?;
         id.bind_addr(addr)?;
         id.listen(0)?;
-        let (answered, baton) = Default::default();
-        Ok(Listener { host: self.clone(), addr: id.local_addr()?, id, options, answered, baton })
+        let (answered, closed, baton) = Default::default();
+        Ok(Listener {
+            host: self.clone(),
+            addr: id.local_addr()?,
+            id,
+            options,
+            answered,
+            closed,
+            baton,
+        })
     }
 }
 
@@ -83,6 +91,13 @@ impl Listener {
         block(self.request_in(Mode::Blocking, timeout.into()))
     }
 
+    /// Wakes whoever waits on it. They, and all later calls, fail with `Disconnected`. The address
+    /// is free once it is dropped.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+        self.baton.pass();
+    }
+
     /// The machine that it listens on.
     pub fn host(&self) -> &Host {
         &self.host
@@ -96,7 +111,7 @@ impl Listener {
         use ErrorKind::{Rejected, TimedOut, Unreachable};
         let mut deadline = mode.deadline(&**self.host.provider(), timeout);
         loop {
-            let outcome = match self.next_answer(&mut deadline).await? {
+            let outcome = match self.find(&mut deadline, || self.next_answer()).await? {
                 Ok(connection) => self.confirm(mode, connection).await,
                 Err(error) => Err(error),
             };
@@ -115,22 +130,15 @@ impl Listener {
         timeout: Option<Duration>,
     ) -> Result<ConnRequest> {
         let mut deadline = mode.deadline(&**self.host.provider(), timeout);
-        deadline.find(self.id.channel().ready(), AWAITED, || self.poll()).await
+        self.find(&mut deadline, || self.poll()).await
     }
 
     /// The outer error is the listener's, and the inner one that of a single peer.
-    async fn next_answer(&self, deadline: &mut Deadline<'_>) -> Result<Result<Connection>> {
-        let (channel, sleeper) = (self.id.channel(), self.baton.enter(&**self.host.provider())?);
-        loop {
-            sleeper.take();
-            if let Some(connection) = self.answered.lock().pop_front() {
-                return Ok(Ok(connection));
-            }
-            if let Some(request) = self.poll()? {
-                return Ok(Connection::answer(&request.event, &self.options));
-            }
-            deadline.pause(&[channel.ready(), sleeper.flag()], AWAITED).await?;
+    fn next_answer(&self) -> Result<Option<Result<Connection>>> {
+        if let Some(connection) = self.answered.lock().pop_front() {
+            return Ok(Some(Ok(connection)));
         }
+        Ok(self.poll()?.map(|request| Connection::answer(&request.event, &self.options)))
     }
 
     async fn confirm(&self, mode: Mode, connection: Connection) -> Result<Connection> {
@@ -138,6 +146,26 @@ impl Listener {
         let outcome = answered.1.insert(connection).established(mode).await;
         let connection = answered.1.take().expect("it was put there above");
         outcome.map(|()| connection)
+    }
+
+    /// Calls `take` until it gives something, sleeping until the listener has news.
+    async fn find<T>(
+        &self,
+        deadline: &mut Deadline<'_>,
+        take: impl Fn() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (channel, sleeper) = (self.id.channel(), self.baton.enter(&**self.host.provider())?);
+        loop {
+            sleeper.take();
+            if self.closed.load(Ordering::Acquire) {
+                let why = "the listener was closed";
+                return Err(crate::Error::new(ErrorKind::Disconnected, why).in_verb("accept"));
+            }
+            if let Some(found) = take()? {
+                return Ok(found);
+            }
+            deadline.pause(&[channel.ready(), sleeper.flag()], "a peer to connect").await?;
+        }
     }
 
     fn poll(&self) -> Result<Option<ConnRequest>> {
