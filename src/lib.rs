@@ -30,3 +30,7 @@ struct Programming;
 #[cfg(all(doctest, feature = "sim"))]
 #[doc = include_str!("../docs/networks.md")]
 struct NetworksPage;
+
+#[cfg(all(doctest, feature = "sim"))]
+#[doc = include_str!("../docs/simulation.md")]
+struct SimulationPage;

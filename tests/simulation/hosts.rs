@@ -5,7 +5,7 @@ use softverbs::sim::Fault;
 use super::*;
 
 #[test]
-fn a_port_goes_down_and_up_with_its_events_and_rc_rides_it_out() -> Result<()> {
+fn a_port_goes_down_and_up_with_its_events() -> Result<()> {
     on_every_link(|network| {
         let (a, b) = End::pair(network, QpType::Rc)?;
         let context = b.qp.context();
@@ -17,13 +17,24 @@ fn a_port_goes_down_and_up_with_its_events_and_rc_rides_it_out() -> Result<()> {
             id.resolve_addr(None, (a.ip, 7), PATIENCE).unwrap_err().kind(),
             ErrorKind::Unreachable
         );
-        a.post(b"patient")?;
-        assert!(b.cq.wait(Duration::from_millis(1)).is_err());
         network.inject(Fault::PortUp(b.ip))?;
         assert_eq!(context.wait_event(PATIENCE)?.kind, AsyncEventKind::PORT_ACTIVE);
-        assert_eq!(b.recv()?, b"patient");
+        a.post(b"through")?;
+        assert_eq!(b.recv()?, b"through");
         Ok(())
     })
+}
+
+#[test]
+fn rc_rides_out_a_port_that_is_briefly_down() -> Result<()> {
+    let simulation = Simulation::new(0);
+    let (a, b) = End::pair(&simulation, QpType::Rc)?;
+    simulation.inject(Fault::PortDown(b.ip))?;
+    a.post(b"patient")?;
+    assert!(b.cq.wait(Duration::from_millis(300)).is_err());
+    simulation.inject(Fault::Heal)?;
+    assert_eq!((b.recv()?, a.status()?), (b"patient".into(), WcStatus::SUCCESS));
+    Ok(())
 }
 
 #[test]

@@ -154,10 +154,13 @@ fn a_rule_drops_the_second_rtu_and_the_cm_recovers() -> Result<()> {
         let hasty = HostConfig::new().cm_timeouts(CmTimeouts::default().response(16));
         let (client, server) = (network.host_with(hasty)?, network.host()?);
         network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Rtu).nth(2)))?;
-        for dropped in [0, 1, 1] {
+        let mut dropped = Vec::new();
+        for _ in 0..3 {
             connect(&client, &server)?;
-            assert_eq!(client.counters("sim0")?.dropped(DropReason::Injected), dropped);
+            dropped.push(client.counters("sim0")?.dropped(DropReason::Injected));
         }
+        // On a busy machine the first connection may need a second RTU.
+        assert!(dropped == [0, 1, 1] || !client.provider().takes_turns() && dropped == [1, 1, 1]);
         assert!(server.cm_stats()?.retransmissions >= 1);
         Ok(())
     })

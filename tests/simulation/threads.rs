@@ -7,6 +7,12 @@ use softverbs::sim::{Direction, Fault};
 
 use super::*;
 
+fn spin(host: &Host) {
+    loop {
+        host.relax();
+    }
+}
+
 #[test]
 fn time_jumps_when_all_wait_and_sleepers_wake_in_order() -> Result<()> {
     let simulation = Simulation::new(0);
@@ -64,12 +70,11 @@ fn the_time_limit_ends_a_run_that_would_go_on_for_ever() -> Result<()> {
     simulation.set_time_limit(Duration::from_secs(1));
     let host = simulation.host()?;
     let own = host.clone();
-    let spinner =
-        host.spawn("spinner", move || std::iter::repeat(()).for_each(|()| own.relax()))?;
+    let spinner = host.spawn("spinner", move || spin(&own))?;
     let error = spinner.join().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     assert!(error.explanation().contains(r#"thread "spinner" polls on 10.0.0.1"#), "{error}");
-    let spin = AssertUnwindSafe(|| std::iter::repeat(()).for_each(|()| host.relax()));
+    let spin = AssertUnwindSafe(|| spin(&host));
     assert!(catch_unwind(spin).unwrap_err().downcast::<String>().unwrap().contains("time limit"));
     Ok(())
 }
@@ -102,6 +107,11 @@ fn a_panic_reaches_the_joiner_or_else_the_first_thread() -> Result<()> {
     let payload = catch_unwind(AssertUnwindSafe(|| joined.join())).unwrap_err();
     assert_eq!(payload.downcast_ref(), Some(&1));
 
+    let forgotten = host.spawn("forgotten", || std::panic::resume_unwind(Box::new("3")))?;
+    host.sleep(Duration::from_millis(1))?;
+    let payload = catch_unwind(AssertUnwindSafe(|| drop(forgotten))).unwrap_err();
+    assert_eq!(payload.downcast_ref(), Some(&"3"));
+
     drop(host.spawn("detached", || std::panic::resume_unwind(Box::new(2)))?);
     let payload = catch_unwind(AssertUnwindSafe(|| host.sleep(PATIENCE))).unwrap_err();
     assert_eq!(payload.downcast_ref(), Some(&2));
@@ -119,7 +129,7 @@ fn the_end_of_a_simulation_unwinds_every_thread() -> Result<()> {
         host.spawn("lingerer", move || (body(&own), held)).map(drop)
     };
     spawn(|host| drop(host.listen((host.ip().unwrap(), 7)).unwrap().accept(None)))?;
-    spawn(|host| std::iter::repeat(()).for_each(|()| host.relax()))?;
+    spawn(spin)?;
     host.sleep(Duration::from_millis(1))?;
     spawn(|_| unreachable!("it has had no turn"))?;
     assert_eq!(Arc::strong_count(&held), 4);

@@ -105,7 +105,6 @@ fn the_ladder_shows_packets_their_fates_and_state_changes() -> Result<()> {
         network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Write).nth(1)))?;
         converse(&client, &server)?;
         let ladder = network.ladder();
-        println!("{ladder}");
         for words in [
             "fault: Rule",
             "->|  REQ for port",

@@ -112,6 +112,11 @@ impl Manager {
         }
     }
 
+    #[inline]
+    pub fn has_transmit(&self) -> bool {
+        self.exchanges.has_transmit()
+    }
+
     /// The next message to send from QP 1. A DREQ stays queued unless `dreq_too`.
     #[inline]
     pub fn poll_transmit(&mut self, dreq_too: bool) -> Option<(Envelope, Mad)> {

@@ -124,12 +124,16 @@ impl Engine {
     /// Adds what is ready to send, until `out` is full.
     pub fn poll_transmit(&mut self, now: Time, out: &mut Outbox) {
         // An RTU must lead the data that follows it, and a DREQ must not overtake the last ACK.
-        self.transmit_mads(out, false);
+        let has_mads = self.cm.has_transmit();
+        if has_mads {
+            self.transmit_mads(out, false);
+        }
         self.devices.iter_mut().for_each(|device| device.poll_transmit(now, out));
-        self.transmit_mads(out, true);
+        if has_mads {
+            self.transmit_mads(out, true);
+        }
     }
 
-    #[inline]
     fn transmit_mads(&mut self, out: &mut Outbox, dreq_too: bool) {
         while !out.is_full()
             && let Some((to, mad)) = self.cm.poll_transmit(dreq_too)

@@ -74,7 +74,9 @@ impl Journal {
     }
 
     pub fn change(&self, host: IpAddr, change: Change) {
-        self.extend([Entry::Change(host, change)]);
+        if !matches!(change, Change::Qp(_, from, to) if from == to) {
+            self.extend([Entry::Change(host, change)]);
+        }
     }
 
     pub fn fault(&self, fault: &Fault) {

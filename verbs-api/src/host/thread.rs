@@ -13,6 +13,9 @@ use crate::{Error, ErrorKind, Result};
 type Outcome<T> = Mutex<Option<thread::Result<T>>>;
 
 /// A thread from [`Host::spawn`]. Dropping the handle lets the thread run on.
+///
+/// In simulated time, dropping the handle of a thread that has panicked passes the panic on, so that
+/// no failed assertion goes unseen.
 pub struct JoinHandle<T> {
     host: Host,
     ended: Arc<dyn Flag>,
@@ -68,6 +71,21 @@ impl<T: Send + 'static> JoinHandle<T> {
     /// Whether the thread has returned or panicked.
     pub fn is_finished(&self) -> bool {
         self.outcome.lock().is_some()
+    }
+}
+
+impl<T> Drop for JoinHandle<T> {
+    fn drop(&mut self) {
+        if !self.host.provider().takes_turns() || thread::panicking() {
+            return;
+        }
+        let outcome = self.outcome.lock().take();
+        // A backend that unwinds a thread to end it does so without a message.
+        if let Some(Err(payload)) = outcome
+            && (payload.is::<&str>() || payload.is::<String>())
+        {
+            panic::resume_unwind(payload);
+        }
     }
 }
 

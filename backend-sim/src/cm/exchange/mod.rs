@@ -177,6 +177,10 @@ impl Exchanges {
     }
 
     #[inline]
+    pub fn has_transmit(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
     pub fn poll_transmit(&mut self, dreq_too: bool) -> Option<(Envelope, Mad)> {
         self.outgoing.pop_front_if(|(_, mad)| dreq_too || !matches!(mad.message, Message::Dreq(_)))
     }

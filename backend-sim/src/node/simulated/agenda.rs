@@ -44,6 +44,11 @@ impl Agenda {
         self.tasks.is_empty()
     }
 
+    /// Whether nothing is due up to and including `at`.
+    pub fn is_clear_until(&self, at: Time) -> bool {
+        self.tasks.first_key_value().is_none_or(|(first, _)| at < first.0)
+    }
+
     /// Takes the first task, unless it is due after `limit`.
     pub fn next(&mut self, limit: Time) -> Option<(Time, Task)> {
         let (ticket, task) =

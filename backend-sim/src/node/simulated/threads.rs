@@ -224,18 +224,23 @@ impl World {
     fn run(&self, seat: &Seat, body: Box<dyn FnOnce() + Send>) {
         let too_late = self.await_turn(seat).threads.ending;
         let work = AssertUnwindSafe(move || if too_late { drop(body) } else { body() });
-        let panic = panic::catch_unwind(work).err();
+        let outcome = panic::catch_unwind(work);
 
         let mut state = lock(&self.state);
         state.book(seat.index, None);
         state.threads[seat.index].live = false;
         state.threads.free.push(seat.index);
-        let mut next = OWNER;
-        match panic {
-            _ if state.threads.ending => {}
-            Some(payload) => state.threads[OWNER].interruption = Some(Interruption::Panic(payload)),
-            None => (state, next) = self.advance(state, &String::new),
-        }
+        let ending = state.threads.ending;
+        drop(state);
+        // Even if a node panics, somebody must get the next turn.
+        let advance = AssertUnwindSafe(|| self.advance(lock(&self.state), &String::new).1);
+        let next =
+            if ending { Ok(OWNER) } else { outcome.and_then(|()| panic::catch_unwind(advance)) };
+        let mut state = lock(&self.state);
+        let next = next.unwrap_or_else(|payload| {
+            state.threads[OWNER].interruption = Some(Interruption::Panic(payload));
+            OWNER
+        });
         self.hand_over(state, next);
     }
 

@@ -178,6 +178,13 @@ impl World {
         let mut state = lock(&self.state);
         let me = state.threads.current;
         if !state.threads.ending {
+            // Most empty polls end before anything else is due.
+            if let Some(at) =
+                deadline.filter(|at| *at <= state.limit && state.agenda.is_clear_until(*at))
+            {
+                self.give_turn(me, at);
+                return Ok(());
+            }
             state.book(me, deadline);
             let next;
             (state, next) = self.advance(state, doing);
@@ -205,13 +212,13 @@ impl World {
                 state.threads[OWNER].interruption = Some(Interruption::Stuck(report));
                 return (state, OWNER);
             };
-            self.now.store(at.0.max(self.now().0), Relaxed);
             match task {
                 Task::Thread(thread) => {
-                    self.trace(at.0 ^ (thread as u64) << 48);
+                    self.give_turn(thread, at);
                     return (state, thread);
                 }
                 Task::Node(core) => {
+                    self.now.store(at.0.max(self.now().0), Relaxed);
                     drop(state);
                     if let Some(core) = core.upgrade() {
                         core.turn(false, |node, _| {
@@ -222,6 +229,11 @@ impl World {
                 }
             }
         }
+    }
+
+    fn give_turn(&self, thread: usize, at: Time) {
+        self.now.store(at.0.max(self.now().0), Relaxed);
+        self.trace(at.0 ^ (thread as u64) << 48);
     }
 
     /// Says why nothing more will run, and who waits for what.
