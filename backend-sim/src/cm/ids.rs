@@ -113,6 +113,11 @@ impl Id {
 }
 
 impl Manager {
+    /// The ids and channels that the program has, by kind, with their number.
+    pub fn live_objects(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        [self.channels.census(), self.ids.census()].into_iter().filter(|(_, count)| *count > 0)
+    }
+
     pub(super) fn find_id(&self, id: CmIdHandle) -> Result<u32> {
         self.ids.find(HOST, id.0)
     }

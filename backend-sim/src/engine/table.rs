@@ -37,6 +37,11 @@ impl<T> Table<T> {
         Self { noun, limit, salt, slots: Vec::new(), free: VecDeque::new() }
     }
 
+    /// What it holds, and how many.
+    pub fn census(&self) -> (&'static str, usize) {
+        (self.noun, self.len())
+    }
+
     pub fn len(&self) -> usize {
         self.slots.len() - self.free.len()
     }

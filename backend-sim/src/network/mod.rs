@@ -4,12 +4,13 @@ mod builder;
 mod config;
 mod faults;
 mod host;
+mod leaks;
 mod simulation;
 
 use std::fmt;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -55,6 +56,7 @@ struct Shared {
     members: Mutex<Vec<faults::Member>>,
     /// How many addresses have been made up, on a link that can have any.
     addresses: AtomicU32,
+    warns_of_leaks: AtomicBool,
 }
 
 enum Fabric {
@@ -82,7 +84,7 @@ impl Network {
     }
 
     fn new(fabric: Fabric, options: &NetworkBuilder) -> Self {
-        let (controls, members, addresses) = Default::default();
+        let (controls, members, addresses, warns_of_leaks) = Default::default();
         Self(Arc::new(Shared {
             fabric,
             ipv6: options.ipv6,
@@ -90,6 +92,7 @@ impl Network {
             controls,
             members,
             addresses,
+            warns_of_leaks,
         }))
     }
 

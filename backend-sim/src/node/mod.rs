@@ -171,6 +171,11 @@ impl Node {
         entered.and_then(|()| body(&mut self.0.lock().engine)).map_err(|error| error.in_verb(verb))
     }
 
+    /// Looks at the engine from outside any verb, so from any thread and at any time.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> T {
+        look(&self.0.lock().engine)
+    }
+
     /// Runs any verb, then transmits and sets the timer.
     pub fn call<T>(
         &self,

@@ -11,6 +11,7 @@ mod thread;
 mod turnstile;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use barrier::Barrier;
@@ -35,6 +36,7 @@ pub struct Host(Arc<Inner>);
 struct Inner {
     provider: Arc<dyn Provider>,
     cm: Registry,
+    watches_send_buffers: AtomicBool,
 }
 
 object!(Host: provider);
@@ -42,7 +44,11 @@ object!(Host: provider);
 impl Host {
     /// The machine that a backend provides.
     pub fn new(provider: Arc<dyn Provider>) -> Self {
-        Self(Arc::new(Inner { provider, cm: Registry::default() }))
+        Self(Arc::new(Inner {
+            provider,
+            cm: Registry::default(),
+            watches_send_buffers: false.into(),
+        }))
     }
 
     pub(crate) fn cm_registry(&self) -> &Registry {
@@ -63,6 +69,19 @@ impl Host {
     #[doc(alias = "ibv_get_device_list")]
     pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
         self.provider().devices()
+    }
+
+    /// Has it warn, through `tracing`, of a send or write whose source changed between the post and
+    /// the poll of its completion. A NIC may then send any mix of old and new bytes.
+    ///
+    /// Only a [`SharedRegion`](crate::SharedRegion) can be changed so. This works on every backend,
+    /// and reads each such source twice, so it is off by default.
+    pub fn warn_of_changed_sources(&self, on: bool) {
+        self.0.watches_send_buffers.store(on, Ordering::Relaxed);
+    }
+
+    pub(crate) fn watches_send_buffers(&self) -> bool {
+        self.0.watches_send_buffers.load(Ordering::Relaxed)
     }
 
     /// The time since some fixed start. It never goes back.

@@ -1,5 +1,6 @@
 //! Memory that the program, the device and peers use at the same time.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::RangeBounds;
 use std::slice;
 use std::sync::Arc;
@@ -172,6 +173,17 @@ impl SharedRegion {
     /// Its registration's name in [`Context::verbs`](crate::Context::verbs).
     pub fn handle(&self) -> MrHandle {
         self.region.info.handle
+    }
+
+    /// A hash of its bytes that lets no time pass; `None` for device memory.
+    pub(crate) fn digest(&self) -> Option<u64> {
+        let (words, mut hasher, mut chunk) = (self.words().ok()?, DefaultHasher::new(), [0; 512]);
+        for start in (0..self.len).step_by(chunk.len()) {
+            let part = &mut chunk[..(self.len - start).min(512)];
+            words::load(words, self.offset + start, part);
+            hasher.write(part);
+        }
+        Some(hasher.finish())
     }
 
     #[inline]

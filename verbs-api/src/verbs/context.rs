@@ -151,7 +151,7 @@ impl Context {
         let (theirs, ours) = (other.name(), self.name());
         invalid!(
             verb,
-            "the {what} belongs to another context (of {theirs}) than this one of {ours}"
+            "the {what} belongs to another context, opened on {theirs}, and cannot be used in this one, opened on {ours}"
         )
     }
 }

@@ -19,6 +19,7 @@ mod post;
 mod qp;
 mod request;
 mod srq;
+mod watch;
 mod window;
 mod xrc;
 

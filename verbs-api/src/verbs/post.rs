@@ -45,7 +45,7 @@ impl<T> PostError<T> {
 
 impl<T> fmt::Display for PostError<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.0.fmt(f)
+        if self.index() == 0 { self.error().fmt(f) } else { self.0.0.fmt(f) }
     }
 }
 

@@ -1,6 +1,9 @@
 //! Send-queue requests.
 
+use std::sync::Arc;
+
 use super::ledger::Entry;
+use super::watch::Watch;
 use super::{Ah, Context};
 use crate::memory::{Sges, Use};
 use crate::raw::{SendOp, SendWr, Sge, Target};
@@ -174,9 +177,12 @@ impl<'a> SendRequest<'a> {
             let addr = self.inline.as_ptr().expose_provenance() as u64;
             sges.push(Sge { addr, length, lkey: 0 });
         }
-        let fills =
-            matches!(self.op, SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..));
-        self.buffers.describe(context, if fills { Use::Fill } else { Use::Source }, sges)
+        self.buffers.describe(context, if self.fills() { Use::Fill } else { Use::Source }, sges)
+    }
+
+    #[inline]
+    fn fills(&self) -> bool {
+        matches!(self.op, SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..))
     }
 
     #[inline]
@@ -186,6 +192,11 @@ impl<'a> SendRequest<'a> {
 
     #[inline]
     pub(super) fn into_entry(self) -> Entry {
-        Entry { tag: self.tag, buffers: self.buffers, _held: self.ah.map(|ah| ah.0 as _) }
+        let watch = if self.fills() { None } else { Watch::new(self.tag, &self.buffers) };
+        let _held = match watch {
+            Some(watch) => Some(Arc::new((watch, self.ah)) as _),
+            None => self.ah.map(|ah| ah.0 as _),
+        };
+        Entry { tag: self.tag, buffers: self.buffers, _held }
     }
 }

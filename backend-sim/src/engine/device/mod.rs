@@ -103,6 +103,28 @@ impl Device {
         &mut self.shared.counters
     }
 
+    /// Each kind of object that it has any of, with their number.
+    pub fn live_objects(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        let dev = &self.shared;
+        let counts = [
+            dev.contexts.census(),
+            self.pds.census(),
+            self.tds.census(),
+            self.xrcds.census(),
+            self.dms.census(),
+            dev.memory.regions.census(),
+            dev.memory.windows.census(),
+            dev.channels.census(),
+            dev.cqs.census(),
+            dev.srqs.census(),
+            dev.ahs.census(),
+            self.qps.census(),
+            self.qp_shares.census(),
+            self.flows.census(),
+        ];
+        counts.into_iter().filter(|(_, count)| *count > 0)
+    }
+
     pub fn set_time(&mut self, now: Time) {
         self.shared.now = now;
     }
@@ -130,7 +152,8 @@ impl Device {
     pub fn set_port(&mut self, up: bool) {
         if std::mem::replace(&mut self.port_up, up) != up && !self.failed {
             let kind = if up { AsyncEventKind::PORT_ACTIVE } else { AsyncEventKind::PORT_ERR };
-            self.raise_everywhere(kind, Element::Port(PORT));
+            let why = (!up).then_some("the port went down, and carries no packets until it is up");
+            self.raise_everywhere(kind, Element::Port(PORT), why);
         }
     }
 
@@ -138,7 +161,8 @@ impl Device {
     pub fn fail(&mut self, now: Time) {
         self.set_time(now);
         if !std::mem::replace(&mut self.failed, true) {
-            self.raise_everywhere(AsyncEventKind::DEVICE_FATAL, Element::Device);
+            let why = "the device failed for good; its objects can only be destroyed";
+            self.raise_everywhere(AsyncEventKind::DEVICE_FATAL, Element::Device, Some(why));
             for index in self.qps.indexes() {
                 self.qps[index].fail(&mut self.shared, "the device failed");
             }
@@ -160,9 +184,9 @@ impl Device {
         self.shared.completion_delay = delay;
     }
 
-    fn raise_everywhere(&mut self, kind: AsyncEventKind, element: Element) {
+    fn raise_everywhere(&mut self, kind: AsyncEventKind, element: Element, why: Option<&str>) {
         for owner in self.shared.contexts.indexes() {
-            self.shared.raise(owner, kind, element, None);
+            self.shared.raise(owner, kind, element, why.map(Into::into));
         }
     }
 

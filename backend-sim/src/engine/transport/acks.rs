@@ -28,6 +28,23 @@ fn rnr_delay(code: u8) -> Duration {
     Duration::from_micros(10 * tens_of_micros)
 }
 
+/// What can make a peer find such a request invalid.
+fn invalid_because(op: &SendOp) -> &'static str {
+    match op {
+        SendOp::Write(_) | SendOp::WriteWithImm(..) => {
+            "the peer QP's access flags lack REMOTE_WRITE, or the two path MTUs differ"
+        }
+        SendOp::Read(_) => {
+            "the peer QP's access flags lack REMOTE_READ, or its max_dest_rd_atomic is too low"
+        }
+        SendOp::CompareSwap { .. } | SendOp::FetchAdd(..) | SendOp::AtomicWrite(..) => {
+            "it is not aligned to 8 B, the peer QP's access flags forbid it, or its \
+             max_dest_rd_atomic is too low"
+        }
+        _ => "it is too long for the receive, or the two path MTUs differ",
+    }
+}
+
 impl Qp {
     pub(super) fn handle_response(
         &mut self,
@@ -36,6 +53,7 @@ impl Qp {
     ) -> Result<(), DropReason> {
         let (psn, requester) = (packet.headers.bth.psn, &self.requester);
         if psn.since(requester.unacked) >= requester.high.since(requester.unacked) {
+            self.requester.stray_answer = true;
             return Err(DropReason::Stale);
         }
         let operation = packet.headers.bth.opcode.operation();
@@ -99,6 +117,7 @@ impl Qp {
     #[inline]
     fn note_progress(&mut self, dev: &mut Shared) {
         self.reload_retries();
+        self.requester.agreed = true;
         (self.requester.rewound, self.requester.rnr_wait) = (false, false);
         self.requester.timer.stop();
         if !self.requester.window.is_idle() {
@@ -168,9 +187,23 @@ impl Qp {
             let mut why =
                 format!("was not acknowledged by QP {qp:#x} at {peer}, with retry_cnt {retries}");
             match (dev.witness.drop_reason(self.oldest_packet()), timed_out) {
-                (Some(reason), _) => why += &format!(". The peer dropped it. {reason}"),
-                (None, true) => why += &format!(" and {:?} for each try", self.ack_timeout(dev)),
-                (None, false) => why += "; a packet was lost, or the two sides' PSNs differ",
+                (Some(reason), _) => {
+                    let (first, rest) = reason.sentence().split_at(1);
+                    why += &format!("; the packet was dropped, as {}{rest}", first.to_lowercase());
+                }
+                _ if self.requester.stray_answer && !self.requester.agreed => {
+                    let psn = self.requester.unacked.get();
+                    why += &format!(
+                        "; the peer expects another PSN than {psn:#x}: its rq_psn must be this QP's sq_psn"
+                    );
+                }
+                (None, true) => {
+                    let each = self.ack_timeout(dev);
+                    why += &format!(
+                        " and {each:.0?} for each try: the peer is gone, cut off or not connected"
+                    );
+                }
+                (None, false) => why += "; its packets kept getting lost",
             }
             return self.fail_send(dev, Failure(WcStatus::RETRY_EXC_ERR, why));
         };
@@ -210,15 +243,15 @@ impl Qp {
     #[cold]
     fn refusal(&self, dev: &Shared, nak: Nak) -> Failure {
         let (status, guess) = match nak {
-            Nak::RemoteAccess => (WcStatus::REM_ACCESS_ERR, "its rkey, range or rights are wrong"),
+            Nak::RemoteAccess => (
+                WcStatus::REM_ACCESS_ERR,
+                "the rkey, the range or the rights are wrong, and the peer's QP_ACCESS_ERR says which",
+            ),
             Nak::RemoteOperational => (WcStatus::REM_OP_ERR, "the peer's receive buffer is bad"),
             Nak::InvalidRdRequest => {
                 (WcStatus::REM_INV_RD_REQ_ERR, "its SRQ or XRC domain is wrong")
             }
-            _ => (
-                WcStatus::REM_INV_REQ_ERR,
-                "it is too long for the receive, misaligned, beyond the peer's read depth, or not among the peer QP's access flags",
-            ),
+            _ => (WcStatus::REM_INV_REQ_ERR, invalid_because(&self.sq.wqes[0].op)),
         };
         let why = dev.witness.refusal(self.oldest_packet()).unwrap_or_else(|| {
             use SendOp::*;

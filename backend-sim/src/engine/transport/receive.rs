@@ -94,6 +94,7 @@ impl Qp {
     /// Fails the receive that the QP holds, if any, and the QP with it.
     #[cold]
     pub(super) fn fail_receive(&mut self, dev: &mut Shared, status: WcStatus, why: &str) {
+        tracing::info!(qp = self.id.num, why, "incoming request failed");
         if self.responder.taken.is_some() {
             let cause = dev.causes.add(why.into());
             self.complete_receive_badly(dev, status, cause);

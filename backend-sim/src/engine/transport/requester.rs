@@ -45,6 +45,10 @@ pub(super) struct Requester {
     pub rewound: bool,
     /// The timer runs for an RNR NAK's wait, and nothing is sent meanwhile.
     pub rnr_wait: bool,
+    /// The peer has acknowledged something, so the two sides agree on PSNs.
+    pub agreed: bool,
+    /// The peer has answered with a PSN that is not outstanding.
+    pub stray_answer: bool,
     pub timer: Timer,
     /// In SQD with requests still started: whether to raise `SQ_DRAINED` at the end.
     draining: Option<bool>,

@@ -370,7 +370,9 @@ impl Qp {
                 }
                 return Err(DropReason::NoReceive);
             }
-            Refusal::Invalid(_) | Refusal::Forbidden(_) if !self.is_reliable() => {
+            Refusal::Invalid(why) | Refusal::Forbidden(Violation(why)) if !self.is_reliable() => {
+                // Nothing else tells either side.
+                tracing::info!(qp = self.id.num, "dropped an unreliable request that {why}");
                 return Err(DropReason::Refused);
             }
             Refusal::Invalid(why) => (Nak::InvalidRequest, WcStatus::REM_INV_REQ_ERR, why),
@@ -385,10 +387,11 @@ impl Qp {
         if self.is_reliable() {
             self.send_nak(dev, Syndrome::Nak(nak));
         }
+        let len = self.responder.message.map_or(packet.headers.reth.len, |message| message.len);
         let noun = match packet.headers.bth.opcode.operation() {
             Operation::Send => "send",
-            Operation::Write => "write",
-            Operation::ReadRequest => "read",
+            Operation::Write => &format!("write of {len} B"),
+            Operation::ReadRequest => &format!("read of {len} B"),
             _ => "atomic",
         };
         self.fail_as_responder(dev, (noun, packet.headers.bth.psn), status, why);

@@ -275,6 +275,7 @@ impl Qp {
     #[cold]
     pub(super) fn fail_send(&mut self, dev: &mut Shared, Failure(status, why): Failure) {
         let why = format!("{} {why}", self.sq.wqes[0]);
+        tracing::info!(qp = self.id.num, %status, why, "request failed");
         let summary = format!("an earlier request failed with {status}: {why}");
         let cause = dev.causes.add(why);
         self.complete_send(dev, status, cause);

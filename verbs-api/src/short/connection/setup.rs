@@ -24,7 +24,10 @@ impl Connection {
         options: &ConnOptions,
     ) -> Result<Self> {
         Self::dial(host, mode, addr, options).await.map_err(|error| {
-            let why = format!("to {addr}: {}", error.explanation());
+            let why = match error.explanation() {
+                why if why.contains(&addr.to_string()) => why.to_owned(),
+                why => format!("to {addr}: {why}"),
+            };
             error.explained(why).in_verb("connect")
         })
     }

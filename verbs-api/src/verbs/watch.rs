@@ -1,0 +1,36 @@
+//! The opt-in check that a request's source stays the same while it is in flight.
+
+use crate::{Buffer, Buffers, SharedRegion};
+
+/// Rides in the ledger with its request, and warns if the bytes differ when that retires.
+pub(super) struct Watch {
+    tag: u64,
+    sources: Vec<(SharedRegion, Option<u64>)>,
+}
+
+impl Watch {
+    /// `None` if the host has not asked for this, or no buffer can change.
+    #[inline]
+    pub fn new(tag: u64, buffers: &Buffers) -> Option<Self> {
+        let watched = buffers.iter().filter_map(|buffer| match buffer {
+            Buffer::Shared(it) if it.pd().context().host().watches_send_buffers() => Some(it),
+            _ => None,
+        });
+        watched.clone().next()?;
+        Some(Self { tag, sources: watched.map(|it| (it.clone(), it.digest())).collect() })
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        for (source, _) in self.sources.iter().filter(|(it, before)| it.digest() != *before) {
+            tracing::warn!(
+                tag = self.tag,
+                "the source of a send or write, {} B at {:#x}, changed before its completion was \
+                 polled; a NIC may send any mix of the old and new bytes",
+                source.len(),
+                source.remote().addr,
+            );
+        }
+    }
+}
