@@ -13,8 +13,19 @@ use crate::{CmTimeouts, Limits};
 /// The bits of a QP number below its slot.
 pub(crate) const QPN_SLOT_SHIFT: u32 = 17;
 
-/// Asked at an ACK timeout: whether the host of this address and QP has had no CPU since the last.
-pub(crate) type IsStalled<'a> = &'a mut dyn FnMut(IpAddr, u32) -> bool;
+/// Why a host has not answered, as far as the link can tell. A NIC on a lossless fabric has neither
+/// excuse, so neither costs a retry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Silence {
+    Unexplained,
+    /// It has had no CPU since the last timeout: it is stopped, or starved.
+    Stalled,
+    /// Its socket buffer, or ours, has overflowed lately.
+    Overflowed,
+}
+
+/// Asked at an ACK timeout, about the host of this address and QP.
+pub(crate) type WhySilent<'a> = &'a mut dyn FnMut(IpAddr, u32) -> Silence;
 
 /// What one device is.
 #[derive(Clone, Debug)]

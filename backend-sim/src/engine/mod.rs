@@ -31,7 +31,7 @@ use crate::wire::{Envelope, Packet, Psn};
 /// A host's devices and its connection manager.
 ///
 /// After any call but a query, the driver calls [`poll_transmit`](Self::poll_transmit) until it
-/// adds nothing, takes the membership changes, and looks at [`next_deadline`](Self::next_deadline).
+/// leaves room, takes the membership changes, and looks at [`next_deadline`](Self::next_deadline).
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub devices: Vec<Device>,
@@ -116,8 +116,8 @@ impl Engine {
         self.devices[index].counters().count_drop(reason);
     }
 
-    pub fn handle_timeout(&mut self, now: Time, is_stalled: IsStalled<'_>) {
-        self.devices.iter_mut().for_each(|device| device.handle_timeout(now, is_stalled));
+    pub fn handle_timeout(&mut self, now: Time, why_silent: WhySilent<'_>) {
+        self.devices.iter_mut().for_each(|device| device.handle_timeout(now, why_silent));
         self.cm.handle_timeout(now);
     }
 
@@ -134,6 +134,7 @@ impl Engine {
         }
     }
 
+    #[cold]
     fn transmit_mads(&mut self, out: &mut Outbox, dreq_too: bool) {
         while !out.is_full()
             && let Some((to, mad)) = self.cm.poll_transmit(dreq_too)

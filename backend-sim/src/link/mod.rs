@@ -15,7 +15,7 @@ use std::sync::Arc;
 use softverbs_api::Result;
 
 use crate::DropReason;
-use crate::engine::{Membership, Outbox};
+use crate::engine::{Membership, Outbox, Silence};
 use crate::node::{Core, Errands};
 use crate::time::Time;
 use crate::wire::{Envelope, ICRC_LEN, icrc};
@@ -126,10 +126,9 @@ pub(crate) trait Link: Send {
     /// Whether packets from the node's address `src` have a route to `dst`.
     fn reaches(&self, src: IpAddr, dst: IpAddr) -> bool;
 
-    /// Whether the node of QP `qpn` at `peer` is there, but has not had a turn since this was last
-    /// asked: it is stopped, or starved of CPU.
-    fn is_stalled(&mut self, _now: Time, _peer: IpAddr, _qpn: u32) -> bool {
-        false
+    /// Why the node of QP `qpn` at `peer` has not answered.
+    fn why_silent(&mut self, _now: Time, _peer: IpAddr, _qpn: u32) -> Silence {
+        Silence::Unexplained
     }
 
     /// Claims a CM port. Fails with `EADDRINUSE` if another node on `address` has it.

@@ -15,7 +15,7 @@ use softverbs_api::{Error, ErrorKind, Result};
 
 use super::{Attachment, Claim, Intake, Link, Sink};
 use crate::DropReason;
-use crate::engine::{Membership, Outbox, Witness};
+use crate::engine::{Membership, Outbox, Silence, Witness};
 use crate::fault::{Injector, Verdict};
 use crate::node::{Core, Errands};
 use crate::observe::{Capture, Fate};
@@ -121,6 +121,9 @@ impl Tap {
             _ => Fate::Sent,
         };
         self.controls.witness.journal.packets([(envelope, packet)], fate);
+        if release <= now && !damaged && !duplicated && self.held.is_empty() {
+            return self.passed.push_packet(envelope, packet);
+        }
         for _ in 0..1 + u8::from(duplicated) {
             let mut packet = packet.to_vec();
             if damaged {
@@ -131,10 +134,12 @@ impl Tap {
         }
     }
 
-    /// Sends what is held no later than `until`.
+    /// Sends what faults have let through, and what is held no later than `until`.
     fn release(&mut self, now: Time, until: Time, sink: &mut dyn Sink, errands: &mut Errands) {
         let mut passed = std::mem::take(&mut self.passed);
-        while self.held.first_key_value().is_some_and(|(key, _)| key.0 <= until) {
+        while !passed.is_empty()
+            || self.held.first_key_value().is_some_and(|(key, _)| key.0 <= until)
+        {
             while let Some(first) =
                 self.held.first_entry().filter(|it| it.key().0 <= until && !passed.is_full())
             {
@@ -271,8 +276,8 @@ impl Link for Tap {
         self.attached && self.inner.reaches(src, dst)
     }
 
-    fn is_stalled(&mut self, now: Time, peer: IpAddr, qpn: u32) -> bool {
-        self.attached && self.inner.is_stalled(now, peer, qpn)
+    fn why_silent(&mut self, now: Time, peer: IpAddr, qpn: u32) -> Silence {
+        if self.attached { self.inner.why_silent(now, peer, qpn) } else { Silence::Unexplained }
     }
 
     fn claim_port(&mut self, address: IpAddr, space: u16, port: u16) -> Result<Claim> {

@@ -111,7 +111,7 @@ impl State {
         if intake == Intake::More {
             (0..Intake::MAX_ROUNDS).find(|_| self.receive(now) != Intake::More);
         }
-        self.engine.handle_timeout(now, &mut |peer, qpn| self.link.is_stalled(now, peer, qpn));
+        self.engine.handle_timeout(now, &mut |peer, qpn| self.link.why_silent(now, peer, qpn));
         true
     }
 
@@ -183,13 +183,7 @@ impl State {
         }
 
         self.held = false;
-        loop {
-            let before = self.outbox.size();
-            self.engine.poll_transmit(now, &mut self.outbox);
-            if self.outbox.size() == before || self.outbox.is_full() {
-                break;
-            }
-        }
+        self.engine.poll_transmit(now, &mut self.outbox);
         if !self.outbox.is_empty() {
             let more = self.outbox.is_full();
             self.link.send(now, &mut self.outbox, &mut Input(&mut self.engine, now), errands);

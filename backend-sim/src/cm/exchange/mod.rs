@@ -181,6 +181,7 @@ impl Exchanges {
         !self.outgoing.is_empty()
     }
 
+    #[inline]
     pub fn poll_transmit(&mut self, dreq_too: bool) -> Option<(Envelope, Mad)> {
         self.outgoing.pop_front_if(|(_, mad)| dreq_too || !matches!(mad.message, Message::Dreq(_)))
     }

@@ -27,7 +27,7 @@ use self::flow::Flow;
 use self::memory::DeviceMemory;
 use self::multicast::Groups;
 use self::xrc::{QpShare, Xrcd};
-use super::IsStalled;
+use super::WhySilent;
 use super::paths::packet_cost;
 use super::shared::{Actor, Shared};
 use super::table::Table;
@@ -270,13 +270,13 @@ impl Device {
         }
     }
 
-    pub fn handle_timeout(&mut self, now: Time, is_stalled: IsStalled<'_>) {
+    pub fn handle_timeout(&mut self, now: Time, why_silent: WhySilent<'_>) {
         self.set_time(now);
         let dev = &mut self.shared;
         dev.release_late(now);
         while let Some(actor) = dev.timers.pop_due(now) {
             match actor {
-                Actor::Qp(index) => self.qps[index].handle_timeout(dev, is_stalled),
+                Actor::Qp(index) => self.qps[index].handle_timeout(dev, why_silent),
                 Actor::Path(index) => {
                     let path = &mut dev.paths.table[index];
                     if dev.timers.fires(actor, &mut path.stall, now) && !path.waiters.is_empty() {

@@ -1,4 +1,4 @@
-//! What acknowledgements, responses and timeouts do to a reliable QP's requests.
+//! What acknowledgements and responses do to a reliable QP's requests.
 
 use std::time::Duration;
 
@@ -8,10 +8,8 @@ use softverbs_api::raw::SendOp;
 use super::Qp;
 use super::send_queue::Failure;
 use crate::DropReason;
-use crate::engine::IsStalled;
 use crate::engine::shared::{Actor, Shared};
 use crate::engine::witness::Request;
-use crate::time::ib_timeout;
 use crate::wire::{Nak, Operation, Packet, Psn, Syndrome};
 
 /// The `rnr_retry` that never runs out.
@@ -118,6 +116,7 @@ impl Qp {
     fn note_progress(&mut self, dev: &mut Shared) {
         self.reload_retries();
         self.requester.agreed = true;
+        self.requester.probes.note_answer(dev.now);
         (self.requester.rewound, self.requester.rnr_wait) = (false, false);
         self.requester.timer.stop();
         if !self.requester.window.is_idle() {
@@ -180,7 +179,7 @@ impl Qp {
     }
 
     /// Sends everything outstanding again, if a retry is left.
-    fn retry(&mut self, dev: &mut Shared, timed_out: bool) {
+    pub(super) fn retry(&mut self, dev: &mut Shared, timed_out: bool) {
         let Some(left) = self.requester.retries_left.checked_sub(1) else {
             let (peer, qp, retries) =
                 (self.route.dst, self.peer_qp(), self.attr.retry_cnt.unwrap_or(0));
@@ -229,6 +228,7 @@ impl Qp {
         }
         // The peer is alive, so earlier losses no longer count against it.
         self.requester.retries_left = self.attr.retry_cnt.unwrap_or(0);
+        self.requester.probes.note_answer(dev.now);
         self.rewind(dev);
         (self.requester.rnr_wait, self.requester.rewound) = (true, false);
         dev.timers.set(Actor::Qp(self.id.index), &mut self.requester.timer, dev.now + delay);
@@ -269,41 +269,6 @@ impl Qp {
             format!("{place}was refused by QP {:#x} at {}: {guess}", self.peer_qp(), self.route.dst)
         });
         Failure(status, why)
-    }
-
-    fn ack_timeout(&self, dev: &Shared) -> Duration {
-        ib_timeout(self.attr.timeout.unwrap_or(0)).max(dev.min_ack_timeout)
-    }
-
-    #[inline]
-    pub(super) fn restart_ack_timer(&mut self, dev: &mut Shared) {
-        if self.attr.timeout.unwrap_or(0) > 0 {
-            // Senders that lost packets to one full socket must not all try again at one instant.
-            let timeout = self.ack_timeout(dev);
-            let spread =
-                if dev.real_time { timeout / 256 * (self.id.num % 64) } else { Duration::ZERO };
-            dev.timers.set(
-                Actor::Qp(self.id.index),
-                &mut self.requester.timer,
-                dev.now + timeout + spread,
-            );
-        }
-    }
-
-    /// Looks at its timer, which the queue has found due.
-    pub fn handle_timeout(&mut self, dev: &mut Shared, is_stalled: IsStalled<'_>) {
-        if !dev.timers.fires(Actor::Qp(self.id.index), &mut self.requester.timer, dev.now) {
-            return;
-        }
-        if std::mem::take(&mut self.requester.rnr_wait) {
-            self.schedule(dev);
-        } else if is_stalled(self.route.dst, self.peer_qp()) {
-            // A NIC answers whether or not its process runs, so this silence is the emulator's own.
-            self.restart_ack_timer(dev);
-        } else {
-            dev.counters.timeouts += 1;
-            self.retry(dev, true);
-        }
     }
 }
 

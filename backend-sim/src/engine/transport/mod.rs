@@ -4,7 +4,8 @@
 //! |---|---|
 //! | `send_queue` | posting and completing send-queue requests |
 //! | `requester` | turning them into packets |
-//! | `acks` | what acknowledgements, responses and timeouts do to them |
+//! | `acks` | what acknowledgements and responses do to them |
+//! | `timeouts` | what their absence does |
 //! | `window` | how much of them may be in flight |
 //! | `responder` | checking and carrying out a peer's requests |
 //! | `responses` | answering those |
@@ -18,6 +19,7 @@ mod requester;
 mod responder;
 mod responses;
 mod send_queue;
+mod timeouts;
 mod window;
 
 use std::net::Ipv4Addr;

@@ -5,6 +5,7 @@ use softverbs_api::{Access, AsyncEventKind, QpState, RemoteAddr, SendFlags, WcSt
 
 use super::Qp;
 use super::send_queue::{Failure, SendWqe};
+use super::timeouts::Probes;
 use super::window::Window;
 use crate::engine::Outbox;
 use crate::engine::paths::packet_cost;
@@ -50,6 +51,7 @@ pub(super) struct Requester {
     /// The peer has answered with a PSN that is not outstanding.
     pub stray_answer: bool,
     pub timer: Timer,
+    pub probes: Probes,
     /// In SQD with requests still started: whether to raise `SQ_DRAINED` at the end.
     draining: Option<bool>,
     pub window: Window,

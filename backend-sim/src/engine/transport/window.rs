@@ -34,6 +34,12 @@ impl Window {
         self.size.min(dev.paths.budget)
     }
 
+    /// Whether it has not yet grown back from a loss.
+    #[inline]
+    pub fn is_reduced(&self, dev: &Shared) -> bool {
+        self.size < dev.paths.budget
+    }
+
     /// Whether nothing is in flight.
     #[inline]
     pub fn is_idle(&self) -> bool {
@@ -64,7 +70,7 @@ impl Window {
     /// Takes what was acknowledged out of flight, and grows.
     #[inline]
     pub fn acknowledge(&mut self, dev: &mut Shared, cost: u32) {
-        if self.size < dev.paths.budget {
+        if self.is_reduced(dev) {
             let gently = u64::from(STEP) * u64::from(cost) / u64::from(self.size);
             self.size +=
                 if self.size < self.threshold { cost } else { gently.clamp(1, STEP.into()) as u32 };
@@ -83,7 +89,10 @@ impl Window {
 
     /// Shrinks after a loss: by half, or after a timeout to one packet.
     pub fn shrink(&mut self, dev: &Shared, timed_out: bool) {
-        self.threshold = (self.limit(dev) / 2).max(4 * STEP);
+        // Random loss would wear the window down to where it only waits for ACKs. A large socket
+        // can afford each sender more.
+        let least = (dev.paths.budget / 32).clamp(4 * STEP, 32 * STEP);
+        self.threshold = (self.limit(dev) / 2).max(least);
         self.size = if timed_out { STEP } else { self.threshold };
     }
 }

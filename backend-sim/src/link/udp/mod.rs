@@ -33,7 +33,7 @@ use self::receive::Receiver;
 use self::send::Sender;
 use self::socket::Socket;
 use super::{Attachment, Claim, Intake, Link, Sink};
-use crate::engine::{Membership, Outbox};
+use crate::engine::{Membership, Outbox, Silence};
 use crate::node::{Core, Errands};
 use crate::sys::failed;
 use crate::time::Time;
@@ -164,6 +164,7 @@ impl Link for UdpLink {
     fn serve(&mut self, now: Time, signalled: bool, sink: &mut dyn Sink, _: &mut Errands) {
         let Some((place, _, receiver)) = &mut self.attached else { return };
         if signalled {
+            place.count_overflows();
             place.neighbours.look();
         }
         if place.neighbours.any_gone() {
@@ -212,9 +213,10 @@ impl Link for UdpLink {
             && (src.is_loopback() || self.local(src).is_some_and(|local| routed(local).is_ok()))
     }
 
-    fn is_stalled(&mut self, now: Time, peer: IpAddr, qpn: u32) -> bool {
-        let neighbours = self.attached.as_mut().map(|(place, ..)| &mut place.neighbours);
-        neighbours.is_some_and(|them| them.is_stalled(now, peer, slot::slot_of_qp(qpn)))
+    fn why_silent(&mut self, now: Time, peer: IpAddr, qpn: u32) -> Silence {
+        let Some((place, ..)) = &mut self.attached else { return Silence::Unexplained };
+        place.count_overflows();
+        place.neighbours.why_silent(now, peer, slot::slot_of_qp(qpn))
     }
 
     fn claim_port(&mut self, address: IpAddr, space: u16, port: u16) -> Result<Claim> {

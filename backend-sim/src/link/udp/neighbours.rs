@@ -3,12 +3,17 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::os::{self, Lifelines};
 use super::plan::Plan;
 use super::slot::Router;
+use crate::engine::Silence;
 use crate::link::Sink;
 use crate::time::Time;
+
+/// Timeouts this close together have one cause: many QPs may time out in one instant.
+pub(super) const SAME_ROUND: Duration = Duration::from_millis(20);
 
 pub(super) struct Neighbours {
     plan: Arc<Plan>,
@@ -20,12 +25,25 @@ pub(super) struct Neighbours {
     gone: Vec<SocketAddr>,
     /// Whether the holder of a base port has ended since this was last cleared.
     pub door_freed: bool,
+    /// The datagrams that this node's sockets have had no room for. It wraps.
+    pub overflows: u32,
+    /// That count when a timeout last saw it change, and until when that explains others.
+    last_overflow: (u32, Time),
 }
 
 impl Neighbours {
     pub fn new(plan: Arc<Plan>, addresses: Vec<IpAddr>, slot: u8, lifelines: Lifelines) -> Self {
-        let (router, gone) = Default::default();
-        Self { plan, own: (addresses, slot), router, lifelines, gone, door_freed: false }
+        let (router, gone, door_freed, overflows, last_overflow) = Default::default();
+        Self {
+            plan,
+            own: (addresses, slot),
+            router,
+            lifelines,
+            gone,
+            door_freed,
+            overflows,
+            last_overflow,
+        }
     }
 
     pub fn fd(&self) -> Option<RawFd> {
@@ -75,9 +93,15 @@ impl Neighbours {
         }
     }
 
-    /// Whether that node has yet to take the turn that an earlier call asked of it.
-    pub fn is_stalled(&mut self, now: Time, address: IpAddr, slot: u8) -> bool {
-        self.port_of_other(address, slot).is_some_and(|port| self.lifelines.is_stalled(now, port))
+    /// Why that node has not answered. What overflowed may have been its answer, here.
+    pub fn why_silent(&mut self, now: Time, address: IpAddr, slot: u8) -> Silence {
+        if self.overflows != self.last_overflow.0 {
+            self.last_overflow = (self.overflows, now + SAME_ROUND);
+        }
+        match self.port_of_other(address, slot).map(|port| self.lifelines.tug(now, port)) {
+            Some(Silence::Unexplained) | None if now < self.last_overflow.1 => Silence::Overflowed,
+            silence => silence.unwrap_or(Silence::Unexplained),
+        }
     }
 
     /// The port of a slot that is on this machine and is not ours.
@@ -88,7 +112,7 @@ impl Neighbours {
 
     /// Finds out who has ended.
     pub fn look(&mut self) {
-        self.lifelines.serve(&mut self.gone);
+        self.lifelines.serve(self.overflows, &mut self.gone);
         self.door_freed |= self.gone.iter().any(|port| port.port() == self.plan.base_port);
     }
 

@@ -83,6 +83,12 @@ impl Place {
         self.unicast.iter().chain(self.groups.0.iter().map(|subscription| &subscription.socket))
     }
 
+    /// Brings up to date the count of datagrams that its sockets had no room for.
+    pub fn count_overflows(&mut self) {
+        let counts = self.unicast.iter().map(|socket| socket.overflows);
+        self.neighbours.overflows = counts.fold(0, u32::wrapping_add);
+    }
+
     /// The receive buffer that the system granted. A peer on this machine is likely to have the same.
     pub fn granted_buffer(&self) -> u32 {
         let sizes = self.unicast.iter().filter_map(|socket| socket.inner.recv_buffer_size().ok());

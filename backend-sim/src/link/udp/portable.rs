@@ -11,6 +11,7 @@ use std::os::fd::RawFd;
 use std::sync::{Mutex, MutexGuard};
 
 use super::socket::{Received, Socket, Train};
+use crate::engine::Silence;
 use crate::time::Time;
 
 pub(super) const WIDE_LOOPBACK: bool = cfg!(target_os = "linux");
@@ -114,9 +115,9 @@ impl Lifelines {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub fn is_stalled(&mut self, _: Time, _: SocketAddr) -> bool {
-        false
+    pub fn tug(&mut self, _: Time, _: SocketAddr) -> Silence {
+        Silence::Unexplained
     }
 
-    pub fn serve(&mut self, _: &mut Vec<SocketAddr>) {}
+    pub fn serve(&mut self, _: u32, _: &mut Vec<SocketAddr>) {}
 }

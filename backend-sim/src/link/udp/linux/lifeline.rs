@@ -4,7 +4,8 @@
 //! the holder ends, the kernel hangs up the connection.
 //!
 //! A watcher that gets no answer over UDP also tugs the line: it sends a byte, which the holder
-//! reads at its next turn. While that byte is unread, the holder is slow and not deaf.
+//! reads at its next turn. While that byte is unread, the holder is slow and not deaf. It
+//! answers with a byte that says whether its socket has overflowed since the tug before.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -14,20 +15,20 @@ use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::engine::Silence;
+use crate::link::udp::neighbours::SAME_ROUND;
 use crate::sys::check;
 use crate::time::Time;
 
 /// The most connections, watching and watched, that a node keeps.
 const MAX_LINES: usize = 4096;
-/// A tug says nothing until it is this old: many QPs may time out in one instant.
-const TUG_GRACE: Duration = Duration::from_millis(20);
 /// After this long a node counts as deaf, so that a wedged peer cannot hang its senders for ever.
 const LONGEST_STALL: Duration = Duration::from_secs(600);
 
 enum Role {
     Listener,
-    /// Another node watches this one.
-    Watched,
+    /// Another node watches this one, and knows of this many overflows.
+    Watched(u32),
     /// This node watches the holder of that port.
     Watching(SocketAddr),
 }
@@ -36,8 +37,8 @@ enum Role {
 pub(crate) struct Lifelines {
     epoll: OwnedFd,
     lines: BTreeMap<RawFd, (Socket, Role)>,
-    /// The line to each watched port, and when it was last tugged.
-    watching: BTreeMap<SocketAddr, (RawFd, Time)>,
+    /// The line to each watched port, when it was last tugged, and its latest answer.
+    watching: BTreeMap<SocketAddr, (RawFd, Option<Time>, Silence)>,
 }
 
 impl Lifelines {
@@ -68,27 +69,36 @@ impl Lifelines {
             let (socket, name) = open(port)?;
             socket.connect(&name)?;
             let fd = self.add(socket, Role::Watching(port), libc::EPOLLRDHUP)?;
-            self.watching.insert(port, (fd, Time::ZERO));
+            self.watching.insert(port, (fd, None, Silence::Unexplained));
         }
         Ok(())
     }
 
-    /// Whether the holder of `port` has left an earlier tug unread. If none is unread, tugs.
-    pub fn is_stalled(&mut self, now: Time, port: SocketAddr) -> bool {
+    /// What earlier tugs say of the holder of `port`. Unless one is unread or new, tugs again.
+    pub fn tug(&mut self, now: Time, port: SocketAddr) -> Silence {
         let _ = self.watch(port);
-        let Some((fd, tugged)) = self.watching.get_mut(&port) else { return false };
+        let Some((fd, tugged, answer)) = self.watching.get_mut(&port) else {
+            return Silence::Unexplained;
+        };
+        let age = tugged.map_or(Duration::MAX, |tugged| now - tugged);
+        if age < SAME_ROUND {
+            return *answer;
+        }
         let mut unread: libc::c_int = 0;
         // SAFETY: the descriptor is open, and this request writes one `int`.
         if unsafe { libc::ioctl(*fd, libc::TIOCOUTQ as _, &mut unread) } == 0 && unread > 0 {
-            return (TUG_GRACE..LONGEST_STALL).contains(&(now - *tugged));
+            return if age < LONGEST_STALL { Silence::Stalled } else { Silence::Unexplained };
         }
-        *tugged = now;
-        let _ = self.lines[fd].0.send_with_flags(&[1], libc::MSG_NOSIGNAL);
-        false
+        let (mut line, mut bytes) = (&self.lines[fd].0, [0; 16]);
+        let overflowed = line.read(&mut bytes).is_ok() && bytes.contains(&1);
+        *answer = if overflowed { Silence::Overflowed } else { Silence::Unexplained };
+        *tugged = Some(now);
+        let _ = line.send_with_flags(&[1], libc::MSG_NOSIGNAL);
+        *answer
     }
 
-    /// Accepts watchers, and appends to `gone` each watched port whose holder has ended.
-    pub fn serve(&mut self, gone: &mut Vec<SocketAddr>) {
+    /// Accepts and answers watchers, and appends to `gone` each watched port whose holder has ended.
+    pub fn serve(&mut self, overflows: u32, gone: &mut Vec<SocketAddr>) {
         const BATCH: usize = 32;
         let mut events = [libc::epoll_event { events: 0, u64: 0 }; BATCH];
         loop {
@@ -98,7 +108,7 @@ impl Lifelines {
             };
             let count = usize::try_from(count).unwrap_or(0);
             for event in &events[..count] {
-                self.handle(event.u64 as RawFd, gone);
+                self.handle(event.u64 as RawFd, overflows, gone);
             }
             if count < BATCH {
                 return;
@@ -106,17 +116,17 @@ impl Lifelines {
         }
     }
 
-    fn handle(&mut self, fd: RawFd, gone: &mut Vec<SocketAddr>) {
+    fn handle(&mut self, fd: RawFd, overflows: u32, gone: &mut Vec<SocketAddr>) {
         if matches!(self.lines.get(&fd), Some((_, Role::Listener))) {
             // At the limit watchers wait in the backlog, where they are hung up on just as well.
             while self.lines.len() < MAX_LINES
                 && let Ok((socket, _)) = self.lines[&fd].0.accept()
             {
                 if socket.set_nonblocking(true).is_ok() {
-                    let _ = self.add(socket, Role::Watched, libc::EPOLLIN);
+                    let _ = self.add(socket, Role::Watched(overflows), libc::EPOLLIN);
                 }
             }
-        } else if !self.take_tug(fd)
+        } else if !self.answer_tug(fd, overflows)
             && let Some((socket, role)) = self.lines.remove(&fd)
         {
             // Closing would not be enough while a child that is about to exec has a copy.
@@ -128,12 +138,18 @@ impl Lifelines {
         }
     }
 
-    /// Reads what a watcher has sent, and says whether that watcher is still there.
-    fn take_tug(&mut self, fd: RawFd) -> bool {
-        let Some((socket, Role::Watched)) = self.lines.get_mut(&fd) else { return false };
-        socket
-            .read(&mut [0; 16])
-            .map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |len| len > 0)
+    /// Answers what a watcher has sent, and says whether that watcher is still there.
+    fn answer_tug(&mut self, fd: RawFd, overflows: u32) -> bool {
+        let Some((socket, Role::Watched(known))) = self.lines.get_mut(&fd) else { return false };
+        match socket.read(&mut [0; 16]) {
+            Ok(0) => false,
+            Ok(_) => {
+                let overflowed = std::mem::replace(known, overflows) != overflows;
+                let _ = socket.send_with_flags(&[overflowed.into()], libc::MSG_NOSIGNAL);
+                true
+            }
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        }
     }
 
     fn add(&mut self, socket: Socket, role: Role, events: i32) -> io::Result<RawFd> {
