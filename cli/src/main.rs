@@ -1,5 +1,6 @@
 //! The softverbs command.
 
+mod bench;
 mod devices;
 #[cfg(dropin)]
 mod run;
@@ -21,6 +22,7 @@ type Exit = Result<ExitCode, Box<dyn std::error::Error>>;
 enum Command {
     #[cfg(dropin)]
     Run(run::Args),
+    Bench(bench::Args),
     Devices(devices::Args),
     Selftest(selftest::Args),
     /// Print a completion script for a shell
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
     let exit = match Command::parse() {
         #[cfg(dropin)]
         Command::Run(args) => run::run(&args),
+        Command::Bench(args) => bench::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Selftest(args) => selftest::run(&args),
         Command::Completions { shell } => completions(shell),

@@ -1,0 +1,118 @@
+//! The machine's limits: bare sockets on loopback, and a bare copy.
+
+use std::hint::black_box;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{Result, gbit, median_time, rate};
+
+fn set_option(socket: &UdpSocket, level: i32, name: i32, value: i32) -> io::Result<()> {
+    // SAFETY: the value is an `int`, and is passed with its size.
+    let result =
+        unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Unconnected, as the emulator's sockets must be.
+fn socket() -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+    socket.set_nonblocking(true)?;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUF, 4 << 20)?;
+    Ok(socket)
+}
+
+/// Runs `measure` while another thread repeats `serve`.
+fn against<T>(mut serve: impl FnMut() + Send, measure: impl FnOnce() -> T) -> T {
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(Relaxed) {
+                serve();
+            }
+        });
+        let result = measure();
+        stop.store(true, Relaxed);
+        result
+    })
+}
+
+/// Half a round trip of a datagram the size of a 64 B send, in µs. Both sides spin.
+pub fn udp_latency(span: Duration) -> Result<f64> {
+    let (near, far, mut message) = (socket()?, socket()?, [0; 80]);
+    let (to, give_up) = (far.local_addr()?, Instant::now() + span + Duration::from_secs(5));
+    let echo = || {
+        let mut message = [0; 80];
+        let _ = far.recv_from(&mut message).and_then(|(_, from)| far.send_to(&message, from));
+    };
+    let round_trip = || {
+        near.send_to(&message, to)?;
+        while near.recv(&mut message).is_err() {
+            if Instant::now() > give_up {
+                return Err("a datagram was lost on loopback".into());
+            }
+        }
+        Ok(())
+    };
+    Ok(against(echo, || median_time(span, round_trip))? * 0.5e6)
+}
+
+/// The bytes per second that arrive when `batch` datagrams of `segment` bytes go in each call.
+fn stream(span: Duration, segment: usize, batch: usize) -> Result<f64> {
+    /// Keeps the receiver's buffer from overflowing.
+    const IN_FLIGHT: u64 = 128 << 10;
+    let (near, far, received) = (socket()?, socket()?, AtomicU64::new(0));
+    if batch > 1 {
+        set_option(&near, libc::SOL_UDP, libc::UDP_SEGMENT, segment as i32)?;
+        set_option(&far, libc::SOL_UDP, libc::UDP_GRO, 1)?;
+    }
+    let (to, train, mut room) = (far.local_addr()?, vec![1; segment * batch], vec![0; 1 << 16]);
+    let sink = || drop(far.recv(&mut room).map(|len| received.fetch_add(len as u64, Relaxed)));
+    Ok(against(sink, || {
+        let (start, mut sent) = (Instant::now(), 0);
+        while start.elapsed() < span {
+            if sent < received.load(Relaxed) + IN_FLIGHT {
+                sent += near.send_to(&train, to).unwrap_or(0) as u64;
+            }
+        }
+        received.load(Relaxed) as f64 / start.elapsed().as_secs_f64()
+    }))
+}
+
+/// Gbit/s in the longest trains of full packets.
+pub fn udp_bandwidth(span: Duration) -> Result<f64> {
+    stream(span, 4112, 15).map(gbit)
+}
+
+/// Millions of small datagrams per second, one to a call.
+pub fn udp_rate(span: Duration) -> Result<f64> {
+    Ok(stream(span, 96, 1)? / 96e6)
+}
+
+/// Gbit/s of copying 1 MiB.
+pub fn memcpy(span: Duration) -> Result<f64> {
+    let (from, mut to) = (vec![1u8; 1 << 20], vec![2; 1 << 20]);
+    let copies = rate(span, 8, || {
+        black_box(&mut to).copy_from_slice(black_box(&from));
+        Ok(())
+    });
+    Ok(gbit(copies? * f64::from(1 << 20)))
+}
+
+/// The µs to connect over loopback, echo 64 B and close, all on one thread.
+pub fn tcp_setup(span: Duration) -> Result<f64> {
+    let (listener, mut message) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, [0; 64]);
+    // Short, since each closed connection keeps its port for a minute.
+    let seconds = median_time(span.min(Duration::from_millis(30)), || {
+        let mut client = TcpStream::connect(listener.local_addr()?)?;
+        let (mut server, _) = listener.accept()?;
+        client.write_all(&message)?;
+        server.read_exact(&mut message)?;
+        server.write_all(&message)?;
+        Ok(client.read_exact(&mut message)?)
+    });
+    Ok(seconds? * 1e6)
+}

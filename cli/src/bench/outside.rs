@@ -1,0 +1,174 @@
+//! The rows and baselines that other programs measure: UCX, perftest and callgrind.
+
+use std::io::{self, Read};
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fmt, fs, thread};
+
+use super::{Result, gbit, worker};
+
+/// The longest that any program may take.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A program is not installed, so its row is skipped.
+#[derive(Debug)]
+pub struct Missing(&'static str, &'static str);
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is not installed (Debian has it in {})", self.0, self.1)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+fn need(program: &'static str, package: &'static str) -> Result<()> {
+    let found = env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|dir| dir.join(program).is_file());
+    if found { Ok(()) } else { Err(Missing(program, package).into()) }
+}
+
+/// A child process, which is killed when this is dropped.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> io::Result<Self> {
+        command.stdout(Stdio::piped()).spawn().map(Self)
+    }
+
+    /// Waits for it to succeed, and gives its output, which must fit a pipe.
+    pub fn finish(mut self) -> Result<String> {
+        let (start, mut output) = (Instant::now(), String::new());
+        let status = loop {
+            match self.0.try_wait()? {
+                Some(status) => break status,
+                None if start.elapsed() > PATIENCE => {
+                    return Err(format!("a program ran for over {PATIENCE:?}").into());
+                }
+                None => thread::sleep(Duration::from_millis(20)),
+            }
+        };
+        self.0.stdout.take().map(|mut pipe| pipe.read_to_string(&mut output)).transpose()?;
+        if status.success() {
+            Ok(output)
+        } else {
+            Err(format!("a program ended with {status}: {output}").into())
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Runs `command` as a server and then as its client, and gives the client's last row of numbers.
+fn client_and_server(command: impl Fn() -> Result<Command>) -> Result<Vec<f64>> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let on_port = || -> Result<Command> {
+        let mut command = command()?;
+        command.args(["-p", &port.to_string()]).stderr(Stdio::null());
+        Ok(command)
+    };
+    let mut server = Running::start(&mut on_port()?)?;
+    // Connecting to see whether it listens would use up its one connection.
+    let (entry, start) = (format!(":{port:04X} 00000000:0000 0A"), Instant::now());
+    while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
+        if server.0.try_wait()?.is_some() || start.elapsed() > PATIENCE {
+            return Err(format!("{:?} did not listen", on_port()?).into());
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    let output = Running::start(on_port()?.arg("127.0.0.1"))?.finish()?;
+    let numbers = |line: &str| {
+        line.split([',', ' ', '\t']).filter(|word| !word.is_empty()).map(str::parse).collect()
+    };
+    let mut rows = output
+        .lines()
+        .filter_map(|line| -> Option<Vec<f64>> { std::result::Result::ok(numbers(line)) });
+    rows.rfind(|row| row.len() >= 5)
+        .ok_or_else(|| format!("there are no figures in {output:?}").into())
+}
+
+/// The iterations that fill `span` at about `per_second`.
+fn iterations(span: Duration, per_second: f64) -> String {
+    ((span.as_secs_f64() * per_second) as u32).max(32).next_multiple_of(32).to_string()
+}
+
+/// A column of `ucx_perftest`'s result. Shared memory is about ten times as fast as TCP.
+fn ucx(
+    transport: &str,
+    span: Duration,
+    (test, size, per_second): (&str, &str, f64),
+    column: usize,
+) -> Result<f64> {
+    need("ucx_perftest", "ucx-utils")?;
+    let count = iterations(span, if transport == "tcp" { per_second } else { 10.0 * per_second });
+    let row = client_and_server(|| {
+        let mut command = Command::new("ucx_perftest");
+        command
+            .env("UCX_TLS", transport)
+            .env("UCX_NET_DEVICES", "lo")
+            .env("UCX_LOG_LEVEL", "error");
+        command.args(["-t", test, "-s", size, "-n", &count, "-w", "1000", "-f", "-v"]);
+        Ok(command)
+    })?;
+    row.get(column).copied().ok_or_else(|| "ucx_perftest printed too few columns".into())
+}
+
+/// The median half round trip of 64 B, in µs.
+pub fn ucx_latency(transport: &str, span: Duration) -> Result<f64> {
+    ucx(transport, span, ("tag_lat", "64", 1e5), 1)
+}
+
+/// Gbit/s of 64 KiB messages.
+pub fn ucx_bandwidth(transport: &str, span: Duration) -> Result<f64> {
+    Ok(gbit(ucx(transport, span, ("tag_bw", "65536", 3e4), 7)? * 65536.0))
+}
+
+/// Millions of 64 B messages per second, posted singly.
+pub fn ucx_rate(transport: &str, span: Duration) -> Result<f64> {
+    Ok(ucx(transport, span, ("tag_bw", "64", 2e5), 7)? / 1e6)
+}
+
+/// The fifth column of a perftest program under `softverbs run`: the median µs, or millions per second.
+fn perftest(program: &'static str, options: &[&str], count: &str) -> Result<f64> {
+    need(program, "perftest")?;
+    let row = client_and_server(|| {
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["run", "--", program, "-F", "-n", count]).args(options);
+        Ok(command)
+    })?;
+    Ok(row[4])
+}
+
+pub fn perftest_latency(span: Duration) -> Result<f64> {
+    perftest("ib_send_lat", &["-s", "64"], &iterations(span, 1e5))
+}
+
+pub fn perftest_bandwidth(span: Duration) -> Result<f64> {
+    Ok(gbit(perftest("ib_write_bw", &["-s", "65536", "-N"], &iterations(span, 1e5))? * 65536e6))
+}
+
+pub fn perftest_rate(span: Duration) -> Result<f64> {
+    perftest("ib_write_bw", &["-s", "64", "-N", "-l", "32", "-Q", "32"], &iterations(span, 3e6))
+}
+
+/// The instructions of one post and its poll, engine included, by the difference between two runs.
+pub fn instructions(layer: &str) -> Result<f64> {
+    const MESSAGES: u32 = 10_000;
+    need("valgrind", "valgrind")?;
+    let count = |messages: u32| -> Result<f64> {
+        let (worker, mut command) =
+            (worker(&["instructions", layer, &messages.to_string()])?, Command::new("valgrind"));
+        command.args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--log-fd=1"]);
+        let log =
+            Running::start(command.arg(worker.get_program()).args(worker.get_args()))?.finish()?;
+        let total = log.lines().find_map(|line| line.split_once("Collected :"));
+        Ok(total.ok_or("callgrind printed no total")?.1.trim().parse()?)
+    };
+    Ok((count(2 * MESSAGES)? - count(MESSAGES)?) / f64::from(MESSAGES))
+}

@@ -1,0 +1,103 @@
+//! What is measured, against what, and to which target.
+
+use std::time::Duration;
+
+use super::outside::{self, Missing};
+use super::report::Outcome;
+use super::{Result, floor, local, median, two_processes as udp};
+
+type Measure = fn(Duration) -> Result<f64>;
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// Of the figure over the baseline.
+    RatioAtMost(f64),
+    RatioAtLeast(f64),
+    /// Of the figure itself.
+    AtMost(f64),
+    /// Of the figure less the baseline.
+    ExcessAtMost(f64),
+    /// The row is there to compare.
+    None,
+}
+
+pub struct Row {
+    pub name: &'static str,
+    pub unit: &'static str,
+    figure: Measure,
+    /// Its name, and how to measure it in the same unit.
+    pub baseline: (&'static str, Measure),
+    pub target: Target,
+    /// Whether the result is a count that does not vary, so that one round is enough.
+    exact: bool,
+}
+
+impl Row {
+    const fn new(
+        name: &'static str,
+        unit: &'static str,
+        figure: Measure,
+        baseline: (&'static str, Measure),
+        target: Target,
+    ) -> Self {
+        Self { name, unit, figure, baseline, target, exact: false }
+    }
+
+    const fn exact(self) -> Self {
+        Self { exact: true, ..self }
+    }
+
+    pub fn run(&self, rounds: u32, span: Duration) -> Outcome {
+        let round = |_| Ok(((self.baseline.1)(span)?, (self.figure)(span)?));
+        match (0..if self.exact { 1 } else { rounds }).map(round).collect::<Result<Vec<_>>>() {
+            Ok(pairs) => {
+                let of = |pick: fn(&(f64, f64)) -> f64| median(pairs.iter().map(pick).collect());
+                Outcome::Measured {
+                    baseline: of(|it| it.0),
+                    figure: of(|it| it.1),
+                    ratio: of(|it| it.1 / it.0),
+                }
+            }
+            Err(error) if error.is::<Missing>() => Outcome::Skipped(error.to_string()),
+            Err(error) => Outcome::Failed(error.to_string()),
+        }
+    }
+}
+
+const RAW_LATENCY: (&str, Measure) = ("raw UDP", floor::udp_latency);
+const RAW_GSO: (&str, Measure) = ("raw UDP, GSO", floor::udp_bandwidth);
+const UCX_LATENCY: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_latency("tcp", span));
+const UCX_BANDWIDTH: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_bandwidth("tcp", span));
+const UCX_RATE: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_rate("tcp", span));
+const SHM_LATENCY: (&str, Measure) =
+    ("UCX, shared memory", |span| outside::ucx_latency("sm", span));
+const SHM_BANDWIDTH: (&str, Measure) =
+    ("UCX, shared memory", |span| outside::ucx_bandwidth("sm", span));
+const SHM_RATE: (&str, Measure) = ("UCX, shared memory", |span| outside::ucx_rate("sm", span));
+
+use Target::{AtMost, ExcessAtMost, RatioAtLeast, RatioAtMost};
+
+#[rustfmt::skip]
+pub const ROWS: &[Row] = &[
+    Row::new("udp-latency", "µs", udp::latency, RAW_LATENCY, RatioAtMost(1.6)),
+    Row::new("udp-latency-ucx", "µs", udp::latency, UCX_LATENCY, Target::None),
+    Row::new("udp-latency-shm", "µs", udp::latency, SHM_LATENCY, Target::None),
+    Row::new("udp-bandwidth", "Gbit/s", udp::bandwidth, RAW_GSO, RatioAtLeast(0.7)),
+    Row::new("udp-bandwidth-ucx", "Gbit/s", udp::bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),
+    Row::new("udp-bandwidth-shm", "Gbit/s", udp::bandwidth, SHM_BANDWIDTH, Target::None),
+    Row::new("udp-rate-ucx", "M/s", udp::message_rate, UCX_RATE, RatioAtLeast(10.0)),
+    Row::new("udp-rate-shm", "M/s", udp::message_rate, SHM_RATE, Target::None),
+    Row::new("udp-loss", "Gbit/s", udp::lossy_bandwidth, ("no loss", udp::bandwidth), RatioAtLeast(0.3)),
+    Row::new("dropin-latency", "µs", outside::perftest_latency, RAW_LATENCY, RatioAtMost(1.6)),
+    Row::new("dropin-bandwidth", "Gbit/s", outside::perftest_bandwidth, RAW_GSO, RatioAtLeast(0.7)),
+    Row::new("dropin-bandwidth-ucx", "Gbit/s", outside::perftest_bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),
+    Row::new("dropin-rate-ucx", "M/s", outside::perftest_rate, UCX_RATE, RatioAtLeast(10.0)),
+    Row::new("memory-latency", "µs", |span| local::memory_latency(0, span), RAW_LATENCY, RatioAtMost(0.2)),
+    Row::new("memory-bandwidth", "Gbit/s", local::memory_bandwidth, ("memcpy", floor::memcpy), RatioAtLeast(0.25)),
+    Row::new("virtual-rate", "M/s", local::virtual_rate, ("raw UDP, unbatched", floor::udp_rate), RatioAtLeast(3.0)),
+    Row::new("virtual-setup", "µs", local::virtual_setup, ("TCP connect, echo, close", floor::tcp_setup), RatioAtMost(5.0)),
+    Row::new("idle-qps", "µs", |span| local::memory_latency(10_000, span), ("no idle QPs", |span| local::memory_latency(0, span)), RatioAtMost(1.2)),
+    Row::new("qp-memory", "KiB", |_| local::footprint(100_000), ("at 10,000 QPs", |_| local::footprint(10_000)), AtMost(8.0)).exact(),
+    Row::new("safe-layer", "instructions", |_| outside::instructions("safe"), ("raw trait", |_| outside::instructions("raw")), ExcessAtMost(150.0)).exact(),
+    Row::new("idle-device", "wake-ups", |_| local::idle_wakeups(true), ("no device", |_| local::idle_wakeups(false)), AtMost(0.0)).exact(),
+];
