@@ -4,26 +4,46 @@ use std::net::{Ipv6Addr, UdpSocket};
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use softverbs::Backend;
-use softverbs_conformance::{Case, Outcome, cases};
+use softverbs::sim::Network;
+use softverbs::{Backend, Result};
+use softverbs_conformance::{Case, Host, Outcome, Rig, SOFT_ROCE_DEVIATIONS, cases};
 
-fn run(case: &Case, link: Backend) -> Result<(), Failed> {
-    match case.run_on(link, None)? {
+fn verdict(outcome: Result<Outcome>) -> Result<(), Failed> {
+    match outcome? {
         Outcome::Passed => Ok(()),
         Outcome::Failed(why) => Err(why.into()),
         Outcome::Skipped(why) => Err(format!("the emulator may skip nothing, but {why}").into()),
     }
 }
 
+/// Between two hosts on one address of `udp`, like two processes of one machine.
+fn on_one_address(case: &Case) -> Result<Outcome> {
+    let network = Network::builder().shared_address(true).udp()?;
+    let host = || Host::new(network.host()?.provider().clone(), None);
+    Ok(case.run(&Rig::new(host()?, host()?)))
+}
+
+fn the_fidelity_page_has_every_deviation() -> Result<(), Failed> {
+    let page = include_str!("../docs/fidelity.md");
+    let missing = SOFT_ROCE_DEVIATIONS.iter().find(|deviation| !page.contains(deviation.what));
+    missing.map_or(Ok(()), |deviation| Err(format!("it lacks {:?}", deviation.what).into()))
+}
+
 fn main() -> ExitCode {
     let loopback_has_ipv6 = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
-    let mut trials = Vec::new();
+    let page = the_fidelity_page_has_every_deviation;
+    let mut trials = vec![Trial::test("the_fidelity_page_has_every_deviation", page)];
     for link in [Backend::Memory, Backend::Udp, Backend::Virtual] {
         for case in cases().filter(|case| link == Backend::Virtual || !case.is_slow()) {
-            let trial = Trial::test(format!("{link}::{}", case.name()), move || run(case, link));
+            let run = move || verdict(case.run_on(link, None));
             let impossible = link == Backend::Udp && case.needs_ipv6() && !loopback_has_ipv6;
+            let trial = Trial::test(format!("{link}::{}", case.name()), run);
             trials.push(trial.with_ignored_flag(impossible));
         }
+    }
+    for case in cases().filter(|case| !case.is_slow() && !case.needs_ipv6()) {
+        let name = format!("one_address::{}", case.name());
+        trials.push(Trial::test(name, move || verdict(on_one_address(case))));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

@@ -1,14 +1,14 @@
 //! On-demand paging.
 
 use WcStatus as S;
-use softverbs_api::{Advice, OdpOps};
+use softverbs_api::{Advice, OdpOps, SrqAttr};
 
 use crate::kit::*;
 
 cases![
     an_explicit_region_carries_every_operation,
     an_implicit_region_carries_every_operation,
-    datagrams_are_sent_from_it,
+    each_transport_does_what_it_reports,
     an_inaccessible_source_fails_the_request,
     an_inaccessible_target_fails_the_peers_request,
     an_inaccessible_receive_fails,
@@ -60,11 +60,35 @@ fn an_implicit_region_carries_every_operation(rig: &Rig) {
     carries_every_operation(&a, &b);
 }
 
-fn datagrams_are_sent_from_it(rig: &Rig) {
-    need(rig.a.attr.odp.ud.contains(OdpOps::SEND), "on-demand paging on UD");
-    let (mut a, b) = rig.pair(UD);
-    a.mr = a.dev.region(PAGE, ON_DEMAND);
-    a.deliver(&b, 200, 1);
+fn each_transport_does_what_it_reports(rig: &Rig) {
+    let odp = rig.b.attr.odp;
+    need(odp.explicit, "on-demand paging");
+    for (setup, ops) in [(RC, odp.rc), (UC, odp.uc), (UD, odp.ud)] {
+        let on_demand_for = |end: &mut End, op| {
+            if ops.contains(op) {
+                end.mr = end.dev.region(PAGE, ON_DEMAND);
+                // A datagram that meets a page fault is lost.
+                let range = [end.mr.sge(0, PAGE)];
+                end.dev.advise_mr(end.dev.pd, Advice::PrefetchWrite, true, &range).unwrap();
+            }
+        };
+        let (mut a, mut b) = rig.pair(setup);
+        on_demand_for(&mut a, OdpOps::SEND);
+        on_demand_for(&mut b, OdpOps::RECV);
+        a.deliver(&b, 200, 1);
+        if ops.contains(OdpOps::WRITE) {
+            on_demand_for(&mut b, OdpOps::WRITE);
+            writes_an_immediate(&a, &b, 200);
+        }
+        if ops.contains(OdpOps::SRQ_RECV) {
+            let srq = b.dev.create_srq(&SrqDesc::new(b.dev.pd, SrqAttr::new(1, 1))).unwrap().handle;
+            let (c, mut d) = rig.pair_into(&b.dev, setup, |desc| desc.srq(srq));
+            on_demand_for(&mut d, OdpOps::SRQ_RECV);
+            d.dev.try_srq_recv(srq, &[RecvWr::new(1, &[d.mr.sge(0, PAGE)])]).unwrap();
+            c.send(1, 200);
+            d.got(1, 200, 1);
+        }
+    }
 }
 
 /// Eight bytes of a region that has no memory behind it, under each of its keys.

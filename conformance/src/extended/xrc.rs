@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use softverbs_api::SrqAttr;
+use softverbs_api::{OdpOps, SrqAttr};
 
 use crate::kit::*;
 
@@ -10,6 +10,7 @@ cases![
     a_hundred_messages_reach_each_of_two_srqs,
     an_extended_qp_sends,
     one_sided_operations_use_the_pd_of_the_srq,
+    both_ends_page_on_demand,
     an_empty_srq_gives_rnr,
     an_srq_of_another_domain_is_out_of_reach,
     neither_end_has_a_receive_queue,
@@ -26,6 +27,7 @@ const RECEIVER: Setup = Setup { qp_type: QpType::XrcRecv, cap: QpCap::new(0, 0),
 /// An XRC SRQ in a PD of its own.
 struct Inbox {
     srq: SrqInfo,
+    pd: PdHandle,
     cq: CqHandle,
     mr: Region,
 }
@@ -34,7 +36,7 @@ impl Inbox {
     fn new(dev: &Device, xrcd: XrcdHandle) -> Self {
         let (pd, cq) = (dev.alloc_pd().unwrap(), dev.cq(16));
         let srq = dev.create_srq(&SrqDesc::new(pd, SrqAttr::new(8, 1)).xrc((xrcd, cq))).unwrap();
-        Self { srq, cq, mr: dev.try_region(pd, PAGE, RC.access).unwrap() }
+        Self { srq, pd, cq, mr: dev.try_region(pd, PAGE, RC.access).unwrap() }
     }
 
     fn target(&self) -> Target {
@@ -97,14 +99,28 @@ fn an_extended_qp_sends(rig: &Rig) {
     it.deliver(&it.inbox, 1024, 1);
 }
 
-fn one_sided_operations_use_the_pd_of_the_srq(rig: &Rig) {
-    let Link { a, b, inbox, .. } = &Link::new(rig, SENDER);
+fn one_sided_operations(Link { a, inbox, .. }: &Link) {
     a.run(SendOp::Write(inbox.mr.remote(8)), &[a.mr.filled(0, 3000, 1)]);
     a.run(SendOp::Read(inbox.mr.remote(8)), &[a.mr.sge(PAGE, 3000)]);
     a.mr.has(PAGE, 3000, 1);
     a.run(SendOp::FetchAdd(inbox.mr.remote(0), 5), &[a.mr.sge(0, 8)]);
     assert_eq!(inbox.mr.word(0), 5);
-    a.run_fails(SendOp::Write(b.mr.remote(0)), &[a.mr.sge(0, 8)], &[WcStatus::REM_ACCESS_ERR]);
+}
+
+fn one_sided_operations_use_the_pd_of_the_srq(rig: &Rig) {
+    let it = Link::new(rig, SENDER);
+    one_sided_operations(&it);
+    let elsewhere = SendOp::Write(it.b.mr.remote(0));
+    it.a.run_fails(elsewhere, &[it.a.mr.sge(0, 8)], &[WcStatus::REM_ACCESS_ERR]);
+}
+
+fn both_ends_page_on_demand(rig: &Rig) {
+    need(rig.b.attr.odp.xrc.contains(OdpOps::all() - OdpOps::RECV), "on-demand paging on XRC");
+    let (mut it, access) = (Link::new(rig, SENDER), RC.access | Access::ON_DEMAND);
+    it.a.mr = it.a.dev.region(RC.len, access);
+    it.inbox.mr = it.b.dev.try_region(it.inbox.pd, PAGE, access).unwrap();
+    one_sided_operations(&it);
+    it.deliver(&it.inbox, 3000, 2);
 }
 
 fn an_empty_srq_gives_rnr(rig: &Rig) {

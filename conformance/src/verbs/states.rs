@@ -13,6 +13,7 @@ cases![
     a_packet_in_rts_raises_no_comm_est,
     sqd_holds_new_sends_until_rts,
     sqd_still_receives,
+    attributes_changed_in_sqd_apply_in_rts,
     an_idle_queue_reports_that_it_has_drained,
     drained_is_reported_only_on_request,
     sqd_finishes_a_started_send_first,
@@ -109,6 +110,14 @@ fn sqd_still_receives(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     b.drain();
     a.deliver(&b, 3000, 1);
+}
+
+fn attributes_changed_in_sqd_apply_in_rts(rig: &Rig) {
+    let (a, _b) = rig.pair(RC);
+    a.drain();
+    a.modify(QpAttr::to(Sqd).rnr_retry(0));
+    a.move_to(Rts);
+    a.run_fails(SendOp::Send, &[], &[WcStatus::RNR_RETRY_EXC_ERR]);
 }
 
 fn an_idle_queue_reports_that_it_has_drained(rig: &Rig) {

@@ -67,10 +67,10 @@ impl Device {
         (attr.max_pkeys, attr.local_ca_ack_delay, attr.phys_port_cnt, attr.num_comp_vectors) =
             (1, 15, 1, 1);
         if os::has_on_demand() {
-            let messages = OdpOps::SEND | OdpOps::RECV | OdpOps::SRQ_RECV;
             (attr.odp.explicit, attr.odp.implicit) = (true, true);
             (attr.odp.rc, attr.odp.xrc) = (OdpOps::all(), OdpOps::all() - OdpOps::RECV);
-            (attr.odp.uc, attr.odp.ud) = (messages | OdpOps::WRITE, messages);
+            attr.odp.uc = OdpOps::SEND | OdpOps::RECV | OdpOps::WRITE;
+            attr.odp.ud = OdpOps::SEND | OdpOps::RECV | OdpOps::SRQ_RECV;
         }
         // The clock counts nanoseconds.
         (attr.completion_timestamp_mask, attr.hca_core_clock) = (u64::MAX, 1_000_000);
