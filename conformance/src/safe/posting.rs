@@ -113,13 +113,12 @@ fn unsignalled_buffers_return_with_a_later_completion(rig: &Rig) -> Result<()> {
 
 fn a_refused_list_keeps_what_was_not_posted(rig: &Rig) -> Result<()> {
     let (a, b) = pair(rig)?;
-    let (depth, region) = (a.qp.cap().max_send_wr as usize, b.region(8)?);
+    let depth = a.qp.cap().max_send_wr as usize;
     let data = a.pd.buf_from("x")?.freeze();
-    let write = |tag| SendRequest::write(&data, region.remote()).tag(tag as u64);
-    // Without completions no slot is ever freed.
-    let mut list = (0..depth + 3).map(|tag| write(tag).signaled(false)).collect();
+    // The peer has no receive, so no slot is ever freed.
+    let mut list = (0..3 * depth).map(|tag| SendRequest::send(&data).tag(tag as u64)).collect();
     let full = a.qp.post_send_list(&mut list).expect_err("the queue is too short");
-    assert_eq!((full.error().kind(), full.index() + list.len()), (Exhausted, depth + 3));
+    assert_eq!((full.error().kind(), full.index() + list.len()), (Exhausted, 3 * depth));
     assert!(full.index() >= depth);
     let tags: Vec<u64> = a.qp.reset()?.iter().map(|returned| returned.0).collect();
     assert_eq!(tags, (0..full.index() as u64).collect::<Vec<_>>());

@@ -8,10 +8,19 @@ use crate::Rig;
 use crate::case::need;
 use crate::rig::PATIENCE;
 
-fallible_cases![an_srq_serves_qps_on_different_cqs, xrc_requests_choose_their_srq];
+fallible_cases![
+    an_srq_serves_qps_on_different_cqs,
+    a_failed_qp_reports_its_last_wqe,
+    xrc_requests_choose_their_srq
+];
 
-fn expect(context: &Context, kind: AsyncEventKind, about: impl Into<Element>) -> Result<()> {
-    let event = context.wait_event(PATIENCE)?;
+fn expect(
+    rig: &Rig,
+    context: &Context,
+    kind: AsyncEventKind,
+    about: impl Into<Element>,
+) -> Result<()> {
+    let event = context.wait_event(rig.b.patience).expect("an event never came");
     assert!(event.kind == kind && event.is_about(about), "{event:?}");
     Ok(())
 }
@@ -37,9 +46,7 @@ fn an_srq_serves_qps_on_different_cqs(rig: &Rig) -> Result<()> {
         let done = ends[tag].1.next()?;
         assert_eq!((done.tag(), &done.into_buf()?[..]), (tag as u64, text.as_bytes()));
     }
-    expect(pd.context(), AsyncEventKind::SRQ_LIMIT_REACHED, &srq)?;
-    ends[0].1.qp.modify(&QpAttr::to(QpState::Error))?;
-    expect(pd.context(), AsyncEventKind::QP_LAST_WQE_REACHED, &ends[0].1.qp)?;
+    expect(rig, pd.context(), AsyncEventKind::SRQ_LIMIT_REACHED, &srq)?;
     if rig.b.attr.caps.contains(DeviceCaps::SRQ_RESIZE) {
         srq.resize(40)?;
         assert!(srq.query()?.max_wr >= 40);
@@ -49,6 +56,16 @@ fn an_srq_serves_qps_on_different_cqs(rig: &Rig) -> Result<()> {
     drop(ends);
     assert_eq!(pool.available(), 4);
     Ok(())
+}
+
+fn a_failed_qp_reports_its_last_wqe(rig: &Rig) -> Result<()> {
+    need(rig.b.attr.max_srq > 0, "SRQs");
+    let pd = open(&rig.b)?.alloc_pd()?;
+    let (srq, cq) = (pd.create_srq(SrqAttr::new(8, 1))?, pd.context().create_cq(32)?);
+    let b = End::of(&pd, &QpInit::new(QpType::Rc, &cq, CAP).srq(&srq))?;
+    link(&End::new(&rig.a, |init| init)?.qp, &b.qp)?;
+    b.qp.modify(&QpAttr::to(QpState::Error))?;
+    expect(rig, pd.context(), AsyncEventKind::QP_LAST_WQE_REACHED, &b.qp)
 }
 
 fn xrc_requests_choose_their_srq(rig: &Rig) -> Result<()> {
