@@ -142,6 +142,7 @@ unsafe impl Verbs for Context {
         query fn destroy_cq(cq: CqHandle) -> ();
         create fn resize_cq(cq: CqHandle, entries: u32) -> u32;
         create_linked fn create_qp(desc: &QpDesc) -> QpInfo;
+        create_linked fn create_rss_qp(pd: PdHandle, desc: &RssDesc<'_>) -> QpInfo;
         call fn destroy_qp(qp: QpHandle) -> ();
         call fn modify_qp(qp: QpHandle, attr: &QpAttr) -> ();
         query fn query_qp(qp: QpHandle) -> QpAttr;
@@ -302,7 +303,7 @@ unsafe impl Verbs for Context {
     fn memcpy_to_dm(&self, dm: DmHandle, offset: u64, data: &[u8]) -> Result<()> {
         self.query("memcpy_to_dm", |device, owner| {
             device
-                .dm_span(owner, dm, offset, data.len())?
+                .dm_words(owner, dm, offset, data.len())?
                 .write(data)
                 .expect("device memory is always mapped");
             Ok(())
@@ -312,7 +313,7 @@ unsafe impl Verbs for Context {
     fn memcpy_from_dm(&self, dm: DmHandle, offset: u64, data: &mut [u8]) -> Result<()> {
         self.query("memcpy_from_dm", |device, owner| {
             device
-                .dm_span(owner, dm, offset, data.len())?
+                .dm_words(owner, dm, offset, data.len())?
                 .read(data)
                 .expect("device memory is always mapped");
             Ok(())

@@ -8,13 +8,14 @@ use std::time::Duration;
 use softverbs_api::raw::Waitable;
 use softverbs_api::{Error, Result};
 
-use crate::boundary::guard;
+use crate::boundary::{guard, last_errno};
 use crate::object::lock;
 use crate::report;
 
-// Declared here because a thread that is cancelled in it unwinds.
+// Declared here because a thread that is cancelled in one unwinds.
 unsafe extern "C-unwind" {
     fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+    safe fn pause() -> c_int;
 }
 
 /// The descriptor that the program polls, and may make non-blocking.
@@ -48,11 +49,11 @@ pub fn take_blocking<T: Copy>(
         // SAFETY: the buffer is one writable byte.
         match unsafe { recv(fd, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
             1.. => {}
-            0 => {
-                crate::boundary::set_errno(libc::EBADF);
-                return None;
-            }
-            _ => return None,
+            -1 if last_errno() != libc::EBADF => return None,
+            // Another thread has closed it. A `read` would go on waiting, and programs exit so.
+            _ => loop {
+                pause();
+            },
         }
     }
 }

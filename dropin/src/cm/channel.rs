@@ -1,7 +1,9 @@
 //! Event channels and their events.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Instant;
 
 use softverbs_abi::c::*;
 use softverbs_abi::convert::cm_event_to_c;
@@ -24,10 +26,15 @@ symbol!(rdma_write_cm_event, rdma_write_cm_event, "RDMACM_1.4", "RDMACM_1.5");
 /// The kind of event that a program writes itself.
 const USER: CmEventKind = CmEventKind(18);
 
+/// An event thread is often on its way back to a channel that the program destroys as it ends. So
+/// this many stay in memory, and such a thread waits as if it had come a moment sooner.
+const KEPT_CLOSED: usize = 16;
+
 pub struct ChannelState {
     pub handle: CmChannelHandle,
-    /// Keeps the descriptor open.
-    _events: Arc<dyn Waitable>,
+    pub made: Instant,
+    /// Keeps the descriptor open, until the channel is destroyed.
+    events: Cell<Option<Arc<dyn Waitable>>>,
 }
 
 pub type Channel = Object<rdma_event_channel, ChannelState>;
@@ -46,7 +53,10 @@ impl Library {
         let handle = self.cm.create_channel()?;
         let events = self.cm.channel_waitable(handle)?;
         let fd = descriptor(&*events).inspect_err(|_| drop(self.cm.destroy_channel(handle)))?;
-        Ok(Ptr::new(rdma_event_channel { fd }, ChannelState { handle, _events: events }))
+        Ok(Ptr::new(
+            rdma_event_channel { fd },
+            ChannelState { handle, made: Instant::now(), events: Some(events).into() },
+        ))
     }
 
     /// Destroys a channel and, as closing the kernel's would, ends the ids that are still on it.
@@ -61,13 +71,21 @@ impl Library {
             self.cm.destroy_id(id)?;
         }
         self.cm.destroy_channel(handle)?;
-        // SAFETY: the caller's promise.
-        unsafe { channel.free() };
+        let this = channel.get()?;
+        this.events.take();
+        set!(this.fd = -1);
+        self.closed.push_back(channel);
+        if self.closed.len() > KEPT_CLOSED {
+            // SAFETY: the caller's promise, made when that one was destroyed.
+            self.closed.pop_front().inspect(|oldest| unsafe { oldest.free() });
+        }
         Ok(())
     }
 
     fn take(&mut self, channel: &Channel) -> Result<Taken<Ptr<Event>>> {
-        while let Some(event) = self.cm.get_event(channel.handle)? {
+        while get!(channel.fd) >= 0
+            && let Some(event) = self.cm.get_event(channel.handle)?
+        {
             let owner = self.record(event.listener.unwrap_or(event.id))?.id;
             if event.listener.is_some() {
                 self.adopt_request(owner.get()?, &event)?;

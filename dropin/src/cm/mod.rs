@@ -7,7 +7,7 @@ mod endpoint;
 mod id;
 mod queues;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -33,6 +33,8 @@ struct Library {
     cm: Arc<dyn Cm>,
     adapters: Vec<Adapter>,
     ids: HashMap<CmIdHandle, Record>,
+    /// The latest channels to be destroyed.
+    closed: VecDeque<Ptr<channel::Channel>>,
     /// The process that made it.
     process: u32,
 }
@@ -70,7 +72,8 @@ fn library() -> Result<MutexGuard<'static, Library>> {
         return Ok(lock(library));
     }
     let (cm, process) = (provider()?.cm()?, std::process::id());
-    let fresh = Library { cm, adapters: Vec::new(), ids: HashMap::new(), process };
+    let fresh =
+        Library { cm, adapters: Vec::new(), ids: HashMap::new(), closed: VecDeque::new(), process };
     Ok(lock(LIBRARY.get_or_init(|| Mutex::new(fresh))))
 }
 

@@ -10,7 +10,7 @@ use softverbs_api::{Error, Result};
 
 use super::device::Device;
 use super::session::Session;
-use super::{cq, cq_ex, dm, flow, mr, mw, pd, post, qp, query, srq};
+use super::{cq, cq_ex, dm, flow, mr, mw, pd, post, qp, query, rss, srq};
 use crate::boundary::{last_errno, or_minus_one, or_null};
 use crate::events::descriptor;
 use crate::object::{Object, Ptr};
@@ -96,6 +96,11 @@ fn make(session: Arc<Session>, cmd_fd: c_int) -> Result<Ptr<Context>> {
         open_qp = qp::open_qp,
         create_srq_ex = srq::create_srq_ex,
         get_srq_num = srq::get_srq_num,
+        create_wq = rss::create_wq,
+        modify_wq = rss::modify_wq,
+        destroy_wq = rss::destroy_wq,
+        create_rwq_ind_table = rss::create_table,
+        destroy_rwq_ind_table = rss::destroy_table,
         ibv_create_flow = flow::create_flow,
         ibv_destroy_flow = flow::destroy_flow,
     }
@@ -139,8 +144,10 @@ impl InContext for ibv_mr {}
 impl InContext for ibv_mw {}
 impl InContext for ibv_pd {}
 impl InContext for ibv_qp_ex {}
+impl InContext for ibv_rwq_ind_table {}
 impl InContext for ibv_srq {}
 impl InContext for ibv_td {}
+impl InContext for ibv_wq {}
 impl InContext for ibv_xrcd {}
 impl InContext for ibv_flow {
     const CONTEXT_AT: usize = offset_of!(ibv_flow, context);

@@ -15,6 +15,7 @@ mod post;
 pub mod qp;
 mod qp_ex;
 mod query;
+mod rss;
 mod session;
 pub mod srq;
 mod watch;

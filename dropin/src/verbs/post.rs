@@ -12,6 +12,7 @@ use super::ah::Ah;
 use super::mr::Mr;
 use super::mw::Mw;
 use super::qp::Qp;
+use super::rss::Wq;
 use super::srq::Srq;
 use crate::boundary::or_errno;
 use crate::object::{Out, Ptr};
@@ -109,30 +110,26 @@ pub unsafe extern "C" fn post_send<'a>(
     blame(errno, head, bad)
 }
 
-pub unsafe extern "C" fn post_recv<'a>(
-    qp: Ptr<Qp>,
-    mut head: Option<&'a ibv_recv_wr>,
-    bad: Out<'_, Option<&'a ibv_recv_wr>>,
-) -> c_int {
-    // SAFETY: by the C contract the list and its entries are live. No Rust code uses the buffers.
-    let errno = or_errno("post_recv", || unsafe {
-        let qp = qp.get()?;
-        let post = |wrs: &[RecvWr<'_>]| qp.session().verbs.post_recv(qp.handle, wrs);
-        post_list(&mut head, PIECE, |c| c.next.as_ref(), |c| recv_wr_from_c(c), post)
-    });
-    blame(errno, head, bad)
+/// Declares the entry point for one kind of receive queue.
+macro_rules! post_recv {
+    ($name:ident($queue:ident: $ty:ty) = $verb:ident($handle:expr)) => {
+        pub unsafe extern "C" fn $name<'a>(
+            $queue: Ptr<$ty>,
+            mut head: Option<&'a ibv_recv_wr>,
+            bad: Out<'_, Option<&'a ibv_recv_wr>>,
+        ) -> c_int {
+            // SAFETY: by the C contract the list and its entries are live. No Rust code uses the
+            // buffers.
+            let errno = or_errno(stringify!($name), || unsafe {
+                let $queue = $queue.get()?;
+                let post = |wrs: &[RecvWr<'_>]| $queue.session().verbs.$verb($handle, wrs);
+                post_list(&mut head, PIECE, |c| c.next.as_ref(), |c| recv_wr_from_c(c), post)
+            });
+            blame(errno, head, bad)
+        }
+    };
 }
 
-pub unsafe extern "C" fn post_srq_recv<'a>(
-    srq: Ptr<Srq>,
-    mut head: Option<&'a ibv_recv_wr>,
-    bad: Out<'_, Option<&'a ibv_recv_wr>>,
-) -> c_int {
-    // SAFETY: as in `post_recv`.
-    let errno = or_errno("post_srq_recv", || unsafe {
-        let srq = srq.get()?;
-        let post = |wrs: &[RecvWr<'_>]| srq.session().verbs.post_srq_recv(srq.handle, wrs);
-        post_list(&mut head, PIECE, |c| c.next.as_ref(), |c| recv_wr_from_c(c), post)
-    });
-    blame(errno, head, bad)
-}
+post_recv!(post_recv(qp: Qp) = post_recv(qp.handle));
+post_recv!(post_srq_recv(srq: Srq) = post_srq_recv(srq.handle));
+post_recv!(post_wq_recv(wq: Wq) = post_recv(***wq));

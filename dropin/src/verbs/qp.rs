@@ -12,6 +12,7 @@ use super::context::Context;
 use super::cq::Cq;
 use super::pd::{Pd, Xrcd};
 use super::qp_ex::{self, Batch};
+use super::rss;
 use super::srq::Srq;
 use crate::boundary::{invalid, only_bits, or_errno, or_null};
 use crate::events::Unacked;
@@ -34,6 +35,8 @@ pub struct QpInner {
     /// What the `ibv_wr_*` calls have built, under the public structure's mutex. Only an extended
     /// QP has one.
     pub batch: Option<RefCell<Batch>>,
+    /// Keeps busy the indirection table that it spreads its frames over.
+    _queues: Option<rss::Queues>,
 }
 
 /// An `ibv_qp` is the start of an `ibv_qp_ex`, so every QP is the larger.
@@ -64,7 +67,9 @@ pub fn extend(attr: &ibv_qp_init_attr, pd: Ptr<Pd>) -> ibv_qp_init_attr_ex {
 
 /// Makes a QP, and writes the sizes that it got into `attr`.
 pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Qp>> {
-    const KNOWN: u32 = IBV_QP_INIT_ATTR_PD
+    const RSS: u32 = IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH;
+    const KNOWN: u32 = RSS
+        | IBV_QP_INIT_ATTR_PD
         | IBV_QP_INIT_ATTR_XRCD
         | IBV_QP_INIT_ATTR_CREATE_FLAGS
         | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
@@ -95,12 +100,27 @@ pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Q
     desc.send_cq = follow!(Cq, c.send_cq).optional().map(|cq| cq.handle);
     desc.recv_cq = follow!(Cq, c.recv_cq).optional().map(|cq| cq.handle);
     desc.srq = follow!(Srq, c.srq).optional().map(|srq| srq.handle);
-    let info = context.verbs.create_qp(&desc)?;
+    let (info, queues) = match attr.comp_mask & RSS {
+        0 => {
+            // `ibv_post_send` takes any operation, whatever was declared for the `ibv_wr_*` calls.
+            let mut all = desc;
+            all.send_ops = desc.send_ops.map(|declared| declared | desc.qp_type.operations());
+            (context.verbs.create_qp(&all)?, None)
+        }
+        RSS => rss::create_qp(context, &desc, attr).map(|(info, queues)| (info, Some(queues)))?,
+        _ => return Err(invalid("an indirection table and a hash go together")),
+    };
     attr.cap = (&info.cap).into();
-    Ok(enter(context, &desc, info, c))
+    Ok(enter(context, &desc, info, c, queues))
 }
 
-fn enter(context: &Context, desc: &QpDesc, info: QpInfo, base: ibv_qp) -> Ptr<Qp> {
+fn enter(
+    context: &Context,
+    desc: &QpDesc,
+    info: QpInfo,
+    base: ibv_qp,
+    _queues: Option<rss::Queues>,
+) -> Ptr<Qp> {
     let (QpInfo { handle, qp_num, cap }, QpDesc { qp_type, sq_sig_all, .. }) = (info, *desc);
     let qp_base = ibv_qp {
         context: context.c(),
@@ -110,9 +130,12 @@ fn enter(context: &Context, desc: &QpDesc, info: QpInfo, base: ibv_qp) -> Ptr<Qp
         ..base
     };
     let mut c = ibv_qp_ex { qp_base, ..Default::default() };
-    let batch = desc.send_ops.map(|_| qp_ex::add_builders(&mut c));
+    let batch = desc.send_ops.map(|declared| qp_ex::add_builders(&mut c, declared));
     let async_events = Unacked::default();
-    let qp = Ptr::new(c, QpInner { handle, qp_num, qp_type, cap, sq_sig_all, async_events, batch });
+    let qp = Ptr::new(
+        c,
+        QpInner { handle, qp_num, qp_type, cap, sq_sig_all, async_events, batch, _queues },
+    );
     context.books().qps.insert(handle, qp);
     qp
 }
@@ -143,7 +166,7 @@ pub extern "C" fn open_qp(context: Ptr<Context>, attr: Option<&ibv_qp_open_attr>
         let info = context.verbs.open_qp(follow!(Xrcd, attr.xrcd).get()?.0, attr.qp_num)?;
         let c =
             ibv_qp { qp_context: attr.qp_context, state: IBV_QPS_UNKNOWN, ..Default::default() };
-        Ok(enter(context, &QpDesc::new(QpType::XrcRecv, info.cap), info, c))
+        Ok(enter(context, &QpDesc::new(QpType::XrcRecv, info.cap), info, c, None))
     })
 }
 

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use softverbs_abi::c::*;
 use softverbs_abi::convert::{mw_bind_from_c, sges_from_c};
 use softverbs_api::raw::{SendOp, SendWr, Sge, Target};
-use softverbs_api::{Error, ErrorKind, RemoteAddr, Result, SendFlags};
+use softverbs_api::{Error, ErrorKind, RemoteAddr, Result, SendFlags, SendOps};
 
 use super::ah::Ah;
 use super::mw::Mw;
@@ -20,6 +20,8 @@ use crate::object::{Ptr, given};
 /// The requests since `ibv_wr_start`.
 #[derive(Default)]
 pub struct Batch {
+    /// The operations that the QP was made for.
+    declared: SendOps,
     /// Each without its entries, and the place of those in `sges`.
     wrs: Vec<(SendWr<'static>, Range<usize>)>,
     /// Until the batch is posted, the address of an inline entry is an offset into `inline`.
@@ -68,7 +70,7 @@ impl Batch {
 }
 
 /// Fills the slots of an extended QP.
-pub fn add_builders(c: &mut ibv_qp_ex) -> RefCell<Batch> {
+pub fn add_builders(c: &mut ibv_qp_ex, declared: SendOps) -> RefCell<Batch> {
     macro_rules! same {
         ($($name:ident)+) => { slots!(c; $($name = $name),+) };
     }
@@ -76,7 +78,7 @@ pub fn add_builders(c: &mut ibv_qp_ex) -> RefCell<Batch> {
     same!(wr_rdma_write_imm wr_rdma_read wr_atomic_cmp_swp wr_atomic_fetch_add wr_atomic_write);
     same!(wr_bind_mw wr_local_inv wr_set_ud_addr wr_set_xrc_srqn wr_set_sge wr_set_sge_list);
     same!(wr_set_inline_data wr_set_inline_data_list);
-    RefCell::default()
+    RefCell::new(Batch { declared, ..Batch::default() })
 }
 
 /// Runs a step that makes no system call and cannot report its failure.
@@ -96,9 +98,16 @@ fn add(qp: Ptr<Qp>, op: Result<SendOp>) {
             let why = format!("the batch is longer than the send queue of {}", qp.cap.max_send_wr);
             return Err(Error::new(ErrorKind::Exhausted, why));
         }
+        let op = op?;
+        if !batch.declared.contains(op.flag()) {
+            return Err(invalid(format!(
+                "the QP was not made with {} in send_ops_flags",
+                op.flag()
+            )));
+        }
         // Only the setter makes a request inline.
         let flags = SendFlags::from_bits_truncate(get!(qp.wr_flags)) - SendFlags::INLINE;
-        batch.wrs.push((SendWr::new(get!(qp.wr_id), op?, &[]).flags(flags), 0..0));
+        batch.wrs.push((SendWr::new(get!(qp.wr_id), op, &[]).flags(flags), 0..0));
         Ok(())
     });
 }

@@ -45,8 +45,10 @@ pub unsafe extern "C" fn query_device_ex(
         if input.is_some_and(|input| input.comp_mask != 0) {
             return Err(invalid("the input's comp_mask must be 0"));
         }
+        let mut attr = (&context.get()?.verbs.query_device()?).into();
+        super::rss::add_caps(&mut attr);
         // SAFETY: the C contract.
-        unsafe { write_sized(out, size, (&context.get()?.verbs.query_device()?).into()) }
+        unsafe { write_sized(out, size, attr) }
     })
 }
 

@@ -276,3 +276,20 @@ impl ParentDomainDesc {
 
     setters!(some td: TdHandle, allocator: Arc<dyn QueueAllocator>);
 }
+
+/// How a QP spreads its frames over others: receive-side scaling, which only C programs can use.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct RssDesc<'a> {
+    /// The key of the Toeplitz hash.
+    pub key: [u8; RssDesc::KEY_LEN],
+    /// What is hashed, as in `ibv_rx_hash_fields`.
+    pub fields: u8,
+    /// The raw packet QPs that the hash chooses among.
+    pub queues: &'a [QpHandle],
+}
+
+impl RssDesc<'_> {
+    pub const KEY_LEN: usize = 40;
+    pub const MAX_QUEUES: usize = 2048;
+}

@@ -213,6 +213,12 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("open_qp")
     }
 
+    /// Makes a raw packet QP with no queues, whose frames go to other QPs.
+    #[doc(hidden)]
+    fn create_rss_qp(&self, _pd: PdHandle, _desc: &RssDesc<'_>) -> Result<QpInfo> {
+        unsupported("create_rss_qp")
+    }
+
     /// Steers frames to a raw packet QP.
     fn create_flow(&self, _qp: QpHandle, _attr: &FlowAttr) -> Result<FlowHandle> {
         unsupported("create_flow")
@@ -288,12 +294,12 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("free_dm")
     }
 
-    /// Copies into device memory.
+    /// Copies into device memory. The offset and the length are multiples of 4.
     fn memcpy_to_dm(&self, _dm: DmHandle, _offset: u64, _data: &[u8]) -> Result<()> {
         unsupported("memcpy_to_dm")
     }
 
-    /// Copies out of device memory.
+    /// Copies out of device memory. The offset and the length are multiples of 4.
     fn memcpy_from_dm(&self, _dm: DmHandle, _offset: u64, _data: &mut [u8]) -> Result<()> {
         unsupported("memcpy_from_dm")
     }

@@ -23,6 +23,21 @@ pub enum QpType {
     XrcRecv = 10,
 }
 
+impl QpType {
+    /// The operations that its send queue can carry.
+    pub fn operations(self) -> SendOps {
+        let sends = SendOps::SEND | SendOps::SEND_WITH_IMM;
+        let windows = SendOps::BIND_MW | SendOps::LOCAL_INV;
+        match self {
+            Self::Rc | Self::XrcSend => SendOps::all(),
+            Self::Uc => sends | windows | SendOps::WRITE | SendOps::WRITE_WITH_IMM,
+            Self::Ud => sends,
+            Self::RawPacket => SendOps::SEND,
+            Self::XrcRecv => SendOps::empty(),
+        }
+    }
+}
+
 impl fmt::Display for QpType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

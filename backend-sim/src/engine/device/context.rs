@@ -48,6 +48,12 @@ impl Device {
         let parents: Vec<u64> = self.pds.owned_by(owner).into_iter().filter(is_parent).collect();
         destroy_all! {
             self.flows => destroy_flow(FlowHandle),
+        }
+        for spreader in self.spreaders(owner) {
+            let result = self.destroy_qp(owner, spreader);
+            debug_assert_eq!(result, Ok(()));
+        }
+        destroy_all! {
             self.qp_shares => close_qp(QpHandle),
             self.qps => destroy_qp(QpHandle),
             self.shared.srqs => destroy_srq(SrqHandle),

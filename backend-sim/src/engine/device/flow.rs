@@ -69,7 +69,8 @@ impl Device {
             .min();
         let reached =
             matching.iter().filter(|flow| trap.is_none_or(|trap| flow.attr.priority <= trap));
-        let qps: std::collections::BTreeSet<u32> = reached.map(|flow| flow.qp).collect();
+        let qps: std::collections::BTreeSet<u32> =
+            reached.map(|flow| self.receiver(flow.qp, &frame)).collect();
         for &qp in &qps {
             if let Err(reason) = self.qps[qp].handle_frame(&mut self.shared, bytes) {
                 self.shared.counters.count_drop(reason);
@@ -80,21 +81,21 @@ impl Device {
 }
 
 /// The headers of a frame. One that is absent or cut short is `None`.
-struct Frame<'a> {
+pub(super) struct Frame<'a> {
     macs: &'a [u8; 12],
     vlan: Option<u16>,
     ether_type: u16,
-    ipv4: Option<&'a [u8; 20]>,
-    ipv6: Option<&'a [u8; 40]>,
+    pub ipv4: Option<&'a [u8; 20]>,
+    pub ipv6: Option<&'a [u8; 40]>,
     /// The IP protocol, and the first four bytes of its header.
-    ports: Option<(u8, &'a [u8; 4])>,
+    pub ports: Option<(u8, &'a [u8; 4])>,
 }
 
 const VLAN: u16 = 0x8100;
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
-const TCP: u8 = 6;
-const UDP: u8 = 17;
+pub(super) const TCP: u8 = 6;
+pub(super) const UDP: u8 = 17;
 
 /// The big-endian number that up to 16 bytes spell.
 fn number(bytes: &[u8]) -> u128 {

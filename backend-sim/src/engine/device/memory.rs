@@ -265,6 +265,16 @@ impl Device {
         })
     }
 
+    /// Such a part for the CPU to copy, which NICs allow only in whole 32-bit words.
+    pub fn dm_words(&self, owner: Owner, dm: DmHandle, offset: u64, len: usize) -> Result<Span> {
+        let span = self.dm_span(owner, dm, offset, len)?;
+        require!(
+            (offset | len as u64).is_multiple_of(4),
+            "{len} B at offset {offset}: both must be multiples of 4"
+        );
+        Ok(span)
+    }
+
     pub fn reg_dm_mr(
         &mut self,
         owner: Owner,
@@ -282,7 +292,6 @@ impl Device {
             !access.intersects(Access::ON_DEMAND | Access::MW_BIND),
             "device memory takes neither ON_DEMAND nor MW_BIND"
         );
-        require!(range.1 > 0, "the region is empty");
         let (pd, domain) = self.find_pd(owner, pd)?;
         let span = self
             .dm_span(owner, dm, range.0, range.1)

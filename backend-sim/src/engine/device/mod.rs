@@ -11,6 +11,7 @@ mod memory;
 mod multicast;
 mod qp;
 mod query;
+mod rss;
 mod srq;
 mod xrc;
 
@@ -51,6 +52,8 @@ pub(crate) struct Device {
     xrcds: Table<Xrcd>,
     qp_shares: Table<QpShare>,
     flows: Table<Flow>,
+    /// By the QP that spreads.
+    spreads: std::collections::BTreeMap<u32, rss::Spread>,
     groups: Groups,
     guid: u64,
     /// The address of the next region whose address is ours to choose.
@@ -83,6 +86,7 @@ impl Device {
             xrcds: Table::new("XRC domain", limits.max_pd, salt),
             qp_shares: Table::new("opened QP", limits.max_qp, salt),
             flows: Table::new("flow rule", limits.max_flow, salt),
+            spreads: Default::default(),
             groups: Groups::default(),
             guid,
             next_iova: 0x6000_0000_0000 | u64::from(salt) << 12,

@@ -68,7 +68,7 @@ impl Device {
             srq.is_none() || matches!(qp_type, QpType::Rc | QpType::Ud),
             "only RC and UD QPs can have an SRQ"
         );
-        let foreign = desc.send_ops.unwrap_or_default().bits() & !Qp::operations(qp_type).bits();
+        let foreign = desc.send_ops.unwrap_or_default().bits() & !qp_type.operations().bits();
         let foreign = softverbs_api::SendOps::from_bits_retain(foreign);
         require!(foreign.is_empty(), else Unsupported, "a QP of type {qp_type} cannot carry {foreign}");
 
@@ -123,7 +123,8 @@ impl Device {
         }
         let index = self.qps.find(owner, handle.0)?;
         let users = self.qps[index].users;
-        require!(users == 0, else Busy, "the QP is attached to {users} multicast groups or flow rules");
+        require!(users == 0, else Busy, "the QP is attached to {users} multicast groups, flow rules or RSS tables");
+        self.end_spread(index);
         self.count_parents(index, -1);
         self.shared.forget_events(owner, Element::Qp(handle));
         self.disown_qp(index);
@@ -146,6 +147,7 @@ impl Device {
 
     pub fn modify_qp(&mut self, owner: Owner, qp: QpHandle, attr: &QpAttr) -> Result<()> {
         let index = self.find_qp(owner, qp)?;
+        require!(!self.spreads.contains_key(&index), else Unsupported, "a QP that spreads its frames has no states");
         let qp = &self.qps[index];
         let (from, to) = (qp.state, attr.state.unwrap_or(qp.state));
         if !matches!(to, QpState::Reset | QpState::Error) {

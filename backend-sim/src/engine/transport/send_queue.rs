@@ -132,34 +132,13 @@ impl SendQueue {
 }
 
 impl Qp {
-    /// The operations of a transport.
-    pub fn operations(qp_type: QpType) -> SendOps {
-        let sends = SendOps::SEND | SendOps::SEND_WITH_IMM;
-        match qp_type {
-            QpType::Rc | QpType::XrcSend => SendOps::all(),
-            QpType::Uc => {
-                sends
-                    | SendOps::WRITE
-                    | SendOps::WRITE_WITH_IMM
-                    | SendOps::BIND_MW
-                    | SendOps::LOCAL_INV
-            }
-            QpType::Ud => sends,
-            QpType::RawPacket => SendOps::SEND,
-            _ => SendOps::empty(),
-        }
-    }
-
     /// Checks a request that would go `behind` others which are checked but not yet queued.
     #[inline]
     pub fn check_send(&self, dev: &Shared, wr: &SendWr<'_>, behind: u32) -> Result<()> {
         let (id, state, op) = (&self.id, self.state, wr.op.flag());
         let (qp_type, cap) = (id.qp_type, id.cap);
         require!(state >= QpState::Rts, "the QP is in {state}; sends can be posted from RTS on");
-        require!(
-            Self::operations(qp_type).contains(op),
-            "a QP of type {qp_type} cannot carry {op}"
-        );
+        require!(qp_type.operations().contains(op), "a QP of type {qp_type} cannot carry {op}");
         require!(
             id.send_ops.map_or(op != SendOps::ATOMIC_WRITE, |ops| ops.contains(op)),
             "the request needs a QP that was made with {op} among its send_ops"
