@@ -15,7 +15,7 @@ call() {
     local output
     until output=$(timeout 100 "${@:3}" "${pings[@]}" -c -a "$1" -p "$2" 2>&1); do
         if [[ $output != *'REJECTED, error 8'* && $output != *UNREACHABLE* ]] || ((SECONDS > 200)); then
-            echo "$output" >&2
+            cut -c -160 <<<"$output" >&2
             return 1
         fi
         sleep 0.2

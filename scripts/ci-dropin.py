@@ -73,7 +73,9 @@ def finished(process: Process, limit: int = LIMIT) -> str:
     except subprocess.TimeoutExpired:
         process.kill()
         output = f"timed out\n{process.communicate()[0]}"
-    require(process.returncode == 0, f"{process.args!r}: {process.returncode}\n{output}")
+    require(
+        process.returncode == 0, f"{process.args!r}: {process.returncode}\n{output}"
+    )
     return output
 
 
@@ -85,7 +87,9 @@ def run(command: str, options: str = "", user: int = NOBODY) -> str:
 def is_waiting(server: Process) -> bool:
     """Whether it has a TCP listener or a CM port, and has gone to sleep."""
     tcp = "".join(Path("/proc/net", name).read_text() for name in ("tcp", "tcp6"))
-    bound = " 0A " in tcp or re.search("@softverbs.*cm", Path("/proc/net/unix").read_text())
+    bound = " 0A " in tcp or re.search(
+        "@softverbs.*cm", Path("/proc/net/unix").read_text()
+    )
     return bool(bound) and ") S " in Path(f"/proc/{server.pid}/stat").read_text()
 
 
@@ -178,7 +182,9 @@ def interface() -> None:
     with case("every symbol of the system's libraries"):
         ours = exports(run("printenv LD_PRELOAD").split(":")[0])
         for name in ("libibverbs.so.1", "librdmacm.so.1"):
-            path = subprocess.check_output(["cc", f"-print-file-name={name}"], text=True)
+            path = subprocess.check_output(
+                ["cc", f"-print-file-name={name}"], text=True
+            )
             theirs = exports(path.strip())
             require(len(theirs) > 60 and theirs <= ours, f"missing: {theirs - ours}")
     compile_c("api")

@@ -69,8 +69,8 @@ unsafe extern "C-unwind" fn rdma_accept(id: Ptr<Id>, param: Option<&rdma_conn_pa
 }
 
 unsafe extern "C" fn rdma_reject(id: Ptr<Id>, data: *const c_void, len: u8) -> c_int {
-    // SAFETY: by the C contract the private data has its stated length.
     or_minus_one("reject", || {
+        // SAFETY: by the C contract the private data has its stated length.
         library()?.cm.reject(id.get()?.handle, &unsafe { private_data_from_c(data, len) })
     })
 }

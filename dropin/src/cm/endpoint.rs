@@ -109,8 +109,8 @@ extern "C-unwind" fn rdma_get_request(listener: Ptr<Id>, out: Out<'_, Ptr<Id>>) 
         let id = follow!(Id, get!(request.id));
         let this = id.get()?;
         if let Some(mut qp) = template {
-            // SAFETY: the program never learns of the id.
             create_qp(this, follow!(Pd, get!(listener.pd)), &mut qp)
+                // SAFETY: the program never learns of the id.
                 .inspect_err(|_| _ = unsafe { rdma_destroy_id(id) })?;
         }
         set!(listener.event = std::ptr::null_mut());

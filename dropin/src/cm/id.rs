@@ -273,9 +273,9 @@ unsafe extern "C" fn rdma_set_option(
         let wrong = |size| invalid(format!("the option has {size} bytes, not {len}"));
         // SAFETY: by the C contract there are `len` bytes.
         let byte = || (len == 1).then(|| unsafe { value.read() }).ok_or_else(|| wrong(1));
-        // SAFETY: as above.
         let int = || {
             (len == 4)
+                // SAFETY: as above.
                 .then(|| unsafe { value.cast::<c_int>().read_unaligned() })
                 .ok_or_else(|| wrong(4))
         };

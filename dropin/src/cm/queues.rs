@@ -108,11 +108,11 @@ fn create_qp_ex(id: &Id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
             !attr.srq.is_null(),
         );
         let mut library = library()?;
-        // SAFETY: nobody else knows of the QP.
         library
             .record(id.handle)?
             .managed
             .adopt_qp(own)
+            // SAFETY: nobody else knows of the QP.
             .inspect_err(|_| _ = unsafe { qp::ibv_destroy_qp(made) })?;
         set!(id.qp = made.raw());
         set!(id.pd = attr.pd);

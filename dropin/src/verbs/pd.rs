@@ -136,7 +136,7 @@ pub extern "C" fn alloc_parent_domain(
         if attr.comp_mask & ALLOCATORS != 0 {
             let (alloc, free) =
                 attr.alloc.zip(attr.free).ok_or_else(|| invalid("alloc or free is null"))?;
-            let pd_context = (attr.comp_mask & PD_CONTEXT != 0).then(|| attr.pd_context);
+            let pd_context = (attr.comp_mask & PD_CONTEXT != 0).then_some(attr.pd_context);
             let (domain, pd_context) =
                 (AtomicPtr::default(), pd_context.unwrap_or_default().into());
             desc = desc.allocator(

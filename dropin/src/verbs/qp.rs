@@ -90,7 +90,7 @@ pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Q
         let xrcd = has(IBV_QP_INIT_ATTR_XRCD).then(|| follow!(Xrcd, attr.xrcd));
         desc.xrcd = xrcd.and_then(Ptr::optional).map(|xrcd| xrcd.0);
     } else {
-        c.pd = has(IBV_QP_INIT_ATTR_PD).then(|| attr.pd).unwrap_or_default();
+        c.pd = if has(IBV_QP_INIT_ATTR_PD) { attr.pd } else { std::ptr::null_mut() };
         c.send_cq = attr.send_cq;
         if desc.qp_type != QpType::XrcSend {
             (c.recv_cq, c.srq) = (attr.recv_cq, attr.srq);

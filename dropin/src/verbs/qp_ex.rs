@@ -114,8 +114,8 @@ fn add(qp: Ptr<Qp>, op: Result<SendOp>) {
 
 /// Locks the QP until `wr_complete` or `wr_abort`.
 extern "C" fn wr_start(qp: Ptr<Qp>) {
-    // SAFETY: the mutex was made as zeros, which is an unlocked one.
     qp.optional()
+        // SAFETY: the mutex was made as zeros, which is an unlocked one.
         .inspect(|qp| _ = unsafe { libc::pthread_mutex_lock(&raw mut (*qp.c()).qp_base.mutex) });
 }
 
