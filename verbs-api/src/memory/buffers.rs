@@ -5,6 +5,7 @@ use std::{mem, slice, vec};
 
 use smallvec::SmallVec;
 
+use super::region::Region;
 use super::{Buf, FrozenBuf, SharedRegion};
 use crate::raw::Sge;
 use crate::{Context, Result};
@@ -65,7 +66,47 @@ impl Writable for Buffers {}
 impl<T: Writable + Into<Buffer>> Writable for Vec<T> {}
 impl<T: Writable + Into<Buffer>, const N: usize> Writable for [T; N] {}
 
+impl Buffer {
+    /// Its region, its offset there and the length that it offers; `None` if it cannot serve so.
+    #[inline(always)]
+    fn extent(&self, usage: Use) -> Option<((&Region, usize), usize)> {
+        match self {
+            Self::Unique(buf) if usage == Use::Receive => Some((buf.place(), buf.capacity())),
+            Self::Unique(buf) => Some((buf.place(), buf.len())),
+            Self::Frozen(buf) => (usage == Use::Source).then(|| (buf.place(), buf.len())),
+            Self::Shared(shared) => Some((shared.place(), shared.len())),
+        }
+    }
+}
+
 impl Buffers {
+    #[inline(always)]
+    pub(crate) fn into_lone_buf(self) -> Option<Buf> {
+        let buffer = match self.0 {
+            List::One(buffer) => buffer,
+            List::Many(mut buffers) if buffers.len() == 1 => buffers.pop()?,
+            _ => return None,
+        };
+        if let Buffer::Unique(buf) = buffer { Some(buf) } else { None }
+    }
+
+    /// Whether the program might still write one of them.
+    #[inline(always)]
+    pub(crate) fn may_change(&self) -> bool {
+        matches!(self.0, List::One(Buffer::Shared(_)) | List::Many(_))
+    }
+
+    /// The entry of the usual request, which has one buffer and nothing wrong with it. Any other
+    /// goes through [`describe`](Self::describe).
+    #[inline(always)]
+    pub(crate) fn lone_sge(&self, context: &Context, usage: Use) -> Option<Sge> {
+        let List::One(buffer) = &self.0 else { return None };
+        let ((region, offset), len) = buffer.extent(usage)?;
+        let length =
+            u32::try_from(len).ok().filter(|len| *len > 0 && region.pd.context() == context)?;
+        Some(Sge { addr: region.addr(offset), length, lkey: region.info.lkey })
+    }
+
     /// Takes the last buffer.
     #[inline]
     pub fn pop(&mut self) -> Option<Buffer> {
@@ -86,14 +127,8 @@ impl Buffers {
     pub(crate) fn describe(&self, context: &Context, usage: Use, sges: &mut Sges) -> Result<()> {
         let verb = if usage == Use::Receive { "post_recv" } else { "post_send" };
         for buffer in self.iter() {
-            let ((region, offset), len) = match buffer {
-                Buffer::Unique(buf) if usage == Use::Receive => (buf.place(), buf.capacity()),
-                Buffer::Unique(buf) => (buf.place(), buf.len()),
-                Buffer::Frozen(buf) if usage == Use::Source => (buf.place(), buf.len()),
-                Buffer::Frozen(_) => {
-                    return Err(invalid!(verb, "a frozen buffer cannot be filled"));
-                }
-                Buffer::Shared(shared) => (shared.place(), shared.len()),
+            let Some(((region, offset), len)) = buffer.extent(usage) else {
+                return Err(invalid!(verb, "a frozen buffer cannot be filled"));
             };
             context.owns(region.pd.context(), "buffer", verb)?;
             if len > 0 {

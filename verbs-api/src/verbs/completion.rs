@@ -1,8 +1,9 @@
 //! Completions: how a request ended, and the buffers that it gives back.
 
 use super::Context;
+use super::ledger::Recent;
 use crate::raw::Wc;
-use crate::{Buf, Buffer, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
+use crate::{Buf, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
 
 /// The end of a work request. It owns the request's buffers again.
 ///
@@ -40,9 +41,14 @@ pub struct Success {
 
 impl Completion {
     /// Takes the request of `wc` from its ledger; `None` if its QP was reset or destroyed since.
-    #[inline]
-    pub(super) fn retire(context: &Context, wc: &Wc, timestamps: bool) -> Option<Self> {
-        let (tag, mut buffers) = context.ledgers().retire(wc.wr_id)?;
+    #[inline(always)]
+    pub(super) fn retire(
+        context: &Context,
+        wc: &Wc,
+        timestamps: bool,
+        recent: &mut Recent,
+    ) -> Option<Self> {
+        let (tag, mut buffers) = context.ledgers().retire(wc.wr_id, recent)?;
         let mut error = None;
         match (wc.status, wc.opcode) {
             (WcStatus::SUCCESS, WcOpcode::RECV) => buffers.received(wc.byte_len),
@@ -118,11 +124,12 @@ impl Completion {
     ///
     /// That of [`result`](Self::result), or `InvalidInput` if the request had other buffers.
     #[inline]
-    pub fn into_buf(mut self) -> Result<Buf> {
-        match (self.error, self.buffers.pop()) {
-            (Some(error), _) => Err(error),
-            (None, Some(Buffer::Unique(buf))) if self.buffers.is_empty() => Ok(buf),
-            _ => Err(Error::new(ErrorKind::InvalidInput, "the request did not hold just one Buf")),
+    pub fn into_buf(self) -> Result<Buf> {
+        match self.error {
+            Some(error) => Err(error),
+            None => self.buffers.into_lone_buf().ok_or_else(|| {
+                Error::new(ErrorKind::InvalidInput, "the request did not hold just one Buf")
+            }),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::ledger::Recent;
 use super::{CompChannel, Completion, Context, Pd, destroyed};
 use crate::Result;
 use crate::host::{Baton, Deadline, Mode, block};
@@ -65,7 +66,7 @@ pub(super) struct Inner {
     init: CqInit,
     /// Held from a poll until its requests are retired, which must happen in the CQ's order. Where
     /// threads take turns it is not needed, and a poll that yields must not hold it.
-    order: Option<Mutex<()>>,
+    order: Option<Mutex<Recent>>,
     baton: Baton,
 }
 
@@ -105,10 +106,13 @@ impl Cq {
     #[inline]
     pub fn poll(&self) -> Result<Option<Completion>> {
         let cq = &*self.0;
-        let _order = cq.order.as_ref().map(Mutex::lock);
+        let (mut order, mut spare) = (cq.order.as_ref().map(Mutex::lock), None);
         let mut wc = [Wc::default()];
         while cq.context.raw().poll_cq(cq.handle, &mut wc)? != 0 {
-            if let found @ Some(_) = Completion::retire(&cq.context, &wc[0], cq.init.timestamps) {
+            let recent = order.as_deref_mut().unwrap_or_else(|| spare.get_or_insert_default());
+            if let found @ Some(_) =
+                Completion::retire(&cq.context, &wc[0], cq.init.timestamps, recent)
+            {
                 return Ok(found);
             }
         }
@@ -118,12 +122,13 @@ impl Cq {
     /// Appends up to `max` completions to `out`, and gives their number.
     pub fn poll_many(&self, out: &mut Vec<Completion>, max: usize) -> Result<usize> {
         let cq = &*self.0;
-        let _order = cq.order.as_ref().map(Mutex::lock);
+        let (mut order, mut spare) = (cq.order.as_ref().map(Mutex::lock), Recent::default());
+        let recent = order.as_deref_mut().unwrap_or(&mut spare);
         let (mut wcs, before) = ([Wc::default(); BATCH], out.len());
         loop {
             let wanted = BATCH.min(max - (out.len() - before));
             let taken = cq.context.raw().poll_cq(cq.handle, &mut wcs[..wanted])?;
-            let retire = |wc| Completion::retire(&cq.context, wc, cq.init.timestamps);
+            let retire = |wc| Completion::retire(&cq.context, wc, cq.init.timestamps, recent);
             out.extend(wcs[..taken].iter().filter_map(retire));
             if taken < wanted || out.len() - before == max {
                 return Ok(out.len() - before);

@@ -25,9 +25,11 @@ const MAX_RESERVED: u32 = 1 << 16;
 pub(super) struct Entry {
     pub tag: u64,
     pub buffers: Buffers,
-    /// What else it needs: an address handle, or a window.
-    pub _held: Option<Arc<dyn Send + Sync>>,
+    pub _held: Held,
 }
+
+/// What a request needs besides its buffers: an address handle, or a window.
+pub(super) type Held = Option<Arc<dyn Send + Sync>>;
 
 /// The requests of one work queue.
 pub(super) struct Book {
@@ -44,7 +46,7 @@ enum Slots {
 
 impl Book {
     /// Fails unless `count` more requests can be told apart.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self, count: usize) -> Result<()> {
         let held = match &self.slots {
             Slots::Ordered { entries, .. } => entries.len(),
@@ -57,7 +59,7 @@ impl Book {
     }
 
     /// The ticket that the request after `ahead` more pushes will have.
-    #[inline]
+    #[inline(always)]
     pub fn ticket(&self, ahead: usize) -> u64 {
         let slot = match &self.slots {
             Slots::Ordered { first, entries } => first + (entries.len() + ahead) as u64,
@@ -70,7 +72,7 @@ impl Book {
     }
 
     /// Records the request that was posted with `ticket(0)`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, entry: Entry) {
         match &mut self.slots {
             Slots::Ordered { entries, .. } => entries.push_back(entry),
@@ -81,7 +83,7 @@ impl Book {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self, ticket: u64) -> Option<Entry> {
         if ticket >> SLOT_BITS != self.id {
             return None;
@@ -93,7 +95,7 @@ impl Book {
                     return None;
                 }
                 if earlier > 0 {
-                    entries.drain(..earlier);
+                    drop_front(entries, earlier);
                 }
                 *first = (ticket + 1) & SLOT_MASK;
                 entries.pop_front()
@@ -116,6 +118,16 @@ impl Book {
     }
 }
 
+#[inline(never)]
+fn drop_front(entries: &mut VecDeque<Entry>, count: usize) {
+    entries.drain(..count);
+}
+
+/// The two ledgers that a CQ last completed for, which spares most polls the look-up. A QP's ledgers
+/// have consecutive ids. One that was closed or reset meanwhile finds nothing, as it should.
+#[derive(Default)]
+pub(super) struct Recent([Option<(u64, Arc<Mutex<Book>>)>; 2]);
+
 /// The ledgers of one context, by id. Its lock is never held while a ledger's is taken.
 #[derive(Default)]
 pub(super) struct Ledgers(RwLock<Index>);
@@ -129,11 +141,25 @@ struct Index {
 
 impl Ledgers {
     /// Ends the request with this ticket, and gives its tag and buffers.
-    #[inline]
-    pub fn retire(&self, ticket: u64) -> Option<(u64, Buffers)> {
-        let book = self.0.read().books.get(&(ticket >> SLOT_BITS))?.clone();
+    #[inline(always)]
+    pub fn retire(&self, ticket: u64, recent: &mut Recent) -> Option<(u64, Buffers)> {
+        let id = ticket >> SLOT_BITS;
+        let book = match &mut recent.0[id as usize % 2] {
+            Some((its, book)) if *its == id => book,
+            other => self.look_up(id, other)?,
+        };
         let entry = book.lock().retire(ticket)?;
         Some((entry.tag, entry.buffers))
+    }
+
+    #[inline(never)]
+    fn look_up<'a>(
+        &self,
+        id: u64,
+        into: &'a mut Option<(u64, Arc<Mutex<Book>>)>,
+    ) -> Option<&'a Arc<Mutex<Book>>> {
+        let book = self.0.read().books.get(&id)?.clone();
+        Some(&into.insert((id, book)).1)
     }
 
     /// Lists `book` under a new id in place of its old one.

@@ -3,12 +3,11 @@
 //! A ledger stays locked from taking a ticket until its request is recorded. That keeps the ledger in
 //! the device's order, and holds off a poller that sees the completion first.
 
-use std::sync::Arc;
 use std::{fmt, slice};
 
 use smallvec::SmallVec;
 
-use super::ledger::{Entry, Ledger};
+use super::ledger::{Entry, Held, Ledger};
 use super::{Context, Qp, SendRequest};
 use crate::memory::{Sges, Use};
 use crate::raw::{BadWr, RecvWr, SendWr, Sge};
@@ -104,7 +103,7 @@ impl Ledger {
     pub(super) fn record<T>(
         &self,
         tag: u64,
-        held: Option<Arc<dyn Send + Sync>>,
+        held: Held,
         post: impl FnOnce(u64) -> Result<T>,
     ) -> Result<T> {
         let mut book = self.lock();
@@ -127,11 +126,19 @@ pub(super) trait RecvQueue {
     #[inline]
     fn receive(&self, tag: u64, buffers: Buffers) -> Result<(), PostError<Buffers>> {
         let (context, ledger) = self.parts();
-        let (mut sges, mut book) = (Sges::new(), ledger.lock());
-        let checked = buffers.describe(context, Use::Receive, &mut sges).and(book.admit(1));
-        let outcome = checked.map_err(first).and_then(|()| {
+        let (lone, mut many) = (buffers.lone_sge(context, Use::Receive), None);
+        let described = match &lone {
+            Some(sge) => Ok(slice::from_ref(sge)),
+            None => {
+                let sges = many.insert(Sges::new());
+                buffers.describe(context, Use::Receive, sges).map(|()| &sges[..])
+            }
+        };
+        let mut book = ledger.lock();
+        let checked = book.admit(1).and(described);
+        let outcome = checked.map_err(first).and_then(|sges| {
             // SAFETY: the buffers are unique or shared, and the ledger owns them from here on.
-            unsafe { self.submit(&[RecvWr::new(book.ticket(0), &sges)]) }
+            unsafe { self.submit(&[RecvWr::new(book.ticket(0), sges)]) }
         });
         match outcome {
             Ok(()) => book.push(Entry { tag, buffers, _held: None }),
@@ -188,10 +195,33 @@ impl Qp {
         &self,
         request: SendRequest<'a>,
     ) -> Result<(), PostError<SendRequest<'a>>> {
-        let (mut sges, mut book) = (Sges::new(), self.0.sends.lock());
-        let checked = request.describe(self.context(), &mut sges).and(book.admit(1));
-        let outcome = checked.map_err(first).and_then(|()| {
-            let wr = request.to_raw(book.ticket(0), &sges);
+        let Some(sge) = request.lone_sge(self.context()) else {
+            return self.describe_and_send(request);
+        };
+        self.send_described(request, &[sge])
+    }
+
+    #[inline(never)]
+    fn describe_and_send<'a>(
+        &self,
+        request: SendRequest<'a>,
+    ) -> Result<(), PostError<SendRequest<'a>>> {
+        let mut sges = Sges::new();
+        match request.describe(self.context(), &mut sges) {
+            Ok(()) => self.send_described(request, &sges),
+            Err(error) => Err(PostError::new(first(error), request)),
+        }
+    }
+
+    #[inline(always)]
+    fn send_described<'a>(
+        &self,
+        request: SendRequest<'a>,
+        sges: &[Sge],
+    ) -> Result<(), PostError<SendRequest<'a>>> {
+        let mut book = self.0.sends.lock();
+        let outcome = book.admit(1).map_err(first).and_then(|()| {
+            let wr = request.to_raw(book.ticket(0), sges);
             // SAFETY: the ledger owns the buffers from here on, one that the request fills is not
             // frozen, and inline data is borrowed for the call.
             unsafe { self.context().raw().post_send(self.handle(), slice::from_ref(&wr)) }

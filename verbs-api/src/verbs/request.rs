@@ -1,7 +1,5 @@
 //! Send-queue requests.
 
-use std::sync::Arc;
-
 use super::ledger::Entry;
 use super::watch::Watch;
 use super::{Ah, Context};
@@ -177,7 +175,19 @@ impl<'a> SendRequest<'a> {
             let addr = self.inline.as_ptr().expose_provenance() as u64;
             sges.push(Sge { addr, length, lkey: 0 });
         }
-        self.buffers.describe(context, if self.fills() { Use::Fill } else { Use::Source }, sges)
+        self.buffers.describe(context, self.usage(), sges)
+    }
+
+    /// As [`Buffers::lone_sge`], for a request that needs no other check.
+    #[inline(always)]
+    pub(super) fn lone_sge(&self, context: &Context) -> Option<Sge> {
+        let plain = !self.overloaded && self.ah.is_none();
+        self.buffers.lone_sge(context, self.usage()).filter(|_| plain)
+    }
+
+    #[inline(always)]
+    fn usage(&self) -> Use {
+        if self.fills() { Use::Fill } else { Use::Source }
     }
 
     #[inline]
@@ -190,13 +200,13 @@ impl<'a> SendRequest<'a> {
         SendWr { wr_id: ticket, op: self.op, sges, flags: self.flags, target: self.target }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn into_entry(self) -> Entry {
-        let watch = if self.fills() { None } else { Watch::new(self.tag, &self.buffers) };
-        let _held = match watch {
-            Some(watch) => Some(Arc::new((watch, self.ah)) as _),
-            None => self.ah.map(|ah| ah.0 as _),
-        };
-        Entry { tag: self.tag, buffers: self.buffers, _held }
+        let (fills, Self { tag, buffers, ah, .. }) = (self.fills(), self);
+        let mut _held = ah.map(|ah| ah.0 as _);
+        if !fills && buffers.may_change() {
+            _held = Watch::around(tag, &buffers, _held);
+        }
+        Entry { tag, buffers, _held }
     }
 }

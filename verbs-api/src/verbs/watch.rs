@@ -1,5 +1,8 @@
 //! The opt-in check that a request's source stays the same while it is in flight.
 
+use std::sync::Arc;
+
+use super::ledger::Held;
 use crate::{Buffer, Buffers, SharedRegion};
 
 /// Rides in the ledger with its request, and warns if the bytes differ when that retires.
@@ -9,9 +12,15 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// `None` if the host has not asked for this, or no buffer can change.
-    #[inline]
-    pub fn new(tag: u64, buffers: &Buffers) -> Option<Self> {
+    /// Adds a watch to what a request holds, if the host has asked for that.
+    pub fn around(tag: u64, buffers: &Buffers, held: Held) -> Held {
+        match Self::new(tag, buffers) {
+            Some(watch) => Some(Arc::new((watch, held))),
+            None => held,
+        }
+    }
+
+    fn new(tag: u64, buffers: &Buffers) -> Option<Self> {
         let watched = buffers.iter().filter_map(|buffer| match buffer {
             Buffer::Shared(it) if it.pd().context().host().watches_send_buffers() => Some(it),
             _ => None,
