@@ -122,6 +122,7 @@ fn measure(host: &Host, name: &str, step: impl Fn(usize) -> Result) -> Result {
     Ok(())
 }
 
+#[cfg(feature = "sim")]
 #[test]
 fn both_ends_verify_every_round() -> Result {
     run(&[])

@@ -10,7 +10,7 @@ packages=(
     libibverbs-dev librdmacm-dev libclang-dev pkg-config
     # Programs that run unmodified on the drop-in libraries.
     ibverbs-utils rdmacm-utils perftest python3-pyverbs
-    shellcheck tshark
+    shellcheck tshark valgrind
 )
 apt-get -qq update
 apt-get -qq install -y --no-install-recommends "${packages[@]}" >/dev/null

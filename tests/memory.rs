@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::mem;
 
 use softverbs::cm::{CmId, Event, EventChannel};
-use softverbs::sim::Network;
+use softverbs::sim::{Fault, Network};
 use softverbs::*;
 
 /// The size of the buffers whose frees are counted. Nothing else has it.
@@ -41,7 +41,11 @@ static ALLOCATOR: Counting = Counting;
 
 /// Two connected QPs on one CQ.
 fn looped() -> Result<(Pd, Cq, Qp, Qp)> {
-    let pd = Network::memory().host()?.open_default()?.alloc_pd()?;
+    looped_on(&Network::memory())
+}
+
+fn looped_on(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
+    let pd = network.host()?.open_default()?.alloc_pd()?;
     let cq = pd.context().create_cq(128)?;
     let init = QpInit::new(QpType::Rc, &cq, QpCap::new(32, 32).max_inline_data(8));
     let (a, b) = (pd.create_qp(&init)?, pd.create_qp(&init)?);
@@ -111,6 +115,23 @@ fn a_forgotten_qp_keeps_the_buffers_that_it_may_still_fill() -> Result<()> {
     let got = cq.wait(None)?.into_buf()?;
     drop((pd, cq, a));
     assert_eq!((&got[..], WATCHED_FREES.get()), (&[1; 4096][..], 0));
+    Ok(())
+}
+
+#[test]
+fn memory_is_leaked_if_the_device_does_not_let_go() -> Result<()> {
+    let network = Network::memory();
+    let (pd, _cq, _a, b) = looped_on(&network)?;
+    let host = pd.context().host().ip()?;
+    let fail = |verb: &str| Fault::FailCall { host, verb: verb.into(), nth: 1, errno: 5 };
+    b.post_recv(0, pd.alloc_buf(WATCHED)?)?;
+    network.inject(fail("destroy_qp"))?;
+    drop(b);
+    network.inject(fail("dereg_mr"))?;
+    drop(pd.alloc_shared(WATCHED, Access::READ_WRITE_ATOMIC)?);
+    assert_eq!(WATCHED_FREES.get(), 0);
+    drop(pd.alloc_buf(WATCHED)?);
+    assert_eq!(WATCHED_FREES.get(), 1);
     Ok(())
 }
 
