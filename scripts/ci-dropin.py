@@ -162,7 +162,7 @@ def pyverbs() -> None:
             results = Path(f"{user}/out.tsv").read_text()
             passed = set(re.findall(r"^tests\.(\S+)\tpass", results, re.MULTILINE))
             pinned = {test for test, who in map(str.split, rows) if who in wanted}
-            require(pinned <= passed, f"no longer passing: {pinned - passed}")
+            require(pinned <= passed, f"not passing: {sorted(pinned - passed)}")
             print(output.splitlines()[-1])
 
 
@@ -193,6 +193,7 @@ def interface() -> None:
         ("nonblocking", "", r"\A\Z"),
         ("interruption", "", r"\A\Z"),
         ("closing", "", r"\A\Z"),
+        ("foreign_ece", "", r"\A\Z"),
         ("forking", "", r"\A\Z"),
         ("batches", "", "longer than the send queue(.|\n)*not made with SEND"),
         ("newer_calls", "", "REJECTED(.|\n)*no rsockets"),

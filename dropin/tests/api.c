@@ -229,6 +229,34 @@ static void newer_calls(void)
     CHECK(rsocket(AF_INET, SOCK_STREAM, 0) == -1 && errno == EOPNOTSUPP);
 }
 
+static struct rdma_cm_event *expect(struct rdma_event_channel *cm, enum rdma_cm_event_type kind)
+{
+    static struct rdma_cm_event copy;
+    struct rdma_cm_event *event;
+    CHECK(rdma_get_cm_event(cm, &event) == 0 && event->event == kind);
+    copy = *event;
+    CHECK(rdma_ack_cm_event(event) == 0);
+    return &copy;
+}
+
+/* A server takes a request with another vendor's ECE options, and answers with none. */
+static void foreign_ece(void)
+{
+    struct rdma_event_channel *cm = rdma_create_event_channel();
+    struct sockaddr_in at = { AF_INET, htons(7471), { htonl(INADDR_LOOPBACK) } };
+    struct ibv_qp_init_attr init = { .qp_type = IBV_QPT_RC, .cap = { 1, 1, 1, 1 } };
+    struct ibv_ece ece = { .vendor_id = 0x123456, .options = 1 };
+    struct rdma_cm_id *listener, *client, *server;
+    CHECK(!rdma_create_id(cm, &listener, NULL, RDMA_PS_TCP) && !rdma_create_id(cm, &client, NULL, RDMA_PS_TCP));
+    CHECK(!rdma_bind_addr(listener, (struct sockaddr *)&at) && !rdma_listen(listener, 1));
+    CHECK(!rdma_resolve_addr(client, NULL, (struct sockaddr *)&at, 2000) && expect(cm, RDMA_CM_EVENT_ADDR_RESOLVED));
+    CHECK(!rdma_resolve_route(client, 2000) && expect(cm, RDMA_CM_EVENT_ROUTE_RESOLVED));
+    CHECK(!rdma_set_local_ece(client, &ece) && !rdma_connect(client, &(struct rdma_conn_param){ .qp_num = qp->qp_num }));
+    server = expect(cm, RDMA_CM_EVENT_CONNECT_REQUEST)->id;
+    CHECK(!rdma_create_qp(server, NULL, &init) && !rdma_accept(server, NULL) && server->qp->state == IBV_QPS_RTS);
+    CHECK(expect(cm, RDMA_CM_EVENT_CONNECT_RESPONSE) && !rdma_get_remote_ece(client, &ece) && !ece.vendor_id);
+}
+
 static void null_pointers(void)
 {
     CHECK(!ibv_alloc_pd(NULL) && errno == EINVAL);
@@ -311,6 +339,6 @@ int main(int argc, char **argv)
 #define CASE(name) if (argc == 2 && !strcmp(argv[1], #name)) return set_up(), name(), 0
     CASE(nonblocking); CASE(interruption); CASE(batches); CASE(newer_calls); CASE(null_pointers);
     CASE(forking); CASE(bad_write); CASE(flood); CASE(unsignalled); CASE(unacknowledged);
-    CASE(changed_buffer); CASE(closing); CASE(tidy);
+    CASE(changed_buffer); CASE(closing); CASE(foreign_ece); CASE(tidy);
     CHECK(!"a known case");
 }

@@ -33,8 +33,14 @@ impl OwnQp {
         self.verbs.modify_qp(self.handle, attr)
     }
 
-    /// Offers the QP the peer's ECE options, if there are any.
+    /// Whether `remote` are ECE options of the QP's own vendor. No others mean anything to it.
+    fn understands(&self, remote: &Ece) -> bool {
+        self.verbs.query_ece(self.handle).is_ok_and(|own| own.vendor_id == remote.vendor_id)
+    }
+
+    /// Offers the QP the peer's ECE options, if there are any that it understands.
     fn offer(&self, remote: Option<Ece>) -> Result<()> {
+        let remote = remote.filter(|ece| self.understands(ece));
         remote.map_or(Ok(()), |ece| optional(self.verbs.set_ece(self.handle, ece)).map(drop))
     }
 }
@@ -131,7 +137,11 @@ impl ManagedId {
         if self.qp_type != QpType::Ud {
             self.ready_qp(Some(&param))?;
         }
-        let accepted = self.announce_ece().and_then(|()| self.cm.accept(self.id, &param));
+        // librdmacm fails a connection whose reply has the options of another vendor than its own.
+        let shared =
+            self.qp.as_ref().zip(self.peer_ece()).is_some_and(|(qp, ece)| qp.understands(&ece));
+        let announced = if shared { self.announce_ece() } else { Ok(()) };
+        let accepted = announced.and_then(|()| self.cm.accept(self.id, &param));
         accepted.inspect_err(|_| drop(self.fail_qp()))
     }
 
