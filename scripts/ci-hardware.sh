@@ -1,6 +1,6 @@
 #!/bin/bash
-# The hardware backend on Soft-RoCE: its own tests, the pingpong example, and what it says when the
-# machine lacks a part of the RDMA stack.
+# The hardware backend on Soft-RoCE: its own tests, the async tests, the examples, and what it says
+# when the machine lacks a part of the RDMA stack.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,6 +23,8 @@ if [[ ${1:-} == --in-guest ]]; then
     "$2" --test-threads 1
     "$pingpong" | tee /run/pingpong.out
     grep -q 'through rxe0 on the hw backend' /run/pingpong.out
+    target/debug/examples/kv
+    "$3" --test-threads 1
 
     library() { ldconfig -p | awk -v name="$1" '$1 == name && !found++ { print $NF }'; }
     fails_with 'cannot load libibverbs.so.1' mount --bind /dev/null "$(library libibverbs.so.1)"
@@ -34,7 +36,12 @@ if [[ ${1:-} == --in-guest ]]; then
 fi
 
 # With --workspace the features, and so the artefacts, are those of the test step.
-timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example pingpong
-tests=$(timeout 600 cargo test --locked --workspace --features softverbs-hw/device-tests --test device --no-run 2>&1 |
-    tee >(cat >&2) | grep -o 'target/debug/deps/device-[0-9a-f]*')
-exec scripts/rxe-vm -t 400 scripts/ci-hardware.sh --in-guest "$tests"
+timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example pingpong --example kv
+# binary_of TEST FEATURE: builds an integration test, and prints where it is.
+binary_of() {
+    timeout 600 cargo test --locked --workspace --features "$2" --test "$1" --no-run 2>&1 |
+        tee >(cat >&2) | grep -o "target/debug/deps/$1-[0-9a-f]*"
+}
+device=$(binary_of device softverbs-hw/device-tests)
+tokio=$(binary_of tokio softverbs/hw)
+exec scripts/rxe-vm -t 400 scripts/ci-hardware.sh --in-guest "$device" "$tokio"

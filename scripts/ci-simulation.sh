@@ -25,3 +25,5 @@ for capture in target/tmp/{all-to-all,kv}.pcap target/tmp/conversation-*.pcap; d
     [[ -z $odd ]] || fail "$capture has packets that are malformed or not RoCEv2: $odd"
     [[ $(tshark -r "$capture" -Y infiniband.cm.req) ]] || fail "$capture has no CM request"
 done
+# The store's messages are long enough to pass that guess too.
+[[ -z $(tshark -r target/tmp/kv.pcap -Y _ws.malformed) ]] || fail "kv.pcap has malformed packets"

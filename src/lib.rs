@@ -14,23 +14,11 @@
 //! | `tokio` | an `_async` twin of each call that waits |
 
 mod backend;
+#[cfg(all(doctest, feature = "sim"))]
+mod manual;
 
 pub use backend::{Backend, from_env};
 pub use softverbs_api::*;
 #[cfg(feature = "sim")]
 #[doc(inline)]
 pub use softverbs_sim as sim;
-
-/// Runs the programs of the manual as tests.
-#[cfg(all(doctest, feature = "sim"))]
-#[doc = include_str!("../docs/programming.md")]
-#[doc = concat!("```\n", include_str!("../examples/hello.rs"), "```")]
-struct Programming;
-
-#[cfg(all(doctest, feature = "sim"))]
-#[doc = include_str!("../docs/networks.md")]
-struct NetworksPage;
-
-#[cfg(all(doctest, feature = "sim"))]
-#[doc = include_str!("../docs/simulation.md")]
-struct SimulationPage;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use softverbs::{ConnOptions, Connection, Error, ErrorKind, Host, Result};
 
-use crate::protocol::{IS_ALIVE, MAX_ENTRY, PUT, SLOT_LEN, Slot, UNLOCKED, Welcome, probe};
+use crate::protocol::{ANSWER, IS_ALIVE, MAX_ENTRY, PUT, SLOT_LEN, Slot, UNLOCKED, Welcome};
+use crate::protocol::{message, parse, probe};
 
 /// The time allowed for a connect or an answer.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -112,13 +113,13 @@ impl Session {
         let slot = Slot::encode(key, value).ok_or_else(|| {
             Error::new(ErrorKind::InvalidInput, format!("an entry has at most {MAX_ENTRY} bytes"))
         })?;
-        let stored = self.ask(PUT, &slot)?;
+        let stored = self.ask(PUT, 0, &slot)?;
         stored.then_some(()).ok_or_else(|| Error::new(ErrorKind::Exhausted, "the table is full"))
     }
 
-    fn ask(&self, request: u8, argument: &[u8]) -> Result<bool> {
-        self.connection.send([&[request], argument].concat())?;
-        Ok(self.connection.recv(TIMEOUT)? == [1])
+    fn ask(&self, kind: u64, number: u64, body: &[u8]) -> Result<bool> {
+        self.connection.send(message(kind, number, body))?;
+        Ok(matches!(parse(&self.connection.recv(TIMEOUT)?), Some((ANSWER, 1, _))))
     }
 
     fn lock(&self, host: &Host) -> Result<()> {
@@ -130,7 +131,7 @@ impl Session {
             }
             expected = holder;
             // The server takes no more puts from a session that has ended, so its lock is free.
-            if holder != UNLOCKED && self.ask(IS_ALIVE, &holder.to_be_bytes())? {
+            if holder != UNLOCKED && self.ask(IS_ALIVE, holder, &[])? {
                 expected = UNLOCKED;
                 back_off(host, &mut pause)?;
             }

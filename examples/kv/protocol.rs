@@ -7,12 +7,23 @@ pub const SLOT_LEN: usize = 256;
 /// A slot has a checksum, two lengths, the key and the value.
 pub const MAX_ENTRY: usize = SLOT_LEN - 10;
 
-/// The requests, by their first byte. Each is answered with one byte: 1 for yes, 0 for no.
-///
-/// A whole slot follows. The answer is no if the table is full.
-pub const PUT: u8 = 1;
-/// A session's number follows. The answer says whether it is still connected.
-pub const IS_ALIVE: u8 = 2;
+/// Asks to store the slot in the body. The answer is no if the table is full.
+pub const PUT: u64 = 1;
+/// Asks whether the session with this number is still connected.
+pub const IS_ALIVE: u64 = 2;
+/// Answers either, with 1 for yes and 0 for no.
+pub const ANSWER: u64 = 3;
+
+/// A message: its kind, a number and a body.
+pub fn message(kind: u64, number: u64, body: &[u8]) -> Vec<u8> {
+    [&kind.to_le_bytes(), &number.to_le_bytes(), body].concat()
+}
+
+pub fn parse(message: &[u8]) -> Option<(u64, u64, &[u8])> {
+    let (kind, rest) = message.split_first_chunk()?;
+    let (number, body) = rest.split_first_chunk()?;
+    Some((u64::from_le_bytes(*kind), u64::from_le_bytes(*number), body))
+}
 
 /// The lock holds this, or the number of the session that has it.
 pub const UNLOCKED: u64 = 0;

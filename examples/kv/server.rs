@@ -9,7 +9,9 @@ use std::time::Duration;
 use softverbs::{Access, ConnOptions, ConnRequest, Connection, Host, JoinHandle, Listener};
 use softverbs::{Result, SharedRegion};
 
-use crate::protocol::{IS_ALIVE, PUT, SLOT_LEN, SLOTS, Slot, Welcome, probe};
+use crate::protocol::{
+    ANSWER, IS_ALIVE, PUT, SLOT_LEN, SLOTS, Slot, Welcome, message, parse, probe,
+};
 
 /// A crashed machine says no goodbye, so a session ends when it has sent nothing for this long.
 const LEASE: Duration = Duration::from_secs(10);
@@ -95,14 +97,12 @@ impl State {
         let client = Arc::new(request.accept(welcome.to_bytes())?);
         self.sessions.lock().unwrap().insert(session, Some(client.clone()));
         while !self.stopping.load(Ordering::SeqCst) {
-            let answer = match client.recv(LEASE)?.split_first() {
-                Some((&PUT, slot)) => self.put(slot)?,
-                Some((&IS_ALIVE, number)) => number.try_into().is_ok_and(|number| {
-                    self.sessions.lock().unwrap().contains_key(&u64::from_be_bytes(number))
-                }),
+            let yes = match parse(&client.recv(LEASE)?) {
+                Some((PUT, _, slot)) => self.put(slot)?,
+                Some((IS_ALIVE, other, _)) => self.sessions.lock().unwrap().contains_key(&other),
                 _ => false,
             };
-            client.send([answer.into()])?;
+            client.send(message(ANSWER, yes.into(), &[]))?;
         }
         Ok(())
     }

@@ -152,12 +152,21 @@ fn a_disconnect_wakes_every_task_on_both_ends() {
 #[test]
 fn a_send_that_the_peer_never_takes_times_out() {
     everywhere(async |client, server| {
-        let listener = listen(&server)?;
-        let options = small().timeout(Duration::from_secs(2));
-        let connecting = client.connect_with_async(listener.local_addr(), options);
-        let (near, _far) = tokio::try_join!(connecting, listener.accept_async())?;
-        near.send_async("one").await?;
-        near.send_async("two").await?;
+        // The timeout is for every call, so a loaded machine may need a longer one to get this far.
+        let mut options = small().timeout(10 * MOMENT);
+        let (near, _far) = loop {
+            let listener = listen(&server)?;
+            let filled = async {
+                let near =
+                    client.connect_with_async(listener.local_addr(), options.clone()).await?;
+                near.send_async("one").await?;
+                near.send_async("two").await.map(|()| near)
+            };
+            match tokio::try_join!(filled, listener.accept_async()) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => options.timeout *= 2,
+                ends => break ends?,
+            }
+        };
         assert_eq!(near.send_async("no room").await.unwrap_err().kind(), ErrorKind::TimedOut);
         Ok(())
     });

@@ -1,0 +1,59 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  # What a contributor gets: no root, no system package.
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      matrix:
+        # The first is the rust-version of Cargo.toml.
+        rust: ["1.95", stable]
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install ${{ matrix.rust }} --profile minimal
+      - run: cargo +${{ matrix.rust }} test --locked --workspace
+
+  # Everything, with Soft-RoCE under QEMU. It is privileged for KVM and network namespaces.
+  all-checks:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged
+    steps:
+      - uses: actions/checkout@v4
+      - run: apt-get update && apt-get install -y python3-venv
+      - run: rustup component add clippy rustfmt
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: .ci/run
+
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: rustup toolchain install stable --profile minimal
+      - run: sudo apt-get update && sudo apt-get install -y ibverbs-utils
+      - run: scripts/check-install.sh
+
+  other-systems:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      matrix:
+        target: [aarch64-apple-darwin, aarch64-unknown-linux-gnu]
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install stable --profile minimal --target ${{ matrix.target }}
+      - run: cargo check --locked -p softverbs --features tokio --target ${{ matrix.target }}

@@ -1,0 +1,18 @@
+//! Makes the Rust samples of the manual doctests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[doc = include_str!(concat!("../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    asynchronous: "docs/async.md",
+    errors: "docs/errors.md",
+    networks: "docs/networks.md",
+    programming: "docs/programming.md",
+    simulation: "docs/simulation.md",
+    testing: "docs/testing.md",
+}
