@@ -1,5 +1,6 @@
 #!/bin/bash
-# Check that the library builds without warnings with no feature, and with each one alone.
+# Check that the library builds without warnings with no feature, and with each one alone, and as it
+# is on other systems.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,3 +13,6 @@ for feature in '' $features; do
     echo "feature: ${feature:-none}"
     cargo clippy -q --locked -p softverbs --no-default-features --features "$feature" -- -D warnings
 done
+
+echo "the emulator without its Linux-only paths"
+SOFTVERBS_PORTABLE_IO=1 cargo clippy -q --locked -p softverbs -- -D warnings

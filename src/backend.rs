@@ -53,8 +53,10 @@ impl Backend {
             Self::Memory => emulated::memory(placement),
             #[cfg(feature = "sim")]
             Self::Virtual => emulated::simulated(placement),
-            #[cfg(feature = "hw")]
+            #[cfg(all(feature = "hw", target_os = "linux"))]
             Self::Hw => softverbs_hw::provider().map(Host::new),
+            #[cfg(all(feature = "hw", not(target_os = "linux")))]
+            Self::Hw => Err(Error::new(ErrorKind::Unsupported, "backend hw needs Linux")),
             #[cfg(not(all(feature = "sim", feature = "hw")))]
             _ => {
                 let feature = if self == Self::Hw { "hw" } else { "sim" };

@@ -56,4 +56,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install stable --profile minimal --target ${{ matrix.target }}
-      - run: cargo check --locked -p softverbs --features tokio --target ${{ matrix.target }}
+      - run: cargo check --locked -p softverbs --features hw,tokio --target ${{ matrix.target }}

@@ -19,6 +19,7 @@ pub(crate) const QPN_SLOT_SHIFT: u32 = 17;
 pub(crate) enum Silence {
     Unexplained,
     /// It has had no CPU since the last timeout: it is stopped, or starved.
+    #[cfg_attr(not(linux_io), allow(dead_code))]
     Stalled,
     /// Its socket buffer, or ours, has overflowed lately.
     Overflowed,
