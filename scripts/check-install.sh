@@ -42,8 +42,8 @@ git -C clone checkout -q -b main FETCH_HEAD
 cargo install -q "${quick[@]}" --debug --locked --root git --git "file://$work/clone" softverbs-cli
 adopt git "{ git = \"file://$work/clone\" }"
 
-# The unpacked crates stand in for a registry, and the install is what verifies them.
-cargo package -q --locked --workspace --no-verify --manifest-path clone/Cargo.toml
+cargo package -q "${quick[@]}" --locked --workspace --manifest-path clone/Cargo.toml
+# The unpacked crates stand in for a registry.
 mkdir crates .cargo
 echo '[patch.crates-io]' >.cargo/config.toml
 for crate in target/package/*.crate; do

@@ -42,8 +42,8 @@ fn the_look_up_table_has_each_alias_and_names_only_what_exists() {
     let table = read("docs/lookup.md");
     let source: String = files("verbs-api/src").into_iter().map(read).collect();
     for item in between(&source, "#[doc(alias", "{") {
-        let is_function = item.contains(" fn ");
-        for alias in between(item, "= \"", "\"").filter(|_| is_function) {
+        let item = item.split(';').next().unwrap();
+        for alias in between(item, "= \"", "\"").filter(|_| item.contains(" fn ")) {
             let frees = ["destroy", "dealloc", "dereg", "free", "close"];
             let exempt = frees.iter().any(|word| alias.contains(word));
             assert!(exempt || table.contains(&format!("`{alias}`")), "the table lacks {alias}");
