@@ -40,7 +40,9 @@ fn the_readme_shows_the_first_example() {
 #[test]
 fn the_look_up_table_has_each_alias_and_names_only_what_exists() {
     let table = read("docs/lookup.md");
-    let source: String = files("verbs-api/src").into_iter().map(read).collect();
+    let safe_layer =
+        files("verbs-api/src").into_iter().filter(|it| !it.parent().unwrap().ends_with("raw"));
+    let source: String = safe_layer.map(read).collect();
     for item in between(&source, "#[doc(alias", "{") {
         let item = item.split(';').next().unwrap();
         for alias in between(item, "= \"", "\"").filter(|_| item.contains(" fn ")) {

@@ -45,7 +45,8 @@ fn points() -> impl Iterator<Item = usize> {
 fn a_cancelled_wait_takes_no_completion() {
     everywhere(async |client, server| {
         let (near, far) = End::on(&client)?.joined(End::on(&server)?)?;
-        let (pool, mut cancelled) = (far.pd.alloc_pool(1, 8)?, 0);
+        let pool = far.pd.alloc_pool(1, 8)?;
+        assert!(up_to(0, far.cq.wait_async()).await.is_none());
         for (tag, point) in (0..48).zip(points()) {
             far.qp.post_recv(tag, pool.get()?)?;
             let qp = near.qp.clone();
@@ -55,15 +56,12 @@ fn a_cancelled_wait_takes_no_completion() {
             });
             let done = match up_to(point, far.cq.wait_async()).await {
                 Some(done) => done?,
-                None => {
-                    cancelled += 1;
-                    far.cq.wait_async().await?
-                }
+                None => far.cq.wait_async().await?,
             };
             assert_eq!(done.tag(), tag);
             sender.await.unwrap();
         }
-        assert!(cancelled > 0 && far.cq.poll()?.is_none() && pool.available() == 1);
+        assert!(far.cq.poll()?.is_none() && pool.available() == 1);
         Ok(())
     });
 }
@@ -72,6 +70,7 @@ fn a_cancelled_wait_takes_no_completion() {
 fn a_cancelled_receive_takes_no_message() {
     everywhere(async |client, server| {
         let (near, far) = connected(&client, &server).await?;
+        assert!(up_to(0, far.recv_async()).await.is_none());
         let sender = tokio::spawn(async move {
             for n in 0..60 {
                 sleep(Duration::from_millis(1)).await;
@@ -79,17 +78,16 @@ fn a_cancelled_receive_takes_no_message() {
             }
             Ok(())
         });
-        let (mut got, mut cancelled) = (Vec::new(), 0);
+        let mut got = Vec::new();
         for point in points() {
             match up_to(point, far.recv_async()).await {
                 Some(Ok(message)) => got.extend(message),
                 Some(Err(error)) if error.kind() == ErrorKind::Disconnected => break,
                 Some(Err(error)) => return Err(error),
-                None => cancelled += 1,
+                None => {}
             }
         }
         assert_eq!(got, Vec::from_iter(0..60));
-        assert!(cancelled > 0);
         sender.await.unwrap()
     });
 }
@@ -98,6 +96,11 @@ fn a_cancelled_receive_takes_no_message() {
 fn a_cancelled_send_goes_out_once_and_in_order_or_not_at_all() {
     everywhere(async |client, server| {
         let (near, far) = connected(&client, &server).await?;
+        // These take both receives, so the third is certain to be cancelled in flight.
+        near.send_async([0; 64]).await?;
+        near.send_async([1; 64]).await?;
+        tokio::task::yield_now().await;
+        assert!(up_to(0, near.send_async([2; 64])).await.is_none());
         // It is slow, so that sends have to wait for room.
         let receiver = tokio::spawn(async move {
             let mut got = Vec::new();
@@ -108,14 +111,13 @@ fn a_cancelled_send_goes_out_once_and_in_order_or_not_at_all() {
             }
             got
         });
-        let mut confirmed = Vec::new();
-        for (n, point) in (0..96).zip(points()) {
+        let mut confirmed = vec![0, 1, 2];
+        for (n, point) in (3..96).zip(points()) {
             confirmed.extend(up_to(point, near.send_async([n; 64])).await.transpose()?.map(|()| n));
         }
         near.send_async([255; 64]).await?;
         drop(near);
         let got = receiver.await.unwrap();
-        assert!(confirmed.len() < 96, "no send was cancelled");
         assert!(got.is_sorted_by(|a, b| a < b) && got.ends_with(&[255]), "{got:?}");
         assert!(confirmed.iter().all(|n| got.contains(n)), "{confirmed:?} against {got:?}");
         Ok(())
