@@ -139,7 +139,7 @@ fn a_disconnect_wakes_every_task_on_both_ends() {
     everywhere(async |client, server| {
         let (near, far) = connected(&client, &server).await?;
         let (ends, mut tasks) = ([Arc::new(near), Arc::new(far)], JoinSet::new());
-        for end in ends.iter().cycle().take(6).cloned() {
+        for end in [0, 1, 0, 1, 0, 1].map(|side| ends[side].clone()) {
             tasks.spawn(async move { end.recv_async().await.unwrap_err().kind() });
         }
         sleep(MOMENT).await;
@@ -200,6 +200,28 @@ fn channels_give_cm_completion_and_device_events() {
         })?;
         assert_eq!(cq.poll()?.unwrap().status(), WcStatus::REM_ACCESS_ERR);
         assert_eq!(cq.wait_async().await.unwrap_err().kind(), ErrorKind::InvalidInput);
+        Ok(())
+    });
+}
+
+#[tokio::test]
+async fn simulated_time_is_refused() -> Result<()> {
+    let sim = softverbs::sim::Simulation::new(0);
+    let error = End::on(&sim.host()?)?.cq.wait_async().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    Ok(())
+}
+
+#[test]
+fn closing_a_listener_wakes_every_task_on_it() {
+    everywhere(async |_client, server| {
+        let (listener, mut tasks) = (Arc::new(listen(&server)?), JoinSet::new());
+        for listener in [(); 3].map(|()| listener.clone()) {
+            tasks.spawn(async move { listener.accept_async().await.unwrap_err().kind() });
+        }
+        sleep(MOMENT).await;
+        listener.close();
+        assert_eq!(tasks.join_all().await, [ErrorKind::Disconnected; 3]);
         Ok(())
     });
 }
