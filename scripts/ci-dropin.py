@@ -142,6 +142,8 @@ def utilities() -> None:
     mckey = "mckey -m 239.1.2.3 -b 127.0.0.1"
     pair(mckey, f"{mckey} -s", "return status 0")
     pair("rdma_server", "rdma_client -s 127.0.0.1", "rdma_client: end 0")
+    ucx = "env UCX_TLS=rc_verbs,ud_verbs ucx_perftest"
+    pair(ucx, f"{ucx} 127.0.0.1 -t tag_lat -n 20 -w 2", r"Final: +20 ")
 
 
 def perftest() -> None:

@@ -9,7 +9,7 @@ packages=(
     # The header check and the rdma-sys build.
     libibverbs-dev librdmacm-dev libclang-dev pkg-config
     # Programs that run unmodified on the drop-in libraries.
-    ibverbs-utils rdmacm-utils perftest python3-pyverbs
+    ibverbs-utils rdmacm-utils perftest python3-pyverbs ucx-utils
     shellcheck tshark valgrind
 )
 apt-get -qq update

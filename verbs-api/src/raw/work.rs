@@ -205,7 +205,7 @@ pub struct Wc {
     pub pkey_index: u16,
     /// The sender's LID, for a UD receive on InfiniBand.
     pub slid: u16,
-    /// The service level, for a UD receive.
+    /// The service level, for a UD receive. On RoCE some devices put the kind of IP header here.
     pub sl: u8,
     /// The low bits of the destination LID, for a UD receive on InfiniBand.
     pub dlid_path_bits: u8,

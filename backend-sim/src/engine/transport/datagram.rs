@@ -23,6 +23,10 @@ pub(crate) const FRAME_QKEY: u32 = 0x8045_5448;
 /// In a request's Q_Key: use the QP's own.
 const USE_OWN_QKEY: u32 = 1 << 31;
 
+/// RoCE has no service level, so mlx5 reports a datagram's headers in its place. UCX relies on it.
+const UDP_OVER_IPV4: u8 = 0b1010;
+const UDP_OVER_IPV6: u8 = 0b1001;
+
 const ETHERNET_HEADER_LEN: u32 = 14;
 
 /// The group that frames travel in, for a device with this address.
@@ -110,6 +114,7 @@ impl Qp {
         }
         let mut wc = success(WcOpcode::RECV, (GRH_LEN + payload.len()) as u32, headers);
         (wc.flags, wc.src_qp) = (wc.flags | WcFlags::GRH, headers.deth.src_qp);
+        wc.sl = if from.dst.is_ipv4() { UDP_OVER_IPV4 } else { UDP_OVER_IPV6 };
         self.deliver(dev, &from.grh(packet_len), payload, wc, headers.bth.solicited)
     }
 
