@@ -11,6 +11,7 @@
 //! | `sim` (default) | the emulator, as `softverbs::sim` |
 //! | `hw` | real devices, through libibverbs and librdmacm loaded at run time |
 //! | `rdma-sys` | `hw`, with those libraries linked at build time |
+//! | `proptest` | random operation sequences and faults, as `softverbs::model` |
 //! | `tokio` | an `_async` twin of each call that waits |
 
 mod backend;
@@ -19,6 +20,9 @@ mod manual;
 
 pub use backend::{Backend, from_env};
 pub use softverbs_api::*;
+#[cfg(feature = "proptest")]
+#[doc(inline)]
+pub use softverbs_model as model;
 #[cfg(feature = "sim")]
 #[doc(inline)]
 pub use softverbs_sim as sim;

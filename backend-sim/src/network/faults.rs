@@ -47,6 +47,17 @@ impl Network {
         self.apply(&fault).map_err(|error| error.in_verb("inject"))
     }
 
+    /// Hands a packet to the host that has its destination, as if it had come with a good ICRC.
+    #[doc(hidden)]
+    pub fn forge(&self, envelope: &crate::wire::Envelope, packet: &[u8]) -> Result<()> {
+        self.nodes(Some(envelope.dst))?.iter().try_for_each(|node| {
+            node.call("forge", |engine, now| {
+                engine.handle_packet(now, envelope, packet);
+                Ok(())
+            })
+        })
+    }
+
     fn apply(&self, fault: &Fault) -> Result<()> {
         self.enter()?;
         tracing::debug!(?fault, "injecting");

@@ -1,0 +1,340 @@
+//! The CM machine: calls, faults and crashes in any order, with every event judged by the model.
+
+mod model;
+mod steps;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use libc::EINVAL;
+use softverbs_api::raw::{Cm, CmChannelHandle, CmEvent, CmIdHandle, Waitable};
+use softverbs_api::{CmEventKind, ConnParam, PortSpace};
+use softverbs_sim::{Fault, SimHost};
+
+use self::model::{Model, Phase, private_data, room};
+use self::steps::{Call, HOSTS, Setup, Step};
+use crate::case::Driver;
+use crate::dice::Dice;
+use crate::stage::{Place, Stage};
+use crate::verdict::{Verdict, agree};
+
+const RESOLVING: Duration = Duration::from_secs(5);
+/// Longer than every repeat of a message whose peer has asked for patience.
+const ALL_TIMEOUTS: Duration = Duration::from_secs(1500);
+/// Private data names an id in one byte.
+const MAX_IDS: usize = 200;
+
+/// One host's connection manager.
+struct Station {
+    place: Place,
+    cm: Arc<dyn Cm>,
+    channel: CmChannelHandle,
+    events: Arc<dyn Waitable>,
+}
+
+impl Station {
+    fn new(place: Place) -> Verdict<Self> {
+        let cm = place.host.provider().cm()?;
+        let channel = cm.create_channel()?;
+        Ok(Self { events: cm.channel_waitable(channel)?, place, cm, channel })
+    }
+
+    fn create_id(&self, datagram: bool) -> Verdict<CmIdHandle> {
+        let space = if datagram { PortSpace::Udp } else { PortSpace::Tcp };
+        Ok(self.cm.create_id(self.channel, space, space.qp_type())?)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Service {
+    id: CmIdHandle,
+    address: SocketAddr,
+    listens: bool,
+}
+
+pub(crate) struct Run<'a> {
+    stage: &'a Stage<'a>,
+    model: Model,
+    stations: Vec<Station>,
+    /// That over RC, and that over UD.
+    services: [Option<Service>; 2],
+}
+
+impl Run<'_> {
+    fn now(&self) -> Duration {
+        self.stations[0].place.host.now()
+    }
+
+    /// A number that no other connection has. The CM never looks for the QP.
+    fn qp_num(&self) -> u32 {
+        // A real CM remembers numbers from one run to the next.
+        static USED: AtomicU32 = AtomicU32::new(0);
+        let used = if self.stage.is_simulated() {
+            self.model.ids.len() as u32
+        } else {
+            USED.fetch_add(1, Ordering::Relaxed)
+        };
+        0x10_0000 + used % 0x80_0000
+    }
+
+    /// Takes and judges events until none is queued.
+    fn drain(&mut self) -> Verdict {
+        loop {
+            let channels: Vec<&dyn Waitable> = self.stations.iter().map(|it| &*it.events).collect();
+            let provider = self.stations[0].place.host.provider();
+            let Some(host) = provider.wait(&channels, Some(Duration::ZERO))? else { return Ok(()) };
+            let station = &self.stations[host];
+            if let Some(event) = station.cm.get_event(station.channel)? {
+                self.judge(host, &event)?;
+            }
+        }
+    }
+
+    fn judge(&mut self, host: usize, event: &CmEvent) -> Verdict {
+        self.stage.coverage().cm_event(event.kind);
+        self.stage.trace(u64::from(event.kind.0) << 32 | u64::from(event.status.cast_unsigned()));
+        if event.kind == CmEventKind::CONNECT_REQUEST {
+            let service = self
+                .services
+                .iter()
+                .position(|it| it.is_some_and(|it| it.listens && Some(it.id) == event.listener));
+            let Some(service) = service.filter(|_| host == 0) else {
+                fail!("no listener should get {event:?}")
+            };
+            return self.model.requested(event, service == 1, self.qp_num()).map(drop);
+        }
+        let id =
+            self.model.ids.iter().position(|id| (id.host, id.handle) == (host, Some(event.id)));
+        let Some(id) = id else { fail!("host {host} has no id that should get {event:?}") };
+        self.model.happened(id, event, self.now())
+    }
+
+    /// Lets the network come to rest. With no faults, what is owed must have come by then.
+    fn settle(&mut self) -> Verdict {
+        let (stage, host) = (self.stage, self.stations[0].place.host.clone());
+        host.sleep(Duration::from_millis(if stage.is_simulated() { 1 } else { 5 }))?;
+        stage.eventually(&host, || {
+            self.drain()?;
+            let owed = self.model.ids.iter().position(|id| id.owed && self.model.strikes == 0);
+            Ok(owed.map(|id| {
+                format!("id {id} in {:?} never heard what its peer did", self.model.ids[id].phase)
+            }))
+        })
+    }
+
+    fn serve(&mut self, datagram: bool, backlog: Option<u32>) -> Verdict {
+        let (station, service) = (&self.stations[0], &mut self.services[usize::from(datagram)]);
+        service.take().map(|old| station.cm.destroy_id(old.id)).transpose()?;
+        self.model.attempts.iter_mut().for_each(|it| it.unserved |= it.datagram == datagram);
+        let id = station.create_id(datagram)?;
+        station.cm.bind_addr(id, SocketAddr::new(station.place.ip(), 0))?;
+        let Some(address) = station.cm.query_id(id)?.local else {
+            fail!("a bound id has no address")
+        };
+        *service = Some(Service { id, address, listens: backlog.is_some() });
+        // A full backlog loses requests.
+        self.model.strikes |= if backlog.unwrap_or(0) > 0 { u32::MAX } else { 0 };
+        Ok(backlog.map_or(Ok(()), |backlog| station.cm.listen(id, backlog))?)
+    }
+
+    fn await_phase(&mut self, id: usize, after: Phase) -> Verdict {
+        let (stage, host) = (self.stage, self.stations[0].place.host.clone());
+        stage.eventually(&host, || {
+            self.drain()?;
+            Ok((self.model.ids[id].phase == after).then(|| format!("id {id} stays in {after:?}")))
+        })
+    }
+
+    fn connect(&mut self, host: usize, datagram: bool, overlong: bool, reuse_qp: bool) -> Verdict {
+        let Some(service) = self.services[usize::from(datagram)] else { return Ok(()) };
+        let used = self
+            .model
+            .ids
+            .iter()
+            .rfind(|id| id.host == host)
+            .filter(|_| reuse_qp && self.stage.is_simulated());
+        let qp_num = used.map_or_else(|| self.qp_num(), |id| id.qp_num);
+        self.model.stale |= used.is_some();
+        let (cm, handle) =
+            (self.stations[host].cm.clone(), self.stations[host].create_id(datagram)?);
+        let id = self.model.attempt(handle, host, datagram, qp_num);
+        let source = SocketAddr::new(self.stations[host].place.ip(), 0);
+        cm.resolve_addr(handle, Some(source), service.address, RESOLVING)?;
+        self.await_phase(id, Phase::Resolving)?;
+        if self.model.ids[id].phase == Phase::Over {
+            return self.call(id, Call::Destroy, false);
+        }
+        cm.resolve_route(handle, RESOLVING)?;
+        self.await_phase(id, Phase::Routing)?;
+        let param = ConnParam::new().qp_num(qp_num).responder_resources(1).initiator_depth(2);
+        let param = param.private_data(private_data(id, room(datagram)[0] + usize::from(overlong)));
+        let now = self.now();
+        if agree(cm.connect(handle, &param), if overlong { &[EINVAL] } else { &[] })?.is_none() {
+            return self.call(id, Call::Destroy, false);
+        }
+        let id = &mut self.model.ids[id];
+        (id.phase, id.asked, id.owed) = (Phase::Asking, now, true);
+        self.model.attempts[id.attempt].unserved = !service.listens;
+        Ok(())
+    }
+
+    fn call(&mut self, index: usize, call: Call, overlong: bool) -> Verdict {
+        let call = if call == Call::Next { self.model.next_call(index) } else { Some(call) };
+        let (id, datagram) = (&self.model.ids[index], self.model.is_datagram(index));
+        let (Some(call), Some(handle)) = (call, id.handle) else { return Ok(()) };
+        // A look-up is no connection, and what these calls do to one is not specified.
+        if datagram && matches!(call, Call::Establish | Call::Notify | Call::Disconnect) {
+            return Ok(());
+        }
+        let (cm, now) = (&self.stations[id.host].cm, self.now());
+        let data =
+            |which: usize| private_data(index, room(datagram)[which] + usize::from(overlong));
+        let param = ConnParam::new().qp_num(id.qp_num).responder_resources(2).initiator_depth(1);
+        let outcome = match call {
+            Call::Accept => cm.accept(handle, &param.private_data(data(1))),
+            Call::Reject => cm.reject(handle, &data(2)),
+            Call::Establish => cm.establish(handle),
+            Call::Notify => cm.notify_established(handle),
+            Call::Disconnect => cm.disconnect(handle),
+            Call::Connect => cm.connect(handle, &param),
+            Call::Destroy | Call::Next => cm.destroy_id(handle),
+        };
+        self.model.called(
+            index,
+            call,
+            overlong,
+            outcome.err().map_or(0, |error| error.errno()),
+            now,
+        )
+    }
+
+    fn live_ids(&self) -> Vec<usize> {
+        (0..self.model.ids.len()).rev().filter(|id| self.model.ids[*id].handle.is_some()).collect()
+    }
+
+    /// Destroys all that a host has, and checks that its CM holds nothing more.
+    fn vacate(&mut self, host: usize) -> Verdict {
+        let (station, now) = (&self.stations[host], self.now());
+        for service in self.services.iter_mut().filter(|_| host == 0).filter_map(Option::take) {
+            station.cm.destroy_id(service.id)?;
+        }
+        for id in self.live_ids() {
+            if let Some(handle) =
+                self.model.ids[id].handle.filter(|_| self.model.ids[id].host == host)
+            {
+                station.cm.destroy_id(handle)?;
+                self.model.leave(id, true, now);
+            }
+        }
+        station.cm.destroy_channel(station.channel)?;
+        if let Ok(stats) = station.place.host.cm_stats() {
+            stats.states_reached().for_each(|state| self.stage.coverage().cm_state(state));
+            ensure!(
+                stats.live_objects() == 0 || !self.stage.is_simulated(),
+                "host {host} has leaked: {stats:?}"
+            );
+        }
+        Ok(())
+    }
+
+    fn crash(&mut self, host: usize) -> Verdict {
+        let (simulation, station) = (self.stage.simulation()?, &self.stations[host]);
+        let address = station.place.ip();
+        simulation.inject(Fault::Crash(address))?;
+        self.model.strikes = u32::MAX;
+        let mut removed = Vec::new();
+        while let Some(event) = station.cm.get_event(station.channel)? {
+            ensure!(event.kind == CmEventKind::DEVICE_REMOVAL, "a crashed host got {event:?}");
+            self.stage.coverage().cm_event(event.kind);
+            removed.push(Some(event.id));
+        }
+        let spared = |id: &&model::Id| {
+            id.host == host && id.phase == Phase::Connected && !removed.contains(&id.handle)
+        };
+        let spared = self.model.ids.iter().find(spared);
+        ensure!(spared.is_none(), "{spared:?} was not told of its host's crash");
+        self.vacate(host)?;
+        self.stations[host] = Station::new(Place::new(&simulation.restart(address)?, None)?)?;
+        if host == 0 {
+            [false, true].into_iter().try_for_each(|datagram| self.serve(datagram, Some(0)))?;
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, time: Duration) -> Verdict {
+        self.stations[0].place.host.sleep(time)?;
+        self.drain()
+    }
+}
+
+impl<'a> Driver<'a> for Run<'a> {
+    type Setup = Setup;
+    type Step = Step;
+
+    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
+        Setup::roll(dice)
+    }
+
+    fn roll_step(dice: &mut Dice<'_>, setup: &Setup) -> Step {
+        Step::roll(dice, setup)
+    }
+
+    fn start(stage: &'a Stage<'a>, _: &Setup) -> Verdict<Self> {
+        let stations =
+            stage.places(HOSTS)?.into_iter().map(Station::new).collect::<Verdict<_>>()?;
+        let mut run = Self { stage, model: Model::default(), stations, services: [None; 2] };
+        [false, true].into_iter().try_for_each(|datagram| run.serve(datagram, Some(0)))?;
+        Ok(run)
+    }
+
+    fn step(&mut self, step: &Step) -> Verdict {
+        let live = self.live_ids();
+        match *step {
+            _ if self.model.ids.len() > MAX_IDS => return Ok(()),
+            Step::Call { .. } if live.is_empty() => self.connect(1, false, false, false)?,
+            Step::Call { id, call, overlong } => {
+                self.call(live[id % live.len()], call, overlong)?
+            }
+            Step::Connect { host, datagram, overlong, reuse_qp } => {
+                self.connect(host, datagram, overlong, reuse_qp)?
+            }
+            Step::Serve { datagram, backlog } => {
+                self.serve(datagram, backlog.map(|it| it * u32::from(self.stage.is_simulated())))?
+            }
+            _ if !self.stage.is_simulated() => return Ok(()),
+            Step::Wait(time) => self.wait(time)?,
+            Step::Trouble(trouble) => {
+                self.model.strikes = self.model.strikes.saturating_add(trouble.strikes());
+                self.stage
+                    .simulation()?
+                    .inject(trouble.fault(|host| self.stations[host].place.ip()))?;
+            }
+            Step::Crash(host) => self.crash(host)?,
+        }
+        self.settle()
+    }
+
+    fn finish(&mut self) -> Verdict {
+        if let Ok(simulation) = self.stage.simulation() {
+            simulation.inject(Fault::Heal)?;
+            self.wait(ALL_TIMEOUTS)?;
+            let ended: Vec<_> = self
+                .live_ids()
+                .into_iter()
+                .filter(|id| self.model.ids[*id].phase == Phase::Ended)
+                .collect();
+            ended.iter().try_for_each(|id| self.call(*id, Call::Disconnect, false))?;
+            self.wait(Duration::from_secs(10))?;
+            let waits = |id: &usize| match self.model.ids[*id].phase {
+                Phase::Ended => ended.contains(id),
+                phase => matches!(phase, Phase::Asking | Phase::Accepted | Phase::Leaving),
+            };
+            if let Some(id) = self.live_ids().into_iter().find(waits) {
+                fail!("id {id} waits for ever in {:?}", self.model.ids[id].phase);
+            }
+        }
+        (0..HOSTS).try_for_each(|host| self.vacate(host))
+    }
+}

@@ -1,0 +1,142 @@
+//! What runs have reached.
+
+use softverbs_api::{CmEventKind, QpState, QpType, WcStatus};
+use softverbs_sim::CmState;
+
+use crate::qp::table::{self, TYPES};
+
+/// The statuses that the emulator can give.
+const STATUSES: [WcStatus; 14] = [
+    WcStatus::SUCCESS,
+    WcStatus::LOC_LEN_ERR,
+    WcStatus::LOC_QP_OP_ERR,
+    WcStatus::LOC_PROT_ERR,
+    WcStatus::WR_FLUSH_ERR,
+    WcStatus::MW_BIND_ERR,
+    WcStatus::BAD_RESP_ERR,
+    WcStatus::LOC_ACCESS_ERR,
+    WcStatus::REM_INV_REQ_ERR,
+    WcStatus::REM_ACCESS_ERR,
+    WcStatus::REM_OP_ERR,
+    WcStatus::RETRY_EXC_ERR,
+    WcStatus::RNR_RETRY_EXC_ERR,
+    WcStatus::REM_INV_RD_REQ_ERR,
+];
+
+/// The events that the CM machine can bring about.
+const EVENTS: [CmEventKind; 10] = [
+    CmEventKind::ADDR_RESOLVED,
+    CmEventKind::ROUTE_RESOLVED,
+    CmEventKind::CONNECT_REQUEST,
+    CmEventKind::CONNECT_RESPONSE,
+    CmEventKind::UNREACHABLE,
+    CmEventKind::REJECTED,
+    CmEventKind::ESTABLISHED,
+    CmEventKind::DISCONNECTED,
+    CmEventKind::DEVICE_REMOVAL,
+    CmEventKind::TIMEWAIT_EXIT,
+];
+
+/// The transitions, completion statuses, CM states and CM events that runs have reached.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Coverage {
+    /// For each type, a bit for each pair of states.
+    transitions: [u64; TYPES.len()],
+    statuses: u64,
+    cm_states: u64,
+    cm_events: u64,
+    /// The steps that were passed over for a deviation or a missing capability.
+    pub(crate) skipped: u64,
+}
+
+/// One kind of thing to reach.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tally {
+    /// What they are, such as `completion statuses`.
+    pub title: &'static str,
+    /// The names of those reached.
+    pub reached: Vec<String>,
+    /// The names of the others.
+    pub missed: Vec<String>,
+}
+
+fn bit(number: u32) -> u64 {
+    1 << number.min(63)
+}
+
+fn transition_bit(from: QpState, to: QpState) -> u64 {
+    bit(from as u32 * 7 + to as u32)
+}
+
+impl Coverage {
+    /// A legal move counts once it is made, and an illegal one once it is refused.
+    pub(crate) fn transition(&mut self, qp_type: QpType, from: QpState, to: QpState) {
+        self.transitions[table::column(qp_type)] |= transition_bit(from, to);
+    }
+
+    pub(crate) fn status(&mut self, status: WcStatus) {
+        self.statuses |= bit(status.0);
+    }
+
+    pub(crate) fn cm_state(&mut self, state: CmState) {
+        self.cm_states |= bit(state as u32);
+    }
+
+    pub(crate) fn cm_event(&mut self, kind: CmEventKind) {
+        self.cm_events |= bit(kind.0);
+    }
+
+    /// Adds what `other` has reached.
+    pub fn merge(&mut self, other: &Self) {
+        self.transitions
+            .iter_mut()
+            .zip(other.transitions)
+            .for_each(|(ours, theirs)| *ours |= theirs);
+        self.statuses |= other.statuses;
+        self.cm_states |= other.cm_states;
+        self.cm_events |= other.cm_events;
+        self.skipped += other.skipped;
+    }
+
+    /// The steps that a real device was spared: for a capability that it lacks, a point on which
+    /// devices differ, or a listed deviation.
+    pub fn skipped_steps(&self) -> u64 {
+        self.skipped
+    }
+
+    /// Everything that there is to reach, by kind. Only an emulator shows its CM states.
+    pub fn tallies(&self) -> Vec<Tally> {
+        let titles = [
+            "legal transitions",
+            "illegal transitions",
+            "completion statuses",
+            "CM states",
+            "CM events",
+        ];
+        let mut tallies =
+            titles.map(|title| Tally { title, reached: Vec::new(), missed: Vec::new() });
+        let mut note = |kind: usize, reached: u64, name: String| match reached {
+            0 => tallies[kind].missed.push(name),
+            _ => tallies[kind].reached.push(name),
+        };
+        for (qp_type, bits) in TYPES.into_iter().zip(self.transitions) {
+            for from in QpState::ALL.into_iter().filter(|from| table::can_be_in(qp_type, *from)) {
+                for to in QpState::ALL {
+                    let illegal = table::masks(qp_type, from, to).is_none();
+                    note(
+                        illegal.into(),
+                        bits & transition_bit(from, to),
+                        format!("{qp_type} {from}>{to}"),
+                    );
+                }
+            }
+        }
+        STATUSES.iter().for_each(|it| note(2, self.statuses & bit(it.0), it.to_string()));
+        CmState::ALL
+            .iter()
+            .for_each(|it| note(3, self.cm_states & bit(*it as u32), it.to_string()));
+        EVENTS.iter().for_each(|it| note(4, self.cm_events & bit(it.0), it.to_string()));
+        tallies.into()
+    }
+}

@@ -1,0 +1,51 @@
+//! Choices, read from bytes.
+//!
+//! A seed, proptest and a coverage-guided fuzzer all supply bytes, so one decoder serves the three.
+//! Each step has a gene of its own, so removing one leaves the others as they were. A zero byte
+//! makes the plainest choice, so shrinking the bytes simplifies the step.
+
+/// The bytes that decide one step, or the setup.
+pub(crate) type Gene = [u8; 48];
+
+pub(crate) struct Dice<'a>(std::slice::Iter<'a, u8>);
+
+impl<'a> Dice<'a> {
+    pub fn new(gene: &'a [u8]) -> Self {
+        Self(gene.iter())
+    }
+
+    pub fn byte(&mut self) -> u8 {
+        self.0.next().copied().unwrap_or(0)
+    }
+
+    pub fn word(&mut self) -> u32 {
+        u32::from_le_bytes([self.byte(), self.byte(), self.byte(), self.byte()])
+    }
+
+    /// A number under `n`, which is at most 256.
+    pub fn below(&mut self, n: usize) -> usize {
+        usize::from(self.byte()) * n / 256
+    }
+
+    pub fn one_in(&mut self, n: usize) -> bool {
+        self.below(n) == n - 1
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// `usual`, or once in `n` times one of `others`. It takes one byte either way.
+    pub fn mostly<T: Copy>(&mut self, usual: T, n: usize, others: &[T]) -> T {
+        match usize::from(self.byte()).checked_sub(256 - 256 / n) {
+            Some(rest) => others[rest % others.len()],
+            None => usual,
+        }
+    }
+
+    /// A first PSN, which is often just short of a wrap.
+    pub fn psn(&mut self) -> u32 {
+        let edge = self.pick(&[0x10, 0xff_ffff, 0xff_ffff, 0x7f_ffff]);
+        edge - self.below(16) as u32
+    }
+}

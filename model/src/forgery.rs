@@ -1,0 +1,419 @@
+//! Forged packets into live connections.
+//!
+//! A host has a QP of each type, with work posted, and a listener that accepts. Their peer is played
+//! by the case, which knows the keys and PSNs and gets some things wrong. Whatever comes, the host
+//! must not panic or hang, change memory that no key opens, lose or repeat a completion, or leak.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_api::raw::{Cm, CmChannelHandle, CmIdHandle, SendOp, SendWr, Target};
+use softverbs_api::{
+    Access, CmEventKind, ConnParam, Gid, Mtu, PortSpace, QpAttr, QpState, QpType, RemoteAddr,
+};
+use softverbs_sim::SimHost;
+use softverbs_sim::wire::mad::{self, IpHeader, Mad, Message};
+use softverbs_sim::wire::{
+    AtomicEth, Envelope, Headers, Layout, Nak, Opcode, Psn, Reth, Syndrome, Transport,
+};
+
+use crate::arena::{Buffer, pattern};
+use crate::case::Driver;
+use crate::dice::Dice;
+use crate::stage::{Place, Stage};
+use crate::verdict::Verdict;
+use crate::wiring::{Bench, End, QKEY, Tuning};
+
+const TYPES: [QpType; 5] = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::XrcSend, QpType::XrcRecv];
+const LEN: usize = 1000;
+const PORT: u16 = 7471;
+
+#[derive(Debug)]
+pub(crate) struct Setup {
+    srq: bool,
+    tuning: Tuning,
+}
+
+#[derive(Debug)]
+pub(crate) enum Step {
+    Packet {
+        qp: usize,
+        /// The RC opcode of its kind.
+        opcode: u8,
+        /// From the PSN that is expected, or for a response from the next to be sent.
+        psn: i8,
+        /// Which buffer it aims at, where in it, and the length that it announces.
+        aim: (usize, i16, u32),
+        len: usize,
+        syndrome: Syndrome,
+        damage: Damage,
+    },
+    /// A CM message of the `kind`th type, from the peer's connection `from`, to the host's `to`.
+    /// Only a fuzzer that watches comparisons finds the host's ids; 0 stands for an unknown one.
+    Mad {
+        kind: usize,
+        from: u32,
+        to: u32,
+        damage: Damage,
+    },
+    /// Posts a receive, and a send, write, read or atomic.
+    Post {
+        qp: usize,
+        op: usize,
+        len: usize,
+    },
+    Reconnect {
+        qp: usize,
+    },
+    Wait(Duration),
+}
+
+/// Bytes to flip, by place, and how many to cut from the end.
+#[derive(Debug)]
+pub(crate) struct Damage(Vec<(u8, u8)>, usize);
+
+impl Damage {
+    fn roll(dice: &mut Dice<'_>, places: usize) -> Self {
+        let flips =
+            (0..dice.mostly(0, 3, &[1, 1, 2, 8])).map(|_| (dice.below(places) as u8, dice.byte()));
+        Self(flips.collect(), dice.mostly(0, 16, &[1, 4, 12]))
+    }
+
+    fn apply(&self, mut packet: Vec<u8>) -> Vec<u8> {
+        let len = packet.len();
+        self.0.iter().for_each(|(at, bits)| packet[usize::from(*at) % len] ^= bits);
+        packet.truncate(len.saturating_sub(self.1));
+        packet
+    }
+}
+
+pub(crate) struct Run<'a> {
+    stage: &'a Stage<'a>,
+    /// Declared before the buffers, so that it is dropped before them.
+    bench: Bench,
+    /// The host, and the peer whose address the packets have.
+    places: Vec<Place>,
+    tuning: Tuning,
+    ends: Vec<End>,
+    /// Open to peers; for local requests; readable only; and of another PD.
+    buffers: [Buffer; 4],
+    /// The requests that must complete, with their QP.
+    pending: BTreeSet<(u64, usize)>,
+    posted: u64,
+    cm: Arc<dyn Cm>,
+    channel: CmChannelHandle,
+    ids: Vec<CmIdHandle>,
+}
+
+impl Run<'_> {
+    fn connect(&mut self, qp: usize) -> Verdict {
+        self.bench.connect(
+            &self.ends[qp],
+            self.places[0].path_to(&self.places[1]),
+            0x77,
+            &self.tuning,
+        )?;
+        [0, 2].into_iter().try_for_each(|op| self.post(qp, op, 600))
+    }
+
+    fn post(&mut self, qp: usize, op: usize, len: usize) -> Verdict {
+        let (end, at, id) = (self.ends[qp], RemoteAddr::new(0x1000, 1), self.posted);
+        self.posted += 2;
+        if end.qp_type != QpType::XrcSend {
+            self.bench.receive(&end, id, &[self.buffers[1].sge(LEN - len, LEN)])?;
+            self.pending.insert((id, qp));
+        }
+        let ops = [
+            SendOp::Send,
+            SendOp::WriteWithImm(at, 1),
+            SendOp::Read(at),
+            SendOp::FetchAdd(at, 1),
+            SendOp::AtomicWrite(at, [1; 8]),
+        ];
+        if matches!(end.qp_type, QpType::Rc | QpType::XrcSend) {
+            let sges = [self.buffers[1].sge(LEN - if op > 2 { 8 } else { len }, LEN)];
+            self.bench.send(
+                &end,
+                SendWr::new(id + 1, ops[op], &sges[..usize::from(op < 4)])
+                    .target(Target::XrcSrq(1)),
+            )?;
+            self.pending.insert((id + 1, qp));
+        }
+        Ok(())
+    }
+
+    fn forge(&self, packet: &[u8]) -> Verdict {
+        Ok(self
+            .stage
+            .simulation()?
+            .forge(&Envelope::new(self.places[1].ip(), self.places[0].ip()), packet)?)
+    }
+
+    fn headers(&self, end: &End, opcode: u8, psn: i8) -> Verdict<Option<Headers>> {
+        let transport = match end.qp_type {
+            QpType::Rc => Transport::Rc,
+            QpType::Uc => Transport::Uc,
+            QpType::Ud => Transport::Ud,
+            _ => Transport::Xrc,
+        };
+        let Some(opcode) = Opcode::from_u8(opcode) else { return Ok(None) };
+        let opcode = opcode.on(transport).unwrap_or(if transport == Transport::Ud {
+            Opcode::UD_SEND_ONLY
+        } else {
+            opcode
+        });
+        let attr = self.bench.verbs.query_qp(end.qp)?;
+        // A response is for one of the last few PSNs that were sent.
+        let base = if opcode.operation().is_response() {
+            attr.sq_psn.map(|psn| psn.wrapping_sub(3))
+        } else {
+            attr.rq_psn
+        };
+        let mut headers = Headers::new(
+            opcode,
+            end.num,
+            Psn::new(base.unwrap_or(0).wrapping_add_signed(psn.into())),
+        );
+        (headers.bth.ack_request, headers.deth.qkey) = (true, QKEY);
+        headers.xrc_srq = end.srq.and_then(|srq| srq.srq_num).unwrap_or(0);
+        Ok(Some(headers))
+    }
+
+    fn message(&self, kind: usize, local_id: u32, remote_id: u32) -> Message {
+        let (dst, src) = (self.places[0].ip(), self.places[1].ip());
+        let header = IpHeader { src: SocketAddr::new(src, 1000), dst };
+        let confirm = mad::Confirm { local_id, remote_id, ..mad::Confirm::ZERO };
+        match kind {
+            0..=2 => Message::Req(mad::Req {
+                local_id,
+                service_id: mad::service_id(PortSpace::Tcp as u16, PORT),
+                qp_num: local_id + kind as u32,
+                mtu: Mtu::B1024 as u8,
+                max_cm_retries: 2,
+                local_response_timeout: 8,
+                local_gid: Gid::from(src).0,
+                remote_gid: Gid::from(dst).0,
+                private_data: header.followed_by(&[]).unwrap_or([0; _]),
+                ..mad::Req::ZERO
+            }),
+            3 => Message::Rtu(confirm),
+            4 => Message::Dreq(mad::Dreq { local_id, remote_id, ..mad::Dreq::ZERO }),
+            5 => Message::Drep(confirm),
+            6 => Message::Rej(mad::Rej {
+                local_id,
+                remote_id,
+                about: mad::ABOUT_OTHER,
+                ..mad::Rej::ZERO
+            }),
+            7 => Message::Mra(mad::Mra {
+                local_id,
+                remote_id,
+                about: mad::ABOUT_REP,
+                ..mad::Mra::ZERO
+            }),
+            8 => Message::Rep(mad::Rep { local_id, remote_id, ..mad::Rep::ZERO }),
+            9 => Message::SidrRep(mad::SidrRep { request_id: remote_id, ..mad::SidrRep::ZERO }),
+            _ => {
+                let (service_id, private_data) = (
+                    mad::service_id(PortSpace::Udp as u16, PORT),
+                    header.followed_by(&[]).unwrap_or([0; _]),
+                );
+                Message::SidrReq(mad::SidrReq {
+                    request_id: local_id,
+                    service_id,
+                    private_data,
+                    ..mad::SidrReq::ZERO
+                })
+            }
+        }
+    }
+
+    /// Acts as a server would. A forged message may have ended a connection, so calls may fail.
+    fn serve(&mut self) -> Verdict {
+        while let Some(event) = self.cm.get_event(self.channel)? {
+            if event.kind == CmEventKind::CONNECT_REQUEST {
+                self.ids.push(event.id);
+                let _ = self.cm.init_qp_attr(event.id, QpState::Rtr);
+                let _ = self.cm.accept(event.id, &ConnParam::new());
+            } else {
+                let _ = self.cm.disconnect(event.id);
+            }
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Verdict {
+        for wc in self.bench.drain()? {
+            self.stage.saw(&wc);
+            let known = (0..TYPES.len()).any(|qp| self.pending.remove(&(wc.wr_id, qp)));
+            ensure!(known, "{wc:?} is for no request that is pending");
+        }
+        Ok(())
+    }
+
+    /// Flushes a QP. Only an SRQ may keep requests.
+    fn flush(&mut self, qp: usize) -> Verdict {
+        let end = self.ends[qp];
+        self.bench.verbs.modify_qp(end.qp, &QpAttr::to(QpState::Error))?;
+        self.poll()?;
+        let lost =
+            self.pending.iter().find(|(id, of)| *of == qp && (end.srq.is_none() || id % 2 == 1));
+        ensure!(lost.is_none(), "request {lost:?} never completed");
+        Ok(self.bench.verbs.modify_qp(end.qp, &QpAttr::to(QpState::Reset))?)
+    }
+}
+
+impl<'a> Driver<'a> for Run<'a> {
+    type Setup = Setup;
+    type Step = Step;
+
+    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
+        let (srq, psn, timeout) = (dice.one_in(3), dice.psn(), dice.pick(&[10, 0]));
+        Setup {
+            srq,
+            tuning: Tuning {
+                mtu: Mtu::B256,
+                psn,
+                timeout,
+                retry_cnt: 3,
+                rnr_retry: dice.pick(&[7, 1]),
+                reads: dice.pick(&[4, 1]),
+            },
+        }
+    }
+
+    fn roll_step(dice: &mut Dice<'_>, _: &Setup) -> Step {
+        let (choice, qp) = (dice.below(16), dice.pick(&[0, 0, 0, 0, 1, 2, 3, 4]));
+        match choice {
+            0..=8 => {
+                let naks = [
+                    Nak::PsnSequence,
+                    Nak::InvalidRequest,
+                    Nak::RemoteAccess,
+                    Nak::RemoteOperational,
+                    Nak::InvalidRdRequest,
+                ];
+                let refusal = Syndrome::Nak(dice.pick(&naks));
+                let len = dice.pick(&[256, 256, 0, 8, 8, 88, 257, 1500]);
+                let offset = dice.pick(&[0, 0, 8, 4, 744, 745, 992, 1000, -8]);
+                Step::Packet {
+                    qp,
+                    opcode: dice.below(30) as u8,
+                    psn: dice.mostly(0, 2, &[-1, 1, -2, 2, -3, -4, -100, 100]),
+                    aim: (
+                        dice.mostly(0, 3, &[1, 2, 3]),
+                        offset,
+                        dice.mostly(len as u32, 2, &[512, 600, 0, 1 << 30, u32::MAX]),
+                    ),
+                    len,
+                    syndrome: dice.pick(&[
+                        Syndrome::ACK,
+                        Syndrome::ACK,
+                        Syndrome::RnrNak { timer: 12 },
+                        refusal,
+                    ]),
+                    damage: Damage::roll(dice, 48),
+                }
+            }
+            9..=10 => Step::Mad {
+                kind: dice.below(11),
+                from: 1 + dice.below(2) as u32,
+                to: dice.word() * u32::from(dice.one_in(2)),
+                damage: Damage::roll(dice, 256),
+            },
+            11..=12 => Step::Post { qp, op: dice.below(5), len: dice.pick(&[600, 0, 8, 256, LEN]) },
+            13..=14 => Step::Reconnect { qp },
+            _ => Step::Wait(Duration::from_micros(dice.pick(&[10, 1_000, 5_000]))),
+        }
+    }
+
+    fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
+        stage.simulation()?;
+        let places = stage.places(2)?;
+        let bench = Bench::new(places[0].open()?)?;
+        let ends = TYPES
+            .iter()
+            .map(|qp_type| bench.create(*qp_type, setup.srq))
+            .collect::<Result<_, _>>()?;
+        let buffer = |pd, access| Buffer::new(&*bench.verbs, pd, LEN, access);
+        let (pd, open) = (bench.pd, Access::READ_WRITE_ATOMIC);
+        let buffers = [
+            buffer(pd, open)?,
+            buffer(pd, Access::LOCAL_WRITE)?,
+            buffer(pd, Access::REMOTE_READ)?,
+            buffer(bench.verbs.alloc_pd()?, open)?,
+        ];
+        let cm = places[0].host.provider().cm()?;
+        let (channel, mut ids) = (cm.create_channel()?, Vec::new());
+        for space in [PortSpace::Tcp, PortSpace::Udp] {
+            let id = cm.create_id(channel, space, space.qp_type())?;
+            cm.bind_addr(id, SocketAddr::new(places[0].ip(), PORT))?;
+            cm.listen(id, 0)?;
+            ids.push(id);
+        }
+        let (tuning, pending) = (setup.tuning, BTreeSet::new());
+        let mut run = Self {
+            stage,
+            bench,
+            places,
+            tuning,
+            ends,
+            buffers,
+            pending,
+            posted: 0,
+            cm,
+            channel,
+            ids,
+        };
+        (0..TYPES.len()).try_for_each(|qp| run.connect(qp))?;
+        Ok(run)
+    }
+
+    fn step(&mut self, step: &Step) -> Verdict {
+        match *step {
+            Step::Packet {
+                qp,
+                opcode,
+                psn,
+                aim: (buffer, offset, announced),
+                len,
+                syndrome,
+                ref damage,
+            } => {
+                let Some(mut headers) = self.headers(&self.ends[qp], opcode, psn)? else {
+                    return Ok(());
+                };
+                let RemoteAddr { addr, rkey } =
+                    self.buffers[buffer].remote().offset(i64::from(offset).cast_unsigned());
+                headers.reth = Reth { addr, rkey, len: announced };
+                headers.atomic = AtomicEth { addr, rkey, swap_add: 1, compare: 0 };
+                (headers.aeth.syndrome, headers.invalidate_rkey) = (syndrome, rkey);
+                let len = if headers.bth.opcode.has(Layout::PAYLOAD) { len } else { 0 };
+                self.forge(&damage.apply(headers.to_packet(pattern(0, len))))?;
+            }
+            Step::Mad { kind, from, to, ref damage } => {
+                let mad = Mad::new(1, self.message(kind, from, to));
+                self.forge(&damage.apply(Mad::headers(Psn::new(0)).to_packet(&mad.to_bytes())))?;
+                self.serve()?;
+            }
+            Step::Post { qp, op, len } => self.post(qp, op, len)?,
+            Step::Reconnect { qp } => self.flush(qp).and_then(|()| self.connect(qp))?,
+            Step::Wait(time) => self.places[0].host.sleep(time)?,
+        }
+        self.poll()
+    }
+
+    fn finish(&mut self) -> Verdict {
+        (0..TYPES.len()).try_for_each(|qp| self.flush(qp))?;
+        let intact =
+            |index: usize| self.buffers[index].is_blank_from(if index < 2 { LEN } else { 0 });
+        ensure!((0..4).all(intact), "memory has changed that no key opens");
+        self.ids.iter().try_for_each(|id| self.cm.destroy_id(*id))?;
+        self.cm.destroy_channel(self.channel)?;
+        let stats = self.places[0].host.cm_stats()?;
+        ensure!(stats.live_objects() == 0, "the CM has leaked: {stats:?}");
+        Ok(())
+    }
+}

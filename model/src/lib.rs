@@ -1,0 +1,40 @@
+//! Random sequences of operations and faults, and the small models that judge them.
+//!
+//! A [`Case`] is data: a setup and a list of steps for one [`Machine`]. Running it drives a
+//! [`Subject`] through the raw traits and holds every answer against a model. The models are written
+//! from the specification: they do not call the emulator, nor share its transition table.
+//!
+//! ```
+//! use softverbs_model::{Case, Subject};
+//!
+//! let subject = Subject::simulated();
+//! let case = Case::from_seed(7, &subject);
+//! let report = case.run(&subject).unwrap_or_else(|failure| panic!("{failure}\n{case:?}"));
+//! assert_eq!(report.trace, case.run(&subject).unwrap().trace);
+//! ```
+//!
+//! Applications reach this crate as `softverbs::model`, with the feature `proptest`.
+
+#[macro_use]
+mod verdict;
+
+mod arena;
+mod case;
+mod cm;
+mod coverage;
+mod dice;
+mod faults;
+mod forgery;
+mod qp;
+mod situation;
+mod stage;
+#[cfg(feature = "proptest")]
+pub mod strategy;
+mod transport;
+mod wiring;
+
+pub use case::{Case, Machine, Report};
+pub use coverage::{Coverage, Tally};
+pub use situation::{Deviation, SOFT_ROCE_DEVIATIONS};
+pub use stage::Subject;
+pub use verdict::Failure;

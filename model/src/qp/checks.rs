@@ -1,0 +1,195 @@
+//! Holding the device's states, events, completions and memory against the model's.
+
+use std::time::Duration;
+
+use softverbs_api::raw::{Element, Wc};
+use softverbs_api::{QpAttrMask as M, WcFlags, WcOpcode, WcStatus};
+
+use super::Run;
+use super::model::About;
+use super::steps::{QPS, REGION_LEN, REGIONS};
+use crate::situation::Situation;
+use crate::verdict::Verdict;
+
+/// Long enough for an ACK timeout or an RNR wait with their retries.
+const SIMULATED_REST: Duration = Duration::from_micros(700);
+/// Long enough for what leaves no trace to wait for, such as a dropped datagram.
+const REAL_REST: Duration = Duration::from_millis(3);
+
+/// What is not yet as the model has it.
+type Complaint = Verdict<Option<String>>;
+
+/// The fields that a completion of this kind defines.
+fn defined(wc: &Wc) -> impl PartialEq + std::fmt::Debug + use<> {
+    let has_len = wc.opcode.is_recv()
+        || [WcOpcode::RDMA_READ, WcOpcode::COMP_SWAP, WcOpcode::FETCH_ADD].contains(&wc.opcode);
+    let flags = if wc.opcode.is_recv() { wc.flags } else { WcFlags::empty() };
+    let value = flags.intersects(WcFlags::WITH_IMM | WcFlags::WITH_INV).then_some(wc.imm_or_rkey);
+    let success = (
+        wc.opcode,
+        has_len.then_some(wc.byte_len),
+        flags,
+        value,
+        flags.contains(WcFlags::GRH).then_some(wc.src_qp),
+    );
+    (wc.status, wc.qp_num, (wc.status == WcStatus::SUCCESS).then_some(success))
+}
+
+impl Run<'_> {
+    /// Lets the device come to rest, and compares all but the completions.
+    pub(super) fn check(&mut self) -> Verdict {
+        let (stage, host) = (self.stage, self.devices[0].place.host.clone());
+        let busy = std::mem::take(&mut self.model.busy);
+        if busy {
+            host.sleep(if stage.is_simulated() { SIMULATED_REST } else { REAL_REST })?;
+        }
+        stage.eventually(&host, || self.compare_qps())?;
+        for side in 0..2 {
+            if busy || !self.model.sides[side].events.is_empty() {
+                stage.eventually(&host, || self.compare_events(side))?;
+            }
+            if busy {
+                stage.eventually(&host, || self.compare_notifications(side))?;
+                stage.eventually(&host, || self.compare_memory(side))?;
+                self.model.sides[side].memory.undefined.clear();
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_qps(&self) -> Complaint {
+        // Real devices round values, and report others that were never set.
+        let compared = match self.stage.spared().has(Situation::Varies) {
+            true => M::empty(),
+            false => {
+                M::all()
+                    - M::STATE
+                    - M::CUR_STATE
+                    - M::SQ_PSN
+                    - M::RQ_PSN
+                    - M::CAP
+                    - M::EN_SQD_ASYNC_NOTIFY
+            }
+        };
+        for index in 0..QPS {
+            let (Some(qp), Some((handle, _))) = (&self.model.qps[index], self.handles[index])
+            else {
+                continue;
+            };
+            let attr = self.devices[index % 2].verbs.query_qp(handle)?;
+            if attr.state != Some(qp.state) {
+                return Ok(Some(format!(
+                    "QP {index} is in {:?}, and the model's in {:?}",
+                    attr.state, qp.state
+                )));
+            }
+            let (theirs, ours) = (attr.only(compared), qp.attr.only(compared));
+            ensure!(theirs == ours, "QP {index} has {theirs:?}, and the model's {ours:?}");
+        }
+        Ok(None)
+    }
+
+    fn compare_events(&mut self, side: usize) -> Complaint {
+        let (device, due) = (&self.devices[side], &mut self.model.sides[side].events);
+        let ignore_qps = self.stage.spared().has(Situation::QpEvents);
+        due.retain(|(_, about)| !ignore_qps || matches!(about, About::Srq(_)));
+        while let Some(event) = device.verbs.get_async_event()? {
+            let element = |about: About| match about {
+                About::Qp(qp) => self.handles[qp].map(|handles| Element::Qp(handles.0)),
+                About::Srq(srq) => device.srqs[srq].map(Element::Srq),
+            };
+            match due.iter().position(|(kind, about)| {
+                (*kind, element(*about)) == (event.kind, Some(event.element))
+            }) {
+                Some(at) => drop(due.remove(at)),
+                None if ignore_qps && matches!(event.element, Element::Qp(_)) => {}
+                None => fail!("side {side} got {event:?}, and the model has {due:?}"),
+            }
+        }
+        Ok((!due.is_empty()).then(|| format!("side {side} never got the events {due:?}")))
+    }
+
+    fn compare_notifications(&mut self, side: usize) -> Complaint {
+        let (device, cqs) = (&self.devices[side], &mut self.model.sides[side].cqs);
+        while device.ever_armed
+            && let Some(handle) = device.verbs.get_cq_event(device.channel)?
+        {
+            let cq = usize::from(handle == device.cqs[1]);
+            ensure!(
+                std::mem::take(&mut cqs[cq].notified),
+                "CQ {cq} of side {side} raised an event that the model does not"
+            );
+        }
+        Ok(cqs
+            .iter()
+            .position(|cq| cq.notified)
+            .map(|cq| format!("CQ {cq} of side {side} never raised its event")))
+    }
+
+    fn compare_memory(&mut self, side: usize) -> Complaint {
+        let (device, memory) = (&self.devices[side], &mut self.model.sides[side].memory);
+        for region in 0..REGIONS {
+            let Some(mut bytes) = device.arenas[region].read() else {
+                fail!("a byte beside region {region} of side {side} has changed")
+            };
+            device.dms[region]
+                .map(|dm| device.verbs.memcpy_from_dm(dm, 0, &mut bytes))
+                .transpose()?;
+            for place in memory.undefined.clone().into_iter().filter(|place| place.0 == region) {
+                memory.store(place.clone(), &bytes[place.1]);
+            }
+            let ours = &memory.bytes[region];
+            if bytes != **ours {
+                let at = (0..REGION_LEN).find(|at| bytes[*at] != ours[*at]).unwrap_or(0);
+                return Ok(Some(format!(
+                    "region {region} of side {side} differs from the model's, from byte {at}"
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes up to `most` completions. Those of one queue must come in order.
+    pub(super) fn poll(&mut self, side: usize, cq: usize, most: usize) -> Verdict {
+        let (stage, device, due) =
+            (self.stage, &self.devices[side], &mut self.model.sides[side].cqs[cq].due);
+        let mut left = most;
+        stage.eventually(&device.place.host, || {
+            let mut wcs = [Wc::default(); 4];
+            while left > 0 {
+                let count = device.verbs.poll_cq(device.cqs[cq], &mut wcs[..left.min(4)])?;
+                if count == 0 {
+                    let missing = due
+                        .iter()
+                        .find(|due| !due.orphan)
+                        .map(|due| format!("{:?} never came", due.wc));
+                    due.retain(|_| missing.is_some());
+                    return Ok(missing);
+                }
+                for wc in &wcs[..count] {
+                    stage.saw(wc);
+                    let Some(at) = due.iter().position(|due| due.wc.wr_id == wc.wr_id) else {
+                        fail!("the model has no completion {wc:?}: {:?}", device.verbs.explain(wc))
+                    };
+                    let it = due.remove(at);
+                    let earlier = due[..at].iter().find(|due| {
+                        !due.orphan && (due.serial, due.queue) == (it.serial, it.queue)
+                    });
+                    ensure!(earlier.is_none(), "request {} completed before {earlier:?}", wc.wr_id);
+                    let mut got = *wc;
+                    // Whether a connected QP's receive has this flag is the device's choice.
+                    got.flags -= WcFlags::GRH - it.wc.flags;
+                    let (got, wanted) = (defined(&got), defined(&it.wc));
+                    ensure!(
+                        got == wanted,
+                        "request {} ended {got:?}, and the model's {wanted:?}: {:?}",
+                        wc.wr_id,
+                        device.verbs.explain(wc)
+                    );
+                    left -= usize::from(!it.orphan);
+                }
+            }
+            Ok(None)
+        })
+    }
+}

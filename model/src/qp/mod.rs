@@ -1,0 +1,129 @@
+//! The QP machine: the model predicts each step, the device carries it out, and the two must agree.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `steps` | the steps, as data |
+//! | `table`, `model`, `memory`, `traffic` | the model |
+//! | `objects`, `moves`, `posts` | turning steps into calls |
+//! | `checks` | holding the device's states, events, completions and memory against the model's |
+
+mod checks;
+mod memory;
+mod model;
+mod moves;
+mod objects;
+mod posts;
+mod steps;
+pub(crate) mod table;
+mod traffic;
+
+use softverbs_api::raw::{FlowHandle, QpHandle};
+use softverbs_api::{Access, Mtu};
+
+use self::model::Model;
+use self::objects::Device;
+use self::steps::{Backing, QPS, REGIONS, Setup, Step};
+use crate::case::Driver;
+use crate::dice::Dice;
+use crate::situation::Situation;
+use crate::stage::Stage;
+use crate::verdict::Verdict;
+
+pub(crate) struct Run<'a> {
+    stage: &'a Stage<'a>,
+    model: Model,
+    devices: [Device; 2],
+    handles: [Option<(QpHandle, Option<FlowHandle>)>; QPS],
+    /// The number that each QP has, or last had.
+    numbers: [u32; QPS],
+    mtu: Mtu,
+    psn: u32,
+    /// The last number given to a request, a QP or the contents of a region.
+    serial: u64,
+}
+
+impl Run<'_> {
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// Lets the model take a step, unless that meets what the subject is spared.
+    fn predict<T>(&mut self, step: impl FnOnce(&mut Model) -> T) -> Option<T> {
+        let mut next = self.model.clone();
+        (next.met, next.busy) = Default::default();
+        let answer = step(&mut next);
+        next.settle();
+        if next.met.meets(self.stage.spared()) {
+            self.stage.coverage().skipped += u64::from(!next.met.has(Situation::Open));
+            return None;
+        }
+        self.model = next;
+        Some(answer)
+    }
+}
+
+impl<'a> Driver<'a> for Run<'a> {
+    type Setup = Setup;
+    type Step = Step;
+
+    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
+        Setup::roll(dice)
+    }
+
+    fn roll_step(dice: &mut Dice<'_>, setup: &Setup) -> Step {
+        Step::roll(dice, setup)
+    }
+
+    fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
+        let (places, mut model) = (stage.places(2)?, Model::default());
+        let mut device = |side: usize| {
+            Device::new(stage, &places[side], &places[side ^ 1], &mut model.sides[side])
+        };
+        let devices = [device(0)?, device(1)?];
+        let mtu = setup.mtu.min(places[0].port.active_mtu);
+        let (handles, numbers) = ([None; QPS], [0x77; QPS]);
+        let mut run =
+            Self { stage, model, devices, handles, numbers, mtu, psn: setup.psn, serial: 0 };
+        for index in 0..2 * REGIONS {
+            let access = Access::READ_WRITE_ATOMIC | Access::MW_BIND;
+            run.register(index % 2, index / 2, Backing::Plain, access, false)?;
+        }
+        (0..QPS).try_for_each(|qp| run.create(qp, setup.shapes[qp]))?;
+        (0..QPS / 2).try_for_each(|pair| run.connect(pair, &setup.values))?;
+        Ok(run)
+    }
+
+    fn step(&mut self, step: &Step) -> Verdict {
+        match *step {
+            Step::Send { qp, ref requests } => self.send(qp, requests),
+            Step::Receive { qp, count, span } => self.receive(qp, count, span),
+            Step::Poll { side, cq, most } => self.poll(side, cq, most),
+            Step::Connect { pair, ref values } => self.connect(pair, values),
+            Step::Modify { qp, from, to, optional, flaw, ref values } => {
+                from.map_or(Ok(()), |from| self.reach(qp, from, values))?;
+                self.modify(qp, to, optional, flaw, values)
+            }
+            Step::Create { qp, shape } => self.create(qp, shape),
+            Step::Destroy { qp } => self.destroy(qp),
+            Step::Register { side, region, backing, access, other_pd } => {
+                self.register(side, region, backing, access, other_pd)
+            }
+            Step::Reregister { side, region, access, other_pd } => {
+                self.reregister(side, region, access, other_pd)
+            }
+            Step::Deregister { side, region } => self.deregister(side, region),
+            Step::Bind { qp, span, access } => self.bind(qp, span, access),
+            Step::Arm { side, cq, solicited_only } => self.arm(side, cq, solicited_only),
+            Step::ResizeCq { side, cq, too_small } => self.resize_cq(side, cq, too_small),
+            Step::LimitSrq { qp, limit } => self.limit_srq(qp, limit),
+        }
+    }
+
+    fn finish(&mut self) -> Verdict {
+        self.model.busy = true;
+        self.check()?;
+        (0..4).try_for_each(|index| self.poll(index % 2, index / 2, usize::MAX))?;
+        self.tear_down()
+    }
+}

@@ -1,0 +1,368 @@
+//! The model's objects, and what each verb does to them.
+//!
+//! A verb answers with the errnos that it may fail with, which are none if it must succeed. The model
+//! knows keys and numbers as the device gave them, and nothing of packets or time.
+
+use std::collections::VecDeque;
+
+use libc::{EINVAL, ENOMEM};
+use softverbs_api::raw::{SendOp, Sge, Target, Wc};
+use softverbs_api::{
+    Access, AsyncEventKind, QpAttr, QpAttrMask, QpCap, QpState, QpType, SendFlags, SendOps,
+    WcStatus,
+};
+
+use super::memory::Memory;
+use super::steps::{QPS, Shape};
+use super::table;
+use crate::situation::{Situation, Situations};
+
+pub(super) type Errnos = Vec<i32>;
+
+#[derive(Clone, Debug)]
+pub(super) struct Work {
+    pub id: u64,
+    pub op: SendOp,
+    pub sges: Vec<Sge>,
+    pub flags: SendFlags,
+    pub target: Target,
+    /// The data of an inline request.
+    pub inline: Option<&'static [u8]>,
+}
+
+impl Work {
+    pub fn len(&self) -> u32 {
+        self.sges.iter().map(|sge| sge.length).sum()
+    }
+
+    pub fn has_answer(&self) -> bool {
+        (SendOps::READ | SendOps::COMPARE_SWAP | SendOps::FETCH_ADD | SendOps::ATOMIC_WRITE)
+            .contains(self.op.flag())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Receive {
+    pub id: u64,
+    pub sges: Vec<Sge>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Qp {
+    pub shape: Shape,
+    pub cap: QpCap,
+    pub num: u32,
+    /// No other QP of the run has it.
+    pub serial: u64,
+    pub state: QpState,
+    /// As set, but with the PSNs that are next.
+    pub attr: QpAttr,
+    pub sends: VecDeque<Work>,
+    pub receives: VecDeque<Receive>,
+    /// The sends that are done, unsignalled, since the last completion.
+    pub unreported: u32,
+    /// In SQD with the first send under way.
+    pub draining: bool,
+    pub heard_in_rtr: bool,
+}
+
+impl Qp {
+    /// Which of its side's SRQs it receives from.
+    pub fn srq(&self) -> Option<usize> {
+        let xrc = self.shape.qp_type == QpType::XrcRecv;
+        (xrc || self.shape.srq).then_some(xrc.into())
+    }
+
+    pub fn recv_cq(&self) -> usize {
+        (self.shape.qp_type == QpType::XrcRecv || !self.shape.one_cq).into()
+    }
+
+    pub fn listens(&self) -> bool {
+        !matches!(self.state, QpState::Reset | QpState::Init | QpState::Error)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Queue {
+    Send,
+    Receive,
+    Srq(usize),
+}
+
+/// A completion that is in a CQ.
+#[derive(Clone, Debug)]
+pub(super) struct Due {
+    pub wc: Wc,
+    pub serial: u64,
+    pub queue: Queue,
+    /// The slots of its queue that it holds until it is polled.
+    pub slots: u32,
+    /// Its QP has been reset or destroyed, so a device may have removed it.
+    pub orphan: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Cq {
+    pub due: Vec<Due>,
+    /// If armed: whether for solicited completions only.
+    pub armed: Option<bool>,
+    pub notified: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Srq {
+    pub receives: VecDeque<Receive>,
+    pub size: u32,
+    pub max_sge: u32,
+    pub limit: u32,
+    pub num: u32,
+}
+
+/// What an asynchronous event is about: a QP or an SRQ, by its index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum About {
+    Qp(usize),
+    Srq(usize),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Side {
+    pub memory: Memory,
+    /// Sends complete on the first.
+    pub cqs: [Cq; 2],
+    /// The second is for XRC, and completes on the second CQ.
+    pub srqs: [Srq; 2],
+    pub events: Vec<(AsyncEventKind, About)>,
+    pub port_mtu: u32,
+}
+
+impl Side {
+    /// The slots that completions hold, for certain and at most.
+    fn held(&self, holds: impl Fn(&Due) -> bool) -> (u32, u32) {
+        let dues = self.cqs.iter().flat_map(|cq| &cq.due).filter(|due| holds(due));
+        dues.fold((0, 0), |(sure, most), due| {
+            (sure + if due.orphan { 0 } else { due.slots }, most + due.slots)
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Model {
+    pub sides: [Side; 2],
+    pub qps: [Option<Qp>; QPS],
+    /// What the latest step ran into.
+    pub met: Situations,
+    /// Whether the latest step left the device something to do.
+    pub busy: bool,
+}
+
+impl Model {
+    pub fn qp(&mut self, qp: usize) -> &mut Qp {
+        self.qps[qp].as_mut().expect("the driver calls verbs only on QPs that exist")
+    }
+
+    pub fn destroy(&mut self, qp: usize) {
+        self.orphan(qp);
+        self.qps[qp] = None;
+    }
+
+    fn orphan(&mut self, qp: usize) {
+        let serial = self.qp(qp).serial;
+        let dues = self.sides[qp % 2].cqs.iter_mut().flat_map(|cq| &mut cq.due);
+        dues.for_each(|due| due.orphan |= due.serial == serial);
+    }
+
+    /// `in_range` says whether every attribute has a value that the device takes.
+    pub fn modify(&mut self, index: usize, attr: &QpAttr, in_range: bool) -> Errnos {
+        let qp = self.qps[index].as_mut().expect("the QP exists");
+        let (from, to, mask) =
+            (qp.state, attr.state.unwrap_or(qp.state), attr.mask() - QpAttrMask::STATE);
+        let fits = |(required, optional): (QpAttrMask, QpAttrMask)| {
+            mask.contains(required) && (required | optional).contains(mask)
+        };
+        if !table::masks(qp.shape.qp_type, from, to).is_some_and(fits) || !in_range {
+            return vec![EINVAL];
+        }
+        let optional_features =
+            QpAttrMask::ALT_PATH | QpAttrMask::PATH_MIG_STATE | QpAttrMask::CUR_STATE;
+        self.met.note(Situation::Varies, mask.intersects(optional_features));
+        self.met.note(Situation::Open, qp.draining && matches!(to, QpState::Rts | QpState::Sqd));
+        qp.attr = qp.attr.merged(attr);
+        match (from, to) {
+            (_, QpState::Error) => self.fail(index),
+            (_, QpState::Reset) => {
+                let (sends, receives, attr) = Default::default();
+                *qp = Qp {
+                    state: to,
+                    attr,
+                    sends,
+                    receives,
+                    unreported: 0,
+                    draining: false,
+                    heard_in_rtr: false,
+                    ..*qp
+                };
+                self.orphan(index);
+            }
+            (QpState::Rts, QpState::Sqd) => {
+                // How many of several sends have started is the device's affair.
+                self.met.note(Situation::Open, qp.sends.len() > 1);
+                self.met.note(Situation::Draining, !qp.sends.is_empty());
+                (qp.state, qp.draining) = (to, !qp.sends.is_empty());
+                qp.attr.sqd_async_notify = attr.sqd_async_notify;
+                if !qp.draining {
+                    self.drained(index);
+                }
+            }
+            _ => qp.state = to,
+        }
+        Vec::new()
+    }
+
+    pub fn drained(&mut self, qp: usize) {
+        self.qp(qp).draining = false;
+        if self.qp(qp).attr.sqd_async_notify == Some(true) {
+            self.raise(qp, AsyncEventKind::SQ_DRAINED);
+        }
+    }
+
+    pub fn raise(&mut self, qp: usize, kind: AsyncEventKind) {
+        self.sides[qp % 2].events.push((kind, About::Qp(qp)));
+    }
+
+    /// Takes a QP to Error.
+    pub fn fail(&mut self, index: usize) {
+        let qp = self.qp(index);
+        qp.draining = false;
+        if std::mem::replace(&mut qp.state, QpState::Error) != QpState::Error && qp.srq().is_some()
+        {
+            self.raise(index, AsyncEventKind::QP_LAST_WQE_REACHED);
+        }
+        self.flush(index);
+    }
+
+    /// Flushes what the QP's state does not let it carry out.
+    pub fn flush(&mut self, index: usize) {
+        let state = self.qp(index).state;
+        while matches!(state, QpState::Sqe | QpState::Error) && !self.qp(index).sends.is_empty() {
+            self.complete_send(index, WcStatus::WR_FLUSH_ERR);
+        }
+        while state == QpState::Error
+            && let Some(receive) = self.qp(index).receives.pop_front()
+        {
+            self.complete_receive(index, &receive, failed(WcStatus::WR_FLUSH_ERR), false);
+        }
+    }
+
+    /// Gives the index of the request that is refused, with its errnos.
+    pub fn post_send(&mut self, index: usize, works: &[Work]) -> (usize, Errnos) {
+        let serial = self.qp(index).serial;
+        let held =
+            self.sides[index % 2].held(|due| (due.serial, due.queue) == (serial, Queue::Send)).0;
+        let qp = self.qps[index].as_mut().expect("the QP exists");
+        let (used, mut refused) =
+            (held + qp.unreported + qp.sends.len() as u32, (works.len(), Vec::new()));
+        for (place, work) in works.iter().enumerate() {
+            let declared = qp.shape.extended.unwrap_or(SendOps::all() - SendOps::ATOMIC_WRITE);
+            let misfit = !(table::operations(qp.shape.qp_type) & declared).contains(work.op.flag())
+                || work.sges.len() > qp.cap.max_send_sge as usize
+                || work.inline.is_some_and(|data| data.len() > qp.cap.max_inline_data as usize);
+            let invalid = misfit || qp.state < QpState::Rts;
+            let full = used + place as u32 >= qp.cap.max_send_wr;
+            // Some drivers check nothing when posting, and others call a misfit ENOMEM.
+            self.met.note(Situation::Varies, invalid);
+            self.met.note(Situation::FullQueue, full);
+            if invalid || full {
+                let errnos = [(invalid, EINVAL), (full, ENOMEM)].into_iter().filter(|it| it.0);
+                refused = (
+                    if qp.shape.extended.is_some() { 0 } else { place },
+                    errnos.map(|it| it.1).collect(),
+                );
+                break;
+            }
+        }
+        self.met.note(Situation::PostInSqd, qp.state == QpState::Sqd);
+        qp.sends.extend(works[..refused.0].iter().cloned());
+        self.flush(index);
+        refused
+    }
+
+    /// Posts to the QP, or to its SRQ if it has one.
+    pub fn post_recv(&mut self, index: usize, receives: &[Receive]) -> (usize, Errnos) {
+        let (qp, side) =
+            (self.qps[index].as_mut().expect("the QP exists"), &mut self.sides[index % 2]);
+        let (serial, srq) = (qp.serial, qp.srq());
+        let (sure, most) = match srq {
+            Some(srq) => side.held(|due| due.queue == Queue::Srq(srq)),
+            None => {
+                side.held(|due| !due.orphan && (due.serial, due.queue) == (serial, Queue::Receive))
+            }
+        };
+        let closed =
+            srq.is_none() && (qp.state == QpState::Reset || qp.shape.qp_type == QpType::XrcSend);
+        self.met.note(Situation::PostInError, srq.is_none() && qp.state == QpState::Error);
+        let (queue, size, max_sge) = match srq.map(|srq| &mut side.srqs[srq]) {
+            Some(srq) => (&mut srq.receives, srq.size, srq.max_sge),
+            None => (&mut qp.receives, qp.cap.max_recv_wr, qp.cap.max_recv_sge),
+        };
+        let mut refused = (receives.len(), Vec::new());
+        for (place, receive) in receives.iter().enumerate() {
+            let (invalid, waiting) =
+                (closed || receive.sges.len() > max_sge as usize, queue.len() as u32);
+            let full = waiting + sure >= size;
+            self.met.note(Situation::Open, !full && waiting + most >= size);
+            self.met.note(Situation::Varies, invalid);
+            self.met.note(Situation::FullQueue, full);
+            if invalid || full {
+                let errnos = [(invalid, EINVAL), (full, ENOMEM)].into_iter().filter(|it| it.0);
+                refused = (place, errnos.map(|it| it.1).collect());
+                break;
+            }
+            queue.push_back(receive.clone());
+        }
+        self.flush(index);
+        refused
+    }
+
+    pub fn complete(
+        &mut self,
+        qp: usize,
+        cq: usize,
+        mut wc: Wc,
+        (queue, slots): (Queue, u32),
+        solicited: bool,
+    ) {
+        let serial = self.qp(qp).serial;
+        (wc.qp_num, self.busy) = (self.qp(qp).num, true);
+        let cq = &mut self.sides[qp % 2].cqs[cq];
+        if cq.armed.take_if(|only| !*only || solicited || wc.status != WcStatus::SUCCESS).is_some()
+        {
+            cq.notified = true;
+        }
+        cq.due.push(Due { wc, serial, queue, slots, orphan: false });
+    }
+
+    pub fn complete_receive(
+        &mut self,
+        index: usize,
+        receive: &Receive,
+        mut wc: Wc,
+        solicited: bool,
+    ) {
+        let qp = self.qp(index);
+        let (cq, queue) = (qp.recv_cq(), qp.srq().map_or(Queue::Receive, Queue::Srq));
+        wc.wr_id = receive.id;
+        self.complete(index, cq, wc, (queue, 1), solicited);
+    }
+
+    /// Whether the QP serves remote operations of this kind.
+    pub fn serves(&mut self, qp: usize, need: Access) -> bool {
+        self.qp(qp).attr.access.unwrap_or_default().contains(need)
+    }
+}
+
+pub(super) fn failed(status: WcStatus) -> Wc {
+    let mut wc = Wc::default();
+    wc.status = status;
+    wc
+}

@@ -1,0 +1,350 @@
+//! Making, changing and destroying the objects of the QP machine.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use libc::{EBUSY, EINVAL};
+use softverbs_api::raw::*;
+use softverbs_api::{
+    Access, AhAttr, FlowAttr, FlowSpec, Masked, MwType, QpCap, QpState, QpType, SendOps, SrqAttr,
+};
+
+use super::memory::Region;
+use super::model::{Qp, Side};
+use super::steps::{Backing, QPS, REGION_LEN, REGIONS, Shape};
+use super::{Run, table};
+use crate::arena::{Arena, pattern};
+use crate::situation::Situation;
+use crate::stage::{Place, Stage};
+use crate::verdict::{Verdict, agree};
+
+/// More than all the queues of a side hold.
+const CQ_SIZE: u32 = 96;
+
+/// One side's context, and what lasts as long as the run.
+pub(super) struct Device {
+    /// Declared first, so that it is dropped before the memory.
+    pub verbs: Arc<dyn Verbs>,
+    pub place: Place,
+    pub path: AhAttr,
+    /// The queues are in the first.
+    pds: [PdHandle; 2],
+    pub channel: CompChannelHandle,
+    pub cqs: [CqHandle; 2],
+    pub srqs: [Option<SrqHandle>; 2],
+    xrcd: Option<XrcdHandle>,
+    pub ah: AhHandle,
+    pub arenas: [Arena; REGIONS],
+    /// What stands in for an arena.
+    pub dms: [Option<DmHandle>; REGIONS],
+    /// What each region was when it was last deregistered.
+    pub stale: [Option<MrInfo>; REGIONS],
+    /// The rkey that each window was last asked to have.
+    pub window_keys: [u32; 2],
+    pub ever_armed: bool,
+}
+
+impl Device {
+    pub fn new(stage: &Stage<'_>, place: &Place, peer: &Place, side: &mut Side) -> Verdict<Self> {
+        let (verbs, has) = (place.open()?, |feature| !stage.spared().has(feature));
+        let (pds, channel) = ([verbs.alloc_pd()?, verbs.alloc_pd()?], verbs.create_comp_channel()?);
+        let cq = || verbs.create_cq(&CqDesc::new(CQ_SIZE).channel(channel)).map(|cq| cq.handle);
+        let cqs = [cq()?, cq()?];
+        let xrcd =
+            has(Situation::Xrc).then(|| verbs.open_xrcd(&XrcdDesc::default())).transpose()?;
+        let plain = SrqDesc::new(pds[0], SrqAttr::new(7, 2));
+        let descs =
+            [has(Situation::Srq).then_some(plain), xrcd.map(|xrcd| plain.xrc((xrcd, cqs[1])))];
+        let mut srqs = [None; 2];
+        for (index, desc) in descs.iter().enumerate() {
+            let Some(info) = desc.map(|desc| verbs.create_srq(&desc)).transpose()? else {
+                continue;
+            };
+            let srq = &mut side.srqs[index];
+            (srq.size, srq.max_sge, srq.num) =
+                (info.attr.max_wr, info.attr.max_sge, info.srq_num.unwrap_or(0));
+            srqs[index] = Some(info.handle);
+        }
+        for (window, mw_type) in side.memory.windows.iter_mut().zip([MwType::Type1, MwType::Type2])
+        {
+            if has(Situation::Windows) {
+                let (handle, rkey) = verbs.alloc_mw(pds[0], mw_type)?;
+                (window.handle, window.rkey) = (Some(handle), rkey);
+            }
+        }
+        side.port_mtu = place.port.active_mtu.bytes();
+        let path = place.path_to(peer);
+        Ok(Self {
+            ah: verbs.create_ah(pds[0], &path)?,
+            verbs,
+            place: place.clone(),
+            path,
+            pds,
+            channel,
+            cqs,
+            srqs,
+            xrcd,
+            arenas: std::array::from_fn(|_| Arena::new(REGION_LEN, !stage.is_simulated())),
+            dms: [None; REGIONS],
+            stale: [None; REGIONS],
+            window_keys: side.memory.windows.each_ref().map(|window| window.rkey),
+            ever_armed: false,
+        })
+    }
+}
+
+/// Remote writes and atomics need local writes.
+fn is_sound(access: Access) -> bool {
+    access.contains(Access::LOCAL_WRITE)
+        || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+}
+
+impl Run<'_> {
+    pub(super) fn create(&mut self, qp: usize, mut shape: Shape) -> Verdict {
+        self.destroy(qp)?;
+        let (qp_type, spared) = (shape.qp_type, self.stage.spared());
+        let allowed = self.predict(|model| {
+            model.met.note(Situation::Xrc, matches!(qp_type, QpType::XrcSend | QpType::XrcRecv));
+            model.met.note(Situation::Varies, qp_type == QpType::RawPacket);
+            model.met.note(Situation::Srq, shape.srq);
+        });
+        if allowed.is_none() || self.handles[qp].is_some() {
+            return Ok(());
+        }
+        let mut operations = table::operations(qp_type);
+        if spared.has(Situation::Varies) {
+            operations -= SendOps::ATOMIC_WRITE | SendOps::BIND_MW | SendOps::LOCAL_INV;
+        }
+        shape.extended = shape.extended.map(|ops| ops & operations).filter(|ops| !ops.is_empty());
+        let (serial, device) = (self.next_serial(), &self.devices[qp % 2]);
+        let cap = QpCap::new(shape.depth, shape.depth)
+            .max_send_sge(2)
+            .max_recv_sge(2)
+            .max_inline_data(64);
+        let mut desc = QpDesc::new(qp_type, cap).sq_sig_all(shape.signal_all);
+        if qp_type == QpType::XrcRecv {
+            desc.xrcd = device.xrcd;
+        } else {
+            desc = desc
+                .pd(device.pds[0])
+                .send_cq(device.cqs[0])
+                .recv_cq(device.cqs[usize::from(!shape.one_cq)]);
+            (desc.srq, desc.send_ops) = (device.srqs[0].filter(|_| shape.srq), shape.extended);
+        }
+        let QpInfo { handle, qp_num: num, cap } = device.verbs.create_qp(&desc)?;
+        let flow = (qp_type == QpType::RawPacket).then(|| {
+            let dst =
+                Masked { value: [qp as u8, 0, 0, 0, 0, 0], mask: [QPS as u8 - 1, 0, 0, 0, 0, 0] };
+            let (src, ether_type, vlan) = Default::default();
+            device.verbs.create_flow(
+                handle,
+                &FlowAttr::new(device.path.port, [FlowSpec::Eth { dst, src, ether_type, vlan }]),
+            )
+        });
+        (self.handles[qp], self.numbers[qp]) = (Some((handle, flow.transpose()?)), num);
+        let (attr, sends, receives, unreported, draining, heard_in_rtr) = Default::default();
+        let state = QpState::Reset;
+        self.model.qps[qp] = Some(Qp {
+            shape,
+            cap,
+            num,
+            serial,
+            state,
+            attr,
+            sends,
+            receives,
+            unreported,
+            draining,
+            heard_in_rtr,
+        });
+        self.check()
+    }
+
+    pub(super) fn destroy(&mut self, qp: usize) -> Verdict {
+        if self.handles[qp].is_some() && self.predict(|model| model.destroy(qp)).is_some() {
+            self.destroy_for_real(qp)?;
+            self.check()?;
+        }
+        Ok(())
+    }
+
+    fn destroy_for_real(&mut self, qp: usize) -> Verdict {
+        let (Some((handle, flow)), verbs) = (self.handles[qp].take(), &self.devices[qp % 2].verbs)
+        else {
+            return Ok(());
+        };
+        flow.map(|flow| verbs.destroy_flow(flow)).transpose()?;
+        Ok(verbs.destroy_qp(handle)?)
+    }
+
+    pub(super) fn register(
+        &mut self,
+        side: usize,
+        region: usize,
+        backing: Backing,
+        access: Access,
+        other_pd: bool,
+    ) -> Verdict {
+        self.deregister(side, region)?;
+        let allowed = self.predict(|model| {
+            model.met.note(Situation::OnDemand, backing == Backing::OnDemand);
+            model.met.note(Situation::DeviceMemory, backing == Backing::Device);
+            model.met.note(Situation::Varies, backing == Backing::ZeroBased);
+        });
+        if allowed.is_none() || self.model.sides[side].memory.regions[region].is_some() {
+            return Ok(());
+        }
+        let contents = pattern(self.next_serial() as usize, REGION_LEN);
+        let device = &mut self.devices[side];
+        let (verbs, pd) = (&*device.verbs, device.pds[usize::from(other_pd)]);
+        device.dms[region].take().map(|dm| verbs.free_dm(dm)).transpose()?;
+        let access = match backing {
+            Backing::ZeroBased => access | Access::ZERO_BASED,
+            Backing::Device => (access | Access::ZERO_BASED) - Access::MW_BIND,
+            Backing::OnDemand if verbs.query_device()?.odp.explicit => access | Access::ON_DEMAND,
+            _ => access,
+        };
+        let info = if backing == Backing::Device {
+            let dm = *device.dms[region].insert(verbs.alloc_dm(REGION_LEN, 3)?);
+            verbs.memcpy_to_dm(dm, 0, contents)?;
+            verbs.reg_dm_mr(pd, dm, 0, REGION_LEN, access)
+        } else {
+            device.arenas[region].write(contents);
+            device.arenas[region].register(verbs, pd, access, backing == Backing::Shared)
+        };
+        let info = agree(info, if is_sound(access) { &[] } else { &[EINVAL] })?;
+        let memory = &mut self.model.sides[side].memory;
+        memory.regions[region] = info.map(|info| Region { info, access, other_pd });
+        memory.bytes[region] = Rc::new(contents.to_vec());
+        Ok(())
+    }
+
+    pub(super) fn deregister(&mut self, side: usize, region: usize) -> Verdict {
+        let memory = &self.model.sides[side].memory;
+        let (Some(Region { info, .. }), busy) = (memory.regions[region], memory.has_window(region))
+        else {
+            return Ok(());
+        };
+        let allowed = self.predict(|model| {
+            model.met.note(Situation::Varies, busy);
+            model.sides[side].memory.regions[region].take_if(|_| !busy);
+        });
+        if allowed.is_some() {
+            let device = &mut self.devices[side];
+            agree(device.verbs.dereg_mr(info.handle), if busy { &[EBUSY] } else { &[] })?;
+            device.stale[region] = Some(info);
+        }
+        self.check()
+    }
+
+    pub(super) fn reregister(
+        &mut self,
+        side: usize,
+        region: usize,
+        access: Access,
+        other_pd: bool,
+    ) -> Verdict {
+        let memory = &self.model.sides[side].memory;
+        let Some(old) = memory.regions[region] else { return Ok(()) };
+        let access = access | old.access & (Access::ZERO_BASED | Access::ON_DEMAND);
+        let open = memory.has_window(region) || self.devices[side].dms[region].is_some();
+        let allowed = self.predict(|model| {
+            model.met.note(Situation::Varies, true);
+            model.met.note(Situation::Open, open);
+            if is_sound(access) {
+                model.sides[side].memory.regions[region] = Some(Region { access, other_pd, ..old });
+            }
+        });
+        if allowed.is_some() {
+            let device = &self.devices[side];
+            let change = MrChange::default().access(access).pd(device.pds[usize::from(other_pd)]);
+            // SAFETY: the memory stays the arena's.
+            let info = unsafe { device.verbs.rereg_mr(old.info.handle, &change) };
+            let info = agree(info, if is_sound(access) { &[] } else { &[EINVAL] })?;
+            ensure!(
+                info.is_none_or(|info| info == old.info),
+                "the region became {info:?}, from {old:?}"
+            );
+        }
+        self.check()
+    }
+
+    pub(super) fn arm(&mut self, side: usize, cq: usize, solicited_only: bool) -> Verdict {
+        let allowed = self.predict(|model| {
+            let cq = &mut model.sides[side].cqs[cq];
+            // Some devices report a completion that was there before the arming.
+            model.met.note(Situation::Varies, !cq.due.is_empty());
+            cq.armed = Some(solicited_only && cq.armed != Some(false));
+        });
+        let device = &mut self.devices[side];
+        device.ever_armed = true;
+        Ok(allowed
+            .map_or(Ok(()), |()| device.verbs.req_notify_cq(device.cqs[cq], solicited_only))?)
+    }
+
+    pub(super) fn resize_cq(&mut self, side: usize, cq: usize, too_small: bool) -> Verdict {
+        let held =
+            self.model.sides[side].cqs[cq].due.iter().filter(|due| !due.orphan).count() as u32;
+        let too_small = too_small && held > 1;
+        // A real device rounds the size up.
+        if self.predict(|model| model.met.note(Situation::Varies, too_small)).is_some() {
+            let size = if too_small { held - 1 } else { CQ_SIZE + self.next_serial() as u32 % 64 };
+            let device = &self.devices[side];
+            let given = agree(
+                device.verbs.resize_cq(device.cqs[cq], size),
+                if too_small { &[EINVAL] } else { &[] },
+            )?;
+            ensure!(
+                given.is_none_or(|given| given >= size),
+                "a CQ of {size} was asked for, and {given:?} given"
+            );
+        }
+        self.check()
+    }
+
+    pub(super) fn limit_srq(&mut self, qp: usize, limit: u32) -> Verdict {
+        let (Some(index), device) =
+            (self.model.qps[qp].as_ref().and_then(Qp::srq), &self.devices[qp % 2])
+        else {
+            return Ok(());
+        };
+        let (Some(handle), srq) = (device.srqs[index], &mut self.model.sides[qp % 2].srqs[index])
+        else {
+            return Ok(());
+        };
+        // A device may report at once an SRQ that is under its limit already.
+        if (srq.receives.len() as u32 + 1..=srq.size).contains(&limit) {
+            return Ok(());
+        }
+        let errnos: &[i32] = if limit > srq.size { &[EINVAL] } else { &[] };
+        if agree(device.verbs.modify_srq(handle, None, Some(limit)), errnos)?.is_some() {
+            srq.limit = limit;
+        }
+        let now = device.verbs.query_srq(handle)?.limit;
+        ensure!(now == srq.limit, "the SRQ's limit is {now}, and the model's {}", srq.limit);
+        Ok(())
+    }
+
+    /// Destroys everything, which succeeds only if no use count has leaked.
+    pub(super) fn tear_down(&mut self) -> Verdict {
+        (0..QPS).try_for_each(|qp| self.destroy_for_real(qp))?;
+        for (device, side) in self.devices.iter().zip(&self.model.sides) {
+            let (verbs, memory) = (&device.verbs, &side.memory);
+            agree(verbs.dealloc_pd(device.pds[0]), &[EBUSY])?;
+            memory
+                .windows
+                .iter()
+                .filter_map(|it| it.handle)
+                .try_for_each(|it| verbs.dealloc_mw(it))?;
+            memory.regions.iter().flatten().try_for_each(|it| verbs.dereg_mr(it.info.handle))?;
+            device.dms.iter().flatten().try_for_each(|it| verbs.free_dm(*it))?;
+            device.srqs.iter().flatten().try_for_each(|it| verbs.destroy_srq(*it))?;
+            device.xrcd.iter().try_for_each(|it| verbs.close_xrcd(*it))?;
+            device.cqs.iter().try_for_each(|it| verbs.destroy_cq(*it))?;
+            verbs.destroy_comp_channel(device.channel)?;
+            verbs.destroy_ah(device.ah)?;
+            device.pds.iter().try_for_each(|it| verbs.dealloc_pd(*it))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! The moves of a QP, row by row as the specification and `ibv_modify_qp(3)` list them.
+
+use softverbs_api::{QpAttrMask as M, QpState, QpType, SendOps};
+
+/// The columns of each row.
+pub(crate) const TYPES: [QpType; 6] =
+    [QpType::Rc, QpType::Uc, QpType::Ud, QpType::RawPacket, QpType::XrcSend, QpType::XrcRecv];
+
+pub(crate) fn column(qp_type: QpType) -> usize {
+    TYPES.iter().position(|it| *it == qp_type).expect("the model knows every type that it makes")
+}
+
+pub(crate) fn is_reliable(qp_type: QpType) -> bool {
+    matches!(qp_type, QpType::Rc | QpType::XrcSend | QpType::XrcRecv)
+}
+
+/// Whether a QP can get to `state` at all.
+pub(crate) fn can_be_in(qp_type: QpType, state: QpState) -> bool {
+    state != QpState::Sqe || !is_reliable(qp_type)
+}
+
+/// What a send queue can carry.
+pub(crate) fn operations(qp_type: QpType) -> SendOps {
+    let reliable_only = SendOps::READ
+        | SendOps::COMPARE_SWAP
+        | SendOps::FETCH_ADD
+        | SendOps::ATOMIC_WRITE
+        | SendOps::SEND_WITH_INV;
+    let (all, send) = (SendOps::all(), SendOps::SEND);
+    [all, all - reliable_only, send | SendOps::SEND_WITH_IMM, send, all, SendOps::empty()]
+        [column(qp_type)]
+}
+
+macro_rules! m {
+    ($($bit:ident)*) => { M::empty()$(.union(M::$bit))* };
+}
+
+type Row = [M; 6];
+
+const NONE: Row = [m!(); 6];
+const PLACE: M = m!(PKEY_INDEX PORT ACCESS_FLAGS);
+const UD_PLACE: M = m!(PKEY_INDEX PORT QKEY);
+const PEER: M = m!(AV PATH_MTU DEST_QPN RQ_PSN);
+const SERVED_PEER: M = m!(AV PATH_MTU DEST_QPN RQ_PSN MAX_DEST_RD_ATOMIC MIN_RNR_TIMER);
+const WITH_PEER: M = m!(ALT_PATH ACCESS_FLAGS PKEY_INDEX);
+const RETRIES: M = m!(SQ_PSN TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC);
+const LIVE: M = m!(CUR_STATE ALT_PATH ACCESS_FLAGS PATH_MIG_STATE);
+const SERVED_LIVE: M = LIVE.union(M::MIN_RNR_TIMER);
+const RUNNING: Row = [SERVED_LIVE, LIVE, m!(CUR_STATE QKEY), m!(RATE_LIMIT), LIVE, SERVED_LIVE];
+const NOTIFY: M = m!(EN_SQD_ASYNC_NOTIFY);
+const DRAINED: M = m!(AV ALT_PATH ACCESS_FLAGS PKEY_INDEX PATH_MIG_STATE);
+
+/// The attributes that a move requires and those that it allows as well, if it is legal.
+pub(crate) fn masks(qp_type: QpType, from: QpState, to: QpState) -> Option<(M, M)> {
+    use QpState::*;
+    let (required, optional): (Row, Row) = match (from, to) {
+        (Reset, Init) => ([PLACE, PLACE, UD_PLACE, m!(PORT), PLACE, PLACE], NONE),
+        (Init, Init) => (NONE, [PLACE, PLACE, UD_PLACE, m!(), PLACE, PLACE]),
+        (Init, Rtr) => (
+            [SERVED_PEER, PEER, m!(), m!(), PEER, SERVED_PEER],
+            [WITH_PEER, WITH_PEER, m!(PKEY_INDEX QKEY), m!(), WITH_PEER, WITH_PEER],
+        ),
+        (Rtr, Rts) => {
+            ([RETRIES, m!(SQ_PSN), m!(SQ_PSN), m!(), RETRIES, m!(SQ_PSN TIMEOUT)], RUNNING)
+        }
+        (Rts, Rts) => (NONE, RUNNING),
+        (Rts, Sqd) => (NONE, [NOTIFY, NOTIFY, NOTIFY, m!(), NOTIFY, NOTIFY]),
+        (Sqd, Rts) => (NONE, [SERVED_LIVE, LIVE, m!(CUR_STATE QKEY), m!(), LIVE, SERVED_LIVE]),
+        (Sqd, Sqd) => (
+            NONE,
+            [
+                DRAINED
+                    | m!(PORT TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC MAX_DEST_RD_ATOMIC MIN_RNR_TIMER),
+                // Linux refuses a new address on UC, though the specification has it.
+                DRAINED - M::AV,
+                m!(PKEY_INDEX QKEY),
+                m!(),
+                DRAINED | m!(PORT TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC),
+                DRAINED | m!(PORT TIMEOUT MAX_DEST_RD_ATOMIC MIN_RNR_TIMER),
+            ],
+        ),
+        (Sqe, Rts) => {
+            (NONE, [m!(), m!(CUR_STATE ACCESS_FLAGS), m!(CUR_STATE QKEY), m!(), m!(), m!()])
+        }
+        (_, Reset) | (Init | Rtr | Rts | Sqd | Sqe | Error, Error) => (NONE, NONE),
+        _ => return None,
+    };
+    Some((required[column(qp_type)], optional[column(qp_type)]))
+}

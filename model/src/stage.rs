@@ -1,0 +1,166 @@
+//! What a case runs on, and what one run has: hosts, time and a record.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_api::raw::{Verbs, Wc};
+use softverbs_api::{AhAttr, GidEntry, GlobalRoute, Host, Mtu, PortAttr, Result};
+use softverbs_sim::{DeviceConfig, HostConfig, Simulation};
+
+use crate::case::mix;
+use crate::situation::Situations;
+use crate::verdict::Verdict;
+use crate::{Coverage, Report};
+
+/// The longest wait, in real time, for something that must happen.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What cases run on.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    /// `None` if each run makes a simulation of its own.
+    places: Option<[Place; 2]>,
+    spared: Situations,
+}
+
+impl Subject {
+    /// The emulator on the `virtual` link, with a new simulation for each run.
+    pub fn simulated() -> Self {
+        Self { places: None, spared: Situations::of_emulator() }
+    }
+
+    /// Two hosts that reach each other in real time, or one host twice. They get no faults.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if one has no such device, or no active port.
+    pub fn hosts(hosts: [&Host; 2], device: Option<&str>) -> Result<Self> {
+        let places = [Place::new(hosts[0], device)?, Place::new(hosts[1], device)?];
+        let spared = match hosts[0].provider().backend() {
+            "hw" => Situations::of_hardware(&places[0].open()?.query_device()?),
+            _ => Situations::of_emulator(),
+        };
+        Ok(Self { places: Some(places), spared })
+    }
+
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.places.is_none()
+    }
+}
+
+/// One port of one host.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub host: Host,
+    device: String,
+    pub gid: GidEntry,
+    pub port: PortAttr,
+}
+
+impl Place {
+    pub fn new(host: &Host, device: Option<&str>) -> Result<Self> {
+        let context = device.map_or_else(|| host.open_default(), |name| host.open(name))?;
+        let gid = context.default_gid()?;
+        let (device, port) = (context.name().to_owned(), context.query_port(gid.port)?);
+        Ok(Self { host: host.clone(), device, gid, port })
+    }
+
+    pub fn open(&self) -> Result<Arc<dyn Verbs>> {
+        self.host.provider().open(&self.device)
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        self.gid.gid.to_ip()
+    }
+
+    pub fn path_to(&self, peer: &Self) -> AhAttr {
+        let route = GlobalRoute::new(peer.gid.gid, self.gid.index as u8);
+        AhAttr::new(self.gid.port).grh(route).dlid(peer.port.lid)
+    }
+}
+
+pub(crate) struct Stage<'a> {
+    subject: &'a Subject,
+    simulation: Option<Simulation>,
+    trace: Cell<u64>,
+    coverage: RefCell<Coverage>,
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(subject: &'a Subject, seed: u64) -> Self {
+        let simulation = subject.is_simulated().then(|| {
+            let simulation = softverbs_sim::Network::builder().ipv6(seed % 4 == 3).simulation(seed);
+            simulation.set_time_limit(Duration::from_secs(100_000));
+            simulation.quiet()
+        });
+        Self { subject, simulation, trace: Cell::new(0), coverage: RefCell::default() }
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.simulation.is_some()
+    }
+
+    pub fn simulation(&self) -> Verdict<&Simulation> {
+        let Some(simulation) = &self.simulation else { fail!("this machine needs a simulation") };
+        Ok(simulation)
+    }
+
+    pub fn spared(&self) -> Situations {
+        self.subject.spared
+    }
+
+    /// `count` new hosts, or the subject's two in turn.
+    pub fn places(&self, count: usize) -> Verdict<Vec<Place>> {
+        let place = |index: usize| -> Verdict<Place> {
+            if let Some(places) = &self.subject.places {
+                return Ok(places[index % 2].clone());
+            }
+            let config = HostConfig::new().device(DeviceConfig::new().mtu(Mtu::B1024));
+            Ok(Place::new(&self.simulation()?.host_with(config)?, None)?)
+        };
+        (0..count).map(place).collect()
+    }
+
+    pub fn coverage(&self) -> RefMut<'_, Coverage> {
+        self.coverage.borrow_mut()
+    }
+
+    /// Mixes a word into the run's digest.
+    pub fn trace(&self, word: u64) {
+        self.trace.set(mix(self.trace.get(), word));
+    }
+
+    pub fn saw(&self, wc: &Wc) {
+        self.coverage().status(wc.status);
+        self.trace(wc.wr_id << 8 | u64::from(wc.status.0));
+    }
+
+    /// Passes a check. Simulated time has settled already, but in real time it may take a while.
+    pub fn eventually(
+        &self,
+        host: &Host,
+        mut check: impl FnMut() -> Verdict<Option<String>>,
+    ) -> Verdict {
+        let deadline = host.now() + if self.is_simulated() { Duration::ZERO } else { PATIENCE };
+        loop {
+            // The clock is read first, so that a thread which was held up still looks once more.
+            let late = host.now() >= deadline;
+            match check()? {
+                None => return Ok(()),
+                Some(complaint) if late => fail!("{complaint}"),
+                Some(_) => host.sleep(Duration::from_millis(1))?,
+            }
+        }
+    }
+
+    pub fn ladder(&self) -> Option<String> {
+        self.simulation.as_ref().map(|simulation| simulation.ladder())
+    }
+
+    pub fn report(&self) -> Report {
+        self.trace(self.simulation.as_ref().map_or(0, Simulation::trace_hash));
+        Report { trace: self.trace.get(), coverage: self.coverage.take() }
+    }
+}

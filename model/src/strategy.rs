@@ -1,0 +1,61 @@
+//! Strategies for [proptest](https://docs.rs/proptest): whole cases, and faults for your own tests.
+//!
+//! ```
+//! use proptest::prelude::*;
+//! use softverbs_model::strategy;
+//!
+//! proptest!(ProptestConfig::with_cases(8), |(seed: u64, faults in strategy::faults(2, 0..4))| {
+//!     let simulation = softverbs_sim::Simulation::new(seed);
+//!     let _hosts = [simulation.host()?, simulation.host()?];
+//!     for fault in faults {
+//!         simulation.inject(fault)?;
+//!     }
+//!     // Run the program on the hosts here.
+//! });
+//! ```
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::Range;
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::prelude::{Strategy, any};
+use softverbs_sim::Fault;
+
+use crate::case::MAX_STEPS;
+use crate::dice::{Dice, Gene};
+use crate::faults::{CM_PACKETS, DATA_PACKETS, Trouble};
+use crate::{Case, Machine};
+
+/// Cases for `machine`. They shrink by losing steps, and by making the rest plainer.
+pub fn case(machine: Machine) -> impl Strategy<Value = Case> {
+    (any::<Gene>(), vec(any::<Gene>(), 0..=MAX_STEPS)).prop_map(move |(setup, steps)| {
+        Case::from_bytes(machine, &[&setup, steps.as_flattened()].concat())
+    })
+}
+
+/// Faults among hosts with these addresses: rules, conditions, partitions, ports that go down and up,
+/// late completions and healing. [`Fault::Heal`] undoes each of them.
+///
+/// # Panics
+///
+/// If there is no address, or over 256.
+pub fn fault(addresses: Vec<IpAddr>) -> impl Strategy<Value = Fault> {
+    assert!((1..=256).contains(&addresses.len()), "faults need 1 to 256 addresses");
+    any::<[u8; 12]>().prop_map(move |bytes| {
+        let mut dice = Dice::new(&bytes);
+        let kinds = dice.pick(&[DATA_PACKETS, CM_PACKETS]);
+        let trouble = Trouble::any(&mut dice, addresses.len(), kinds, Duration::from_millis(1));
+        trouble.fault(|host| addresses[host])
+    })
+}
+
+/// Lists of [`fault`]s among the first `hosts` hosts of a [`Simulation`](softverbs_sim::Simulation):
+/// 10.0.0.1, 10.0.0.2 and so on.
+///
+/// # Panics
+///
+/// If `hosts` is 0.
+pub fn faults(hosts: u8, count: Range<usize>) -> impl Strategy<Value = Vec<Fault>> {
+    vec(fault((1..=hosts).map(|host| Ipv4Addr::new(10, 0, 0, host).into()).collect()), count)
+}

@@ -1,0 +1,346 @@
+//! One direction of a link: what was posted to it, and the promises that its transport makes.
+//!
+//! Every request has memory of its own, so any byte out of place is seen. Once a request has
+//! completed its memory is overwritten, so carrying it out again is seen too.
+
+use softverbs_api::raw::{SendOp, SendWr, Target, Wc};
+use softverbs_api::{Access, GRH_LEN, QpType, SendFlags, WcFlags, WcOpcode, WcStatus};
+
+use super::steps::{LONGEST_SEND, Link, Op, Request};
+use crate::arena::{BLANK, Buffer, pattern};
+use crate::qp::table::is_reliable;
+use crate::verdict::Verdict;
+use crate::wiring::{Bench, End};
+
+/// The bit of a `wr_id` that marks a receive. The lane is above it, and the serial number below.
+pub(super) const RECEIVE: u64 = 1 << 16;
+/// The most strikes that seven retries must make up for.
+const FEW: u32 = 5;
+
+struct Message {
+    request: Request,
+    /// Its data, or what it reads.
+    data: &'static [u8],
+    local: Buffer,
+    remote: Option<Buffer>,
+    /// What the counter holds before it.
+    counter: u64,
+    succeeded: bool,
+}
+
+impl Message {
+    fn consumes_a_receive(&self) -> bool {
+        matches!(self.request.op, Op::Send | Op::SendWithImm | Op::WriteWithImm)
+    }
+}
+
+/// What may excuse a failure.
+#[derive(Clone, Copy)]
+pub(super) struct Excuses {
+    /// The most packets that faults may have struck.
+    pub strikes: u32,
+    /// Whether the requester's host or QP, and the responder's, has failed for another reason.
+    pub failed: [bool; 2],
+}
+
+pub(super) struct Lane {
+    index: usize,
+    pub link: Link,
+    /// The requester's, and the responder's.
+    pub hosts: [usize; 2],
+    pub ends: [End; 2],
+    target: Target,
+    messages: Vec<Message>,
+    /// How many of them have ended.
+    ended: usize,
+    /// One has failed.
+    pub broken: bool,
+    /// One has been posted before its receive.
+    starved: bool,
+    /// One is an overrun, which fails the responder.
+    pub doomed: bool,
+    /// Nobody waits for its completions, as the requester's host is dead.
+    pub abandoned: bool,
+    receives: Vec<Buffer>,
+    /// How many of them have completed, and how many with success.
+    taken: usize,
+    delivered: usize,
+    /// What all atomics work on, and the value that they leave.
+    counter: (Buffer, u64),
+}
+
+impl Lane {
+    pub fn new(
+        index: usize,
+        link: Link,
+        ends: [End; 2],
+        target: Target,
+        responder: &Bench,
+    ) -> Verdict<Self> {
+        let counter = Buffer::new(&*responder.verbs, responder.pd, 8, Access::READ_WRITE_ATOMIC)?;
+        let (counter, hosts) = (
+            (counter, u64::from_ne_bytes([BLANK; 8])),
+            [0, 1].map(|end| link.hosts[end ^ index % 2]),
+        );
+        let (messages, ended, broken, starved, doomed, abandoned, receives, taken, delivered) =
+            Default::default();
+        Ok(Self {
+            index,
+            link,
+            hosts,
+            ends,
+            target,
+            messages,
+            ended,
+            broken,
+            starved,
+            doomed,
+            abandoned,
+            receives,
+            taken,
+            delivered,
+            counter,
+        })
+    }
+
+    fn header_len(&self) -> usize {
+        if self.link.qp_type == QpType::Ud { GRH_LEN } else { 0 }
+    }
+
+    fn consumers(&self) -> impl Iterator<Item = (usize, &Message)> {
+        self.messages.iter().enumerate().filter(|(_, it)| it.consumes_a_receive())
+    }
+
+    /// Posts a receive for each message that needs one, and `more`.
+    pub fn stock(&mut self, bench: &Bench, more: usize) -> Verdict {
+        for serial in self.receives.len()..self.consumers().count() + more {
+            let len = self.header_len() + LONGEST_SEND;
+            let buffer = Buffer::new(&*bench.verbs, bench.pd, len, Access::LOCAL_WRITE)?;
+            let id = (self.index as u64) << 17 | RECEIVE | serial as u64;
+            bench.receive(&self.ends[1], id, &[buffer.sge(0, 300), buffer.sge(300, len)])?;
+            self.receives.push(buffer);
+        }
+        Ok(())
+    }
+
+    pub fn post(&mut self, [requester, responder]: [&Bench; 2], mut request: Request) -> Verdict {
+        request.op = match (self.link.qp_type, request.op) {
+            (QpType::Rc | QpType::XrcSend, op) | (_, op @ (Op::Send | Op::SendWithImm)) => op,
+            (QpType::Uc, op @ (Op::Write | Op::WriteWithImm | Op::Overrun)) => op,
+            _ => {
+                request.len = request.len.min(LONGEST_SEND);
+                Op::Send
+            }
+        };
+        let (serial, len) =
+            (self.messages.len(), request.len.max(usize::from(request.op == Op::Overrun)));
+        let data = pattern(self.index * 41 + serial, len);
+        let local = Buffer::new(&*requester.verbs, requester.pd, len, Access::LOCAL_WRITE)?;
+        let has_place =
+            !matches!(request.op, Op::Send | Op::SendWithImm | Op::FetchAdd | Op::CompareSwap);
+        let access = if request.op == Op::Read {
+            Access::REMOTE_READ
+        } else {
+            Access::LOCAL_WRITE | Access::REMOTE_WRITE
+        };
+        let remote = has_place
+            .then(|| Buffer::new(&*responder.verbs, responder.pd, len, access))
+            .transpose()?;
+        let at = remote.as_ref().unwrap_or(&self.counter.0).remote();
+        let (counter, add) = (self.counter.1, 1 + serial as u64 * 0x0101_0101);
+        let op = match request.op {
+            Op::Send => SendOp::Send,
+            Op::SendWithImm => SendOp::SendWithImm(serial as u32),
+            Op::Write => SendOp::Write(at),
+            Op::Overrun => SendOp::Write(at.offset(1)),
+            Op::WriteWithImm => SendOp::WriteWithImm(at, serial as u32),
+            Op::Read => SendOp::Read(at),
+            Op::FetchAdd => SendOp::FetchAdd(at, add),
+            Op::CompareSwap => {
+                SendOp::CompareSwap { remote: at, compare: counter, swap: counter + add }
+            }
+            Op::AtomicWrite => SendOp::AtomicWrite(at, *data.first_chunk().unwrap_or(&[0; 8])),
+        };
+        match (request.op, &remote) {
+            (Op::Read, Some(remote)) => remote.arena.write(data),
+            (Op::FetchAdd | Op::CompareSwap, _) => self.counter.1 += add,
+            _ => local.arena.write(data),
+        }
+        let pieces = [local.sge(0, len / 3), local.sge(len / 3, len)];
+        let sges = match request.op {
+            Op::AtomicWrite => &[][..],
+            Op::FetchAdd | Op::CompareSwap => &[local.sge(0, 8)],
+            _ => &pieces,
+        };
+        self.messages.push(Message { request, data, local, remote, counter, succeeded: false });
+        if !request.early {
+            self.stock(responder, 0)?;
+        }
+        self.starved |= self.receives.len() < self.consumers().count();
+        self.doomed |= request.op == Op::Overrun && self.is_reliable();
+        let flags = if request.unsignalled { SendFlags::empty() } else { SendFlags::SIGNALED };
+        let wr = SendWr::new((self.index as u64) << 17 | serial as u64, op, sges);
+        Ok(requester.send(&self.ends[0], wr.flags(flags).target(self.target))?)
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        is_reliable(self.link.qp_type)
+    }
+
+    /// Whether a completion is still to come for a request.
+    pub fn is_busy(&self) -> bool {
+        !self.abandoned
+            && self.messages[self.ended..].iter().any(|it| self.broken || !it.request.unsignalled)
+    }
+
+    pub fn sent(&mut self, serial: usize, wc: &Wc, excuses: Excuses) -> Verdict {
+        ensure!(
+            (self.ended..self.messages.len()).contains(&serial),
+            "request {serial} completed twice, or out of order"
+        );
+        for earlier in self.ended..serial {
+            let silent = self.messages[earlier].request.unsignalled && !self.broken;
+            ensure!(silent, "request {serial} completed, and request {earlier} has not");
+            self.succeed(earlier)?;
+        }
+        self.ended = serial + 1;
+        let (request, tuning) = (self.messages[serial].request, self.link.tuning);
+        let lossy = excuses.strikes > FEW || excuses.strikes > 0 && tuning.retry_cnt < 7;
+        let excused = match wc.status {
+            status if self.broken => status == WcStatus::WR_FLUSH_ERR,
+            WcStatus::SUCCESS => {
+                ensure!(
+                    !request.unsignalled,
+                    "request {serial} is unsignalled, and has a completion"
+                );
+                return self.succeed(serial);
+            }
+            WcStatus::WR_FLUSH_ERR => excuses.failed[0],
+            _ if !self.is_reliable() => false,
+            WcStatus::RETRY_EXC_ERR => {
+                lossy || excuses.failed[1] || self.doomed && excuses.strikes > 0
+            }
+            WcStatus::RNR_RETRY_EXC_ERR => self.starved && tuning.rnr_retry < 7,
+            WcStatus::REM_ACCESS_ERR => request.op == Op::Overrun,
+            _ => false,
+        };
+        ensure!(excused, "request {serial}, {request:?}, has no reason to end {}", wc.status);
+        self.broken = true;
+        Ok(())
+    }
+
+    fn succeed(&mut self, serial: usize) -> Verdict {
+        let reliable = self.is_reliable();
+        let message = &mut self.messages[serial];
+        let Message { request, data, local, remote, counter, .. } = &*message;
+        let done = match request.op {
+            Op::Read => local.starts_with(data),
+            Op::FetchAdd | Op::CompareSwap => local.starts_with(&counter.to_ne_bytes()),
+            Op::Overrun => !reliable,
+            _ => !reliable || remote.as_ref().is_none_or(|remote| remote.starts_with(data)),
+        };
+        ensure!(done, "request {serial}, {request:?}, succeeded without its effect");
+        let blank = vec![BLANK; data.len()];
+        local.arena.write(&blank);
+        // The receiver of an immediate has yet to look.
+        if let Some(remote) = remote.as_ref().filter(|_| reliable && request.op != Op::WriteWithImm)
+        {
+            remote.arena.write(&blank);
+        }
+        message.succeeded = true;
+        Ok(())
+    }
+
+    pub fn received(&mut self, serial: usize, wc: &Wc, excuses: Excuses) -> Verdict {
+        ensure!(
+            serial == self.taken,
+            "receive {serial} completed, and receive {} is next",
+            self.taken
+        );
+        self.taken += 1;
+        if wc.status != WcStatus::SUCCESS {
+            let failed = excuses.failed[1] || self.doomed;
+            ensure!(
+                failed && wc.status == WcStatus::WR_FLUSH_ERR,
+                "receive {serial} has no reason to end {}",
+                wc.status
+            );
+            return Ok(());
+        }
+        let (buffer, header) = (&self.receives[serial], self.header_len());
+        let Some(bytes) = buffer.arena.read() else {
+            fail!("a byte beside receive {serial} has changed")
+        };
+        let is_it = |(number, it): &(usize, &Message)| {
+            let imm = wc.flags.contains(WcFlags::WITH_IMM).then_some(wc.imm_or_rkey as usize);
+            let (opcode, filled, placed) = match &it.remote {
+                Some(remote) => (WcOpcode::RECV_RDMA_WITH_IMM, 0, remote.starts_with(it.data)),
+                None => {
+                    (WcOpcode::RECV, header + it.data.len(), bytes[header..].starts_with(it.data))
+                }
+            };
+            // An unreliable receive may hold more, of a message that was lost half way.
+            let clean = !self.is_reliable() || buffer.is_blank_from(filled);
+            (wc.opcode, wc.byte_len as usize, imm)
+                == (opcode, header + it.data.len(), (it.request.op != Op::Send).then_some(*number))
+                && placed
+                && clean
+        };
+        let in_order = self.is_reliable() || excuses.strikes == 0 && !self.starved;
+        let (skip, among) = if in_order { (self.delivered, 1) } else { (0, usize::MAX) };
+        let Some((number, _)) = self.consumers().skip(skip).take(among).find(is_it) else {
+            fail!("receive {serial} does not hold a whole message, or not the next one: {wc:?}")
+        };
+        let unplaced = |it: &Message| {
+            let pending = matches!(it.request.op, Op::Write | Op::AtomicWrite) && !it.succeeded;
+            pending && it.remote.as_ref().is_some_and(|remote| !remote.starts_with(it.data))
+        };
+        let overtaken =
+            self.messages[..number].iter().position(unplaced).filter(|_| self.is_reliable());
+        ensure!(overtaken.is_none(), "request {number} arrived before the write {overtaken:?}");
+        self.delivered += 1;
+        Ok(())
+    }
+
+    /// The last checks, when nothing is in flight. `alive` says whether the responder's host is.
+    pub fn audit(&self, excuses: Excuses, alive: bool) -> Verdict {
+        let certain = self.is_reliable() || excuses.strikes == 0 && !self.starved;
+        let acknowledged = self.consumers().filter(|(_, it)| it.succeeded).count();
+        ensure!(
+            !certain || !alive || self.delivered >= acknowledged,
+            "{acknowledged} messages succeeded, and {} arrived",
+            self.delivered
+        );
+        for (serial, Message { request, data, local, remote, succeeded, .. }) in
+            self.messages.iter().enumerate()
+        {
+            ensure!(
+                local.is_blank_from(if *succeeded { 0 } else { data.len() }),
+                "the buffer of request {serial} was written out of turn"
+            );
+            let Some(remote) = remote else { continue };
+            let wiped = *succeeded && self.is_reliable() && request.op != Op::WriteWithImm;
+            let intact = match remote.arena.read() {
+                _ if wiped || request.op == Op::Overrun => remote.is_blank_from(0),
+                _ if *succeeded && certain => remote.starts_with(data),
+                bytes => bytes.is_some_and(|bytes| {
+                    bytes.starts_with(data)
+                        || bytes.iter().zip(*data).all(|(is, new)| is == new || *is == BLANK)
+                }),
+            };
+            ensure!(
+                intact,
+                "the target of request {serial}, {request:?}, was written out of turn, or wrongly"
+            );
+        }
+        // Those that have not succeeded may have been carried out all the same, but only in order.
+        let open = self.messages.iter().filter(|it| !it.succeeded).map(|it| it.counter);
+        let once = open
+            .chain([self.counter.1])
+            .any(|value| self.counter.0.starts_with(&value.to_ne_bytes()));
+        ensure!(once, "the atomics were not each carried out once");
+        let unused = self.receives.iter().skip(self.taken + 1).all(|it| it.is_blank_from(0));
+        ensure!(unused, "a receive was written before its turn");
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Ready QPs on a simulated host, for the machines that are about traffic.
+
+use std::sync::Arc;
+
+use softverbs_api::raw::*;
+use softverbs_api::{Access, AhAttr, Mtu, QpAttr, QpCap, QpState, QpType, Result, SrqAttr};
+
+use crate::qp::table;
+
+pub(crate) const QKEY: u32 = 0x1111;
+/// More than any case posts to one queue.
+const DEPTH: u32 = 224;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tuning {
+    pub mtu: Mtu,
+    pub psn: u32,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+    pub reads: u8,
+}
+
+/// A context with one PD and one CQ.
+pub(crate) struct Bench {
+    pub verbs: Arc<dyn Verbs>,
+    pub pd: PdHandle,
+    cq: CqHandle,
+    xrcd: XrcdHandle,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct End {
+    pub qp: QpHandle,
+    pub num: u32,
+    pub qp_type: QpType,
+    pub srq: Option<SrqInfo>,
+}
+
+impl Bench {
+    pub fn new(verbs: Arc<dyn Verbs>) -> Result<Self> {
+        let (pd, cq) = (verbs.alloc_pd()?, verbs.create_cq(&CqDesc::new(4 * DEPTH))?.handle);
+        Ok(Self { xrcd: verbs.open_xrcd(&XrcdDesc::default())?, verbs, pd, cq })
+    }
+
+    pub fn create(&self, qp_type: QpType, srq: bool) -> Result<End> {
+        let xrc = qp_type == QpType::XrcRecv;
+        let mut desc = SrqDesc::new(self.pd, SrqAttr::new(DEPTH, 2));
+        desc.xrc = xrc.then_some((self.xrcd, self.cq));
+        let shares = xrc || srq && matches!(qp_type, QpType::Rc | QpType::Ud);
+        let srq = shares.then(|| self.verbs.create_srq(&desc)).transpose()?;
+        let cap = QpCap::new(DEPTH, DEPTH).max_send_sge(2).max_recv_sge(2);
+        let mut desc = QpDesc::new(qp_type, cap).xrcd(self.xrcd);
+        if !xrc {
+            desc = desc.pd(self.pd).cq(self.cq).send_ops(table::operations(qp_type));
+            desc.srq = srq.map(|srq| srq.handle);
+        }
+        let info = self.verbs.create_qp(&desc)?;
+        Ok(End { qp: info.handle, num: info.qp_num, qp_type, srq })
+    }
+
+    /// Takes a QP from RESET to RTS.
+    pub fn connect(&self, end: &End, path: AhAttr, peer: u32, tuning: &Tuning) -> Result<()> {
+        let all = QpAttr::default()
+            .pkey_index(0)
+            .port(path.port)
+            .qkey(QKEY)
+            .access(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC)
+            .av(path)
+            .path_mtu(tuning.mtu)
+            .dest_qp_num(peer)
+            .rq_psn(tuning.psn)
+            .sq_psn(tuning.psn)
+            .min_rnr_timer(12)
+            .timeout(tuning.timeout)
+            .retry_cnt(tuning.retry_cnt)
+            .rnr_retry(tuning.rnr_retry)
+            .max_rd_atomic(tuning.reads)
+            .max_dest_rd_atomic(tuning.reads);
+        [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].windows(2).try_for_each(
+            |step| {
+                let (required, _) = table::masks(end.qp_type, step[0], step[1]).unwrap_or_default();
+                self.verbs.modify_qp(end.qp, &all.only(required).state(step[1]))
+            },
+        )
+    }
+
+    /// The buffer is one that is never lent out.
+    pub fn receive(&self, end: &End, id: u64, sges: &[Sge]) -> Result<(), BadWr> {
+        let wrs = [RecvWr::new(id, sges)];
+        match end.srq {
+            // SAFETY: all registered memory is in arenas, which only ever give out copies.
+            Some(srq) => unsafe { self.verbs.post_srq_recv(srq.handle, &wrs) },
+            // SAFETY: the same.
+            None => unsafe { self.verbs.post_recv(end.qp, &wrs) },
+        }
+    }
+
+    /// The request is neither inline nor a bind.
+    pub fn send(&self, end: &End, wr: SendWr<'_>) -> Result<(), BadWr> {
+        // SAFETY: as in `receive`.
+        unsafe { self.verbs.post_send(end.qp, &[wr]) }
+    }
+
+    /// Takes all the completions that there are.
+    pub fn drain(&self) -> Result<Vec<Wc>> {
+        let (mut all, mut wcs) = (Vec::new(), [Wc::default(); 8]);
+        loop {
+            let count = self.verbs.poll_cq(self.cq, &mut wcs)?;
+            all.extend_from_slice(&wcs[..count]);
+            if count < wcs.len() {
+                return Ok(all);
+            }
+        }
+    }
+
+    pub fn is_ready(&self, end: &End) -> bool {
+        self.verbs.query_qp(end.qp).is_ok_and(|attr| attr.state == Some(QpState::Rts))
+    }
+}
