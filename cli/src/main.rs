@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod fuzz;
 #[cfg(dropin)]
 mod run;
 mod selftest;
@@ -25,6 +26,7 @@ enum Command {
     Bench(bench::Args),
     Devices(devices::Args),
     Selftest(selftest::Args),
+    Fuzz(fuzz::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(softverbs completions bash)")]
     Completions {
@@ -58,6 +60,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Selftest(args) => selftest::run(&args),
+        Command::Fuzz(args) => fuzz::run(&args),
         Command::Completions { shell } => completions(shell),
     };
     exit.unwrap_or_else(|error| {

@@ -17,6 +17,7 @@ use self::model::{Model, Phase, private_data, room};
 use self::steps::{Call, HOSTS, Setup, Step};
 use crate::case::Driver;
 use crate::dice::Dice;
+use crate::situation::Situation;
 use crate::stage::{Place, Stage};
 use crate::verdict::{Verdict, agree};
 
@@ -186,6 +187,13 @@ impl Run<'_> {
         let (Some(call), Some(handle)) = (call, id.handle) else { return Ok(()) };
         // A look-up is no connection, and what these calls do to one is not specified.
         if datagram && matches!(call, Call::Establish | Call::Notify | Call::Disconnect) {
+            return Ok(());
+        }
+        // Linux goes on repeating the message that such an id has out, and destroying it waits for that.
+        let withdraws = matches!(call, Call::Accept | Call::Reject | Call::Establish)
+            && matches!(id.phase, Phase::Asking | Phase::Accepted);
+        if withdraws && self.stage.spared().has(Situation::Varies) {
+            self.stage.coverage().skipped += 1;
             return Ok(());
         }
         let (cm, now) = (&self.stations[id.host].cm, self.now());

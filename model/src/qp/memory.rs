@@ -25,7 +25,7 @@ pub(super) struct Binding {
     pub start: u64,
     access: Access,
     /// The serial number of the QP that bound it.
-    qp: u64,
+    pub qp: u64,
 }
 
 #[derive(Clone, Debug, Default)]

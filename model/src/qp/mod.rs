@@ -51,7 +51,9 @@ impl Run<'_> {
     /// Lets the model take a step, unless that meets what the subject is spared.
     fn predict<T>(&mut self, step: impl FnOnce(&mut Model) -> T) -> Option<T> {
         let mut next = self.model.clone();
-        (next.met, next.busy) = Default::default();
+        next.met = Default::default();
+        // A send that waits for a receive has packets in flight, whatever the step does to it.
+        next.busy = next.qps.iter().flatten().any(|qp| !qp.sends.is_empty());
         let answer = step(&mut next);
         next.settle();
         if next.met.meets(self.stage.spared()) {

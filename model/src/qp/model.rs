@@ -162,6 +162,10 @@ impl Model {
     }
 
     pub fn destroy(&mut self, qp: usize) {
+        // Some devices refuse while a type 2 window is bound through the QP.
+        let serial = self.qp(qp).serial;
+        let binding = self.sides[qp % 2].memory.windows[1].binding.as_ref();
+        self.met.note(Situation::Varies, binding.is_some_and(|it| it.qp == serial));
         self.orphan(qp);
         self.qps[qp] = None;
     }

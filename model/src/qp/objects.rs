@@ -327,15 +327,14 @@ impl Run<'_> {
 
     /// Destroys everything, which succeeds only if no use count has leaked.
     pub(super) fn tear_down(&mut self) -> Verdict {
+        for (device, side) in self.devices.iter().zip(&self.model.sides) {
+            let mut windows = side.memory.windows.iter().filter_map(|it| it.handle);
+            windows.try_for_each(|it| device.verbs.dealloc_mw(it))?;
+        }
         (0..QPS).try_for_each(|qp| self.destroy_for_real(qp))?;
         for (device, side) in self.devices.iter().zip(&self.model.sides) {
             let (verbs, memory) = (&device.verbs, &side.memory);
             agree(verbs.dealloc_pd(device.pds[0]), &[EBUSY])?;
-            memory
-                .windows
-                .iter()
-                .filter_map(|it| it.handle)
-                .try_for_each(|it| verbs.dealloc_mw(it))?;
             memory.regions.iter().flatten().try_for_each(|it| verbs.dereg_mr(it.info.handle))?;
             device.dms.iter().flatten().try_for_each(|it| verbs.free_dm(*it))?;
             device.srqs.iter().flatten().try_for_each(|it| verbs.destroy_srq(*it))?;

@@ -88,7 +88,12 @@ impl Run<'_> {
                     Some(binding) => (binding.start, binding.extent.1.len(), rkey),
                     None if offset % 4 == 0 => (self.keys(side, 0, None).0, REGION_LEN, rkey),
                     None => {
-                        return self.remote(side, (Door::Region(index), offset, flaw), len, is_word);
+                        return self.remote(
+                            side,
+                            (Door::Region(index), offset, flaw),
+                            len,
+                            is_word,
+                        );
                     }
                 }
             }

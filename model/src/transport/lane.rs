@@ -340,7 +340,7 @@ impl Lane {
             .any(|value| self.counter.0.starts_with(&value.to_ne_bytes()));
         ensure!(once, "the atomics were not each carried out once");
         let unused = self.receives.iter().skip(self.taken + 1).all(|it| it.is_blank_from(0));
-        ensure!(unused, "a receive was written before its turn");
+        ensure!(unused || !alive, "a receive was written before its turn");
         Ok(())
     }
 }

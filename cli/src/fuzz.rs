@@ -1,0 +1,166 @@
+//! `softverbs fuzz`: random operations and faults, judged by a model.
+
+use std::io::{self, IsTerminal, Write};
+use std::panic;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use softverbs::Backend;
+use softverbs::sim::Network;
+use softverbs_model::{Case, Failure, Report, Subject};
+
+use crate::Exit;
+
+const EXAMPLES: &str = "\
+Examples:
+  softverbs fuzz                            seeds 0 to 999, in simulated time
+  softverbs fuzz --seed 4711 --runs 1       replay one seed
+  softverbs fuzz --backend hw --runs 1000   hold a NIC against the model
+
+Exit status: 0 if every run agreed; 1 if one did not, or there is no device; 2 for bad usage.";
+
+/// The most runs spent on shrinking. In real time one that fails may take ten seconds.
+const SIMULATED_SHRINKS: usize = 20_000;
+const REAL_SHRINKS: usize = 40;
+/// The most names on a line of the report.
+const LISTED: usize = 16;
+
+/// Run random operations and faults against a model
+///
+/// Each seed picks a machine (QP, CM, transport or forged packets), its topology, its operations and
+/// its faults. On `virtual` the same seeds always give the same closing `trace` line. Other backends
+/// get the QP and CM machines, with no faults.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The first seed
+    #[arg(short, long, default_value_t = 0, value_name = "S")]
+    seed: u64,
+    /// How many seeds to run
+    #[arg(short, long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    runs: u64,
+    /// What to run on
+    #[arg(short, long, default_value = "virtual", value_parser = crate::backends())]
+    backend: Backend,
+    /// The device to run on [default: the first with an active port]
+    #[arg(short, long, value_name = "NAME")]
+    device: Option<String>,
+}
+
+pub fn run(args: &Args) -> Exit {
+    let last =
+        args.seed.checked_add(args.runs - 1).ok_or("the last seed would be over 2^64 - 1")?;
+    let (subject, mut out) = (subject(args)?, io::stdout().lock());
+    let (mut report, mut progress) = (Report::default(), Progress::new(args.runs));
+    for seed in args.seed..=last {
+        let case = Case::from_seed(seed, &subject);
+        match case.run(&subject) {
+            Ok(run) => report.extend(&run),
+            Err(failure) => {
+                drop(progress);
+                explain(&mut out, args, seed, (&case, failure), &subject)?;
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+        progress.advance();
+    }
+    drop(progress);
+    writeln!(
+        out,
+        "seeds {} to {last} agree with the model on backend {}",
+        args.seed, args.backend
+    )?;
+    for tally in report.coverage.tallies() {
+        let (reached, all) = (tally.reached.len(), tally.reached.len() + tally.missed.len());
+        write!(out, "{:<20} {reached:3} of {all:3}", tally.title)?;
+        if all <= LISTED && reached > 0 {
+            write!(out, ": {}", tally.reached.join(" "))?;
+        } else if (1..=LISTED).contains(&tally.missed.len()) && reached > 0 {
+            write!(out, ", all but: {}", tally.missed.join(", "))?;
+        }
+        writeln!(out)?;
+    }
+    if let skipped @ 1.. = report.coverage.skipped_steps() {
+        writeln!(
+            out,
+            "{skipped} calls were passed over: the device lacks them, deviates, or may differ"
+        )?;
+    }
+    writeln!(out, "trace {:016x}", report.trace)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn subject(args: &Args) -> Result<Subject, Box<dyn std::error::Error>> {
+    let pair = |network: Network| softverbs::Result::Ok([network.host()?, network.host()?]);
+    let [a, b] = match args.backend {
+        Backend::Virtual if args.device.is_some() => {
+            return Err("--device is not for backend virtual".into());
+        }
+        Backend::Virtual => return Ok(Subject::simulated()),
+        Backend::Udp => pair(Network::udp()?)?,
+        Backend::Memory => pair(Network::memory())?,
+        backend => backend.open().map(|host| [host.clone(), host])?,
+    };
+    Ok(Subject::hosts([&a, &b], args.device.as_deref())?)
+}
+
+/// Prints a failure, its shrunk case and the command that replays it.
+fn explain(
+    out: &mut impl Write,
+    args: &Args,
+    seed: u64,
+    (case, mut failure): (&Case, Failure),
+    subject: &Subject,
+) -> io::Result<()> {
+    writeln!(out, "seed {seed} FAILED {failure}\nshrinking it")?;
+    // A panic has been printed once, and shrinking would repeat it.
+    panic::set_hook(Box::new(|_| ()));
+    let tries = if args.backend == Backend::Virtual { SIMULATED_SHRINKS } else { REAL_SHRINKS };
+    let small = case.shrink(tries, |case| case.run(subject).map_err(|it| failure = it).is_err());
+    if let Some(ladder) = &failure.ladder {
+        writeln!(out, "\n{ladder}")?;
+    }
+    writeln!(out, "\n{small:?}\n\nfails {failure}")?;
+    let device = args.device.as_ref().map(|name| format!(" --device {name}")).unwrap_or_default();
+    writeln!(
+        out,
+        "replay it with: softverbs fuzz --seed {seed} --runs 1 --backend {}{device}",
+        args.backend
+    )
+}
+
+/// A bar on standard error, if that is a terminal. Dropping it clears it.
+struct Progress {
+    done: u64,
+    total: u64,
+    /// `None` if it is not shown.
+    due: Option<Instant>,
+}
+
+impl Progress {
+    const WIDTH: usize = 40;
+
+    fn new(total: u64) -> Self {
+        Self { done: 0, total, due: io::stderr().is_terminal().then(Instant::now) }
+    }
+
+    fn advance(&mut self) {
+        self.done += 1;
+        if self.due.is_some_and(|due| due <= Instant::now()) {
+            self.due = Some(Instant::now() + Duration::from_millis(100));
+            let bar =
+                "#".repeat((self.done as f64 / self.total as f64 * Self::WIDTH as f64) as usize);
+            // The runs matter more than their bar.
+            let _ =
+                write!(io::stderr(), "\r[{bar:<0$}] {1}/{2}", Self::WIDTH, self.done, self.total);
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.due.is_some() {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+}
