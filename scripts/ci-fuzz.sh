@@ -14,6 +14,8 @@ echo "$first"
 [[ $(tail -n 1 <<<"$first") =~ ^trace\ [0-9a-f]{16}$ ]] || { echo "there is no trace line" >&2; exit 1; }
 [[ $("$binary" fuzz --seed 5000 --runs 500) == "$first" ]] || { echo "the replay differs" >&2; exit 1; }
 
+cargo test -q --locked --features proptest --doc fuzzing
+
 # With one CPU the guest's kernel does its work whenever the command sleeps.
 scripts/rxe-vm -c 1 -t 3000 "$binary" fuzz --backend hw --runs "${1:-100}"
 

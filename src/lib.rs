@@ -26,7 +26,3 @@ pub use softverbs_model as model;
 #[cfg(feature = "sim")]
 #[doc(inline)]
 pub use softverbs_sim as sim;
-
-#[cfg(all(doctest, feature = "proptest"))]
-#[doc = include_str!("../docs/fuzzing.md")]
-struct FuzzingPage;

@@ -16,3 +16,8 @@ pages! {
     simulation: "docs/simulation.md",
     testing: "docs/testing.md",
 }
+
+#[cfg(feature = "proptest")]
+pages! {
+    fuzzing: "docs/fuzzing.md",
+}

@@ -91,7 +91,7 @@ pub fn run(args: &Args) -> Exit {
 }
 
 fn subject(args: &Args) -> Result<Subject, Box<dyn std::error::Error>> {
-    let pair = |network: Network| softverbs::Result::Ok([network.host()?, network.host()?]);
+    let pair = |network: Network| Ok::<_, softverbs::Error>([network.host()?, network.host()?]);
     let [a, b] = match args.backend {
         Backend::Virtual if args.device.is_some() => {
             return Err("--device is not for backend virtual".into());

@@ -29,6 +29,7 @@ pub(crate) enum Situation {
     ExtendedList,
     OutsideWindow,
     RemoteInvalidation,
+    BadInvalidation,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -114,4 +115,8 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     deviation(Situation::ExtendedList, "an extended QP miscounts the length of a list of SGEs"),
     deviation(Situation::OutsideWindow, "a window opens the whole of its region"),
     deviation(Situation::RemoteInvalidation, "a receive that invalidated a key has flag 0x4"),
+    deviation(
+        Situation::BadInvalidation,
+        "invalidating a window that is not bound crashes the kernel",
+    ),
 ];

@@ -131,7 +131,7 @@ impl Run<'_> {
                 .recv_cq(device.cqs[usize::from(!shape.one_cq)]);
             (desc.srq, desc.send_ops) = (device.srqs[0].filter(|_| shape.srq), shape.extended);
         }
-        let QpInfo { handle, qp_num: num, cap } = device.verbs.create_qp(&desc)?;
+        let QpInfo { handle, qp_num: num, cap, .. } = device.verbs.create_qp(&desc)?;
         let flow = (qp_type == QpType::RawPacket).then(|| {
             let dst =
                 Masked { value: [qp as u8, 0, 0, 0, 0, 0], mask: [QPS as u8 - 1, 0, 0, 0, 0, 0] };

@@ -41,9 +41,21 @@ impl Model {
             return false;
         };
         self.busy = true;
-        let Some(status) = self.carry_out(index, &work) else { return false };
+        let status = self.carry_out(index, &work);
+        // Whether a bind or an invalidation waits for the requests before it is the device's choice.
+        let is_local = |work: &Work| matches!(work.op, SendOp::LocalInv(_) | SendOp::BindMw { .. });
+        let overtakes =
+            status != Some(WcStatus::SUCCESS) && self.qp(index).sends.iter().skip(1).any(is_local);
+        self.met.note(Situation::Varies, overtakes);
+        let Some(status) = status else { return false };
         self.complete_send(index, status);
         self.met.note(Situation::LocalFault, status == WcStatus::LOC_PROT_ERR);
+        // Some devices refuse a bad bind when it is posted, and some have no invalidation on UC.
+        let invalidates = matches!(work.op, SendOp::LocalInv(_));
+        let bad_window = status == WcStatus::MW_BIND_ERR;
+        self.met
+            .note(Situation::Varies, if invalidates { qp_type == QpType::Uc } else { bad_window });
+        self.met.note(Situation::BadInvalidation, invalidates && bad_window);
         match status {
             WcStatus::SUCCESS if self.qp(index).draining => self.drained(index),
             WcStatus::SUCCESS => {}
