@@ -95,7 +95,7 @@ impl Buffer {
     pub fn new(verbs: &dyn Verbs, pd: PdHandle, len: usize, access: Access) -> Result<Self> {
         // A region cannot be empty.
         let arena = Arena::new(len.max(1), false);
-        Ok(Self { mr: arena.register(verbs, pd, access, len % 3 == 0)?, arena })
+        Ok(Self { mr: arena.register(verbs, pd, access, len.is_multiple_of(3))?, arena })
     }
 
     pub fn sge(&self, from: usize, to: usize) -> Sge {

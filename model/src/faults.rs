@@ -51,6 +51,19 @@ impl Trouble {
         Self::Strike { action, kind, nth, times: dice.pick(&[1, 1, 2]) }
     }
 
+    pub fn weather(dice: &mut Dice<'_>, from: Option<usize>, delay: Duration) -> Self {
+        let mut chance = || dice.pick(&[0.0, 0.0, 0.03, 0.1, 0.3]);
+        let conditions = Conditions::new()
+            .loss(chance())
+            .duplication(chance())
+            .reordering(chance())
+            .corruption(chance() / 4.0)
+            .delay(dice.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
+            .jitter(dice.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
+            .bandwidth(dice.mostly(0, 6, &[1_000_000_000, 50_000_000]));
+        Self::Weather { from, conditions }
+    }
+
     /// Any trouble among `hosts` hosts. `delay` is a time that the protocol would notice.
     pub fn any(dice: &mut Dice<'_>, hosts: usize, kinds: &[PacketKind], delay: Duration) -> Self {
         let (choice, host) = (dice.below(16), dice.below(hosts));
@@ -58,16 +71,7 @@ impl Trouble {
             0..=3 => Self::strike(dice, kinds, delay),
             4..=9 => {
                 let from = dice.one_in(2).then_some(host);
-                let mut chance = || dice.pick(&[0.0, 0.0, 0.03, 0.1, 0.3]);
-                let conditions = Conditions::new()
-                    .loss(chance())
-                    .duplication(chance())
-                    .reordering(chance())
-                    .corruption(chance() / 4.0)
-                    .delay(dice.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
-                    .jitter(dice.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
-                    .bandwidth(dice.mostly(0, 6, &[1_000_000_000, 50_000_000]));
-                Self::Weather { from, conditions }
+                Self::weather(dice, from, delay)
             }
             10 => Self::Partition { from: host, to: dice.below(hosts), both_ways: dice.one_in(2) },
             11 => Self::PortDown(host),

@@ -120,7 +120,7 @@ impl Run<'_> {
     }
 
     fn operation(&mut self, qp: usize, request: &Request, len: usize, id: u64) -> Option<SendOp> {
-        let (side, peer) = (qp % 2, qp % 2 ^ 1);
+        let (side, peer) = (qp % 2, (qp ^ 1) % 2);
         let is_word = matches!(request.op, Op::CompareSwap { .. } | Op::FetchAdd | Op::AtomicWrite);
         let remote = self.remote(peer, request.remote, len, is_word);
         let value = id.wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -190,7 +190,7 @@ impl Run<'_> {
                 Target::Ud { ah: self.devices[qp % 2].ah, qp_num: self.numbers[qp ^ 1], qkey }
             }
             QpType::XrcSend => Target::XrcSrq(
-                self.model.sides[qp % 2 ^ 1].srqs[1].num ^ u32::from(misdirected) << 8,
+                self.model.sides[(qp ^ 1) % 2].srqs[1].num ^ u32::from(misdirected) << 8,
             ),
             _ => Target::Connected,
         };
@@ -275,9 +275,8 @@ impl Run<'_> {
         };
         let device = &mut self.devices[side];
         // SAFETY: the arenas are never lent out.
-        if let Some(given) =
-            agree(unsafe { device.verbs.bind_mw(handle, mw, id, works[0].flags, &bind) }, &errnos)?
-        {
+        let posted = unsafe { device.verbs.bind_mw(handle, mw, id, works[0].flags, &bind) };
+        if let Some(given) = agree(posted, &errnos)? {
             ensure!(
                 given == rkey,
                 "the window is to get rkey {given:#x}, and not the next one, {rkey:#x}"

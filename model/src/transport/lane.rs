@@ -80,7 +80,7 @@ impl Lane {
         let counter = Buffer::new(&*responder.verbs, responder.pd, 8, Access::READ_WRITE_ATOMIC)?;
         let (counter, hosts) = (
             (counter, u64::from_ne_bytes([BLANK; 8])),
-            [0, 1].map(|end| link.hosts[end ^ index % 2]),
+            [0, 1].map(|end| link.hosts[(end + index) % 2]),
         );
         let (messages, ended, broken, starved, doomed, abandoned, receives, taken, delivered) =
             Default::default();

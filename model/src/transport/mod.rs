@@ -146,6 +146,7 @@ impl<'a> Driver<'a> for Run<'a> {
                 run.lanes.push(Some(lane?).filter(|_| ends[from].qp_type != QpType::XrcRecv));
             }
         }
+        run.step(&Step::Trouble(setup.trouble))?;
         Ok(run)
     }
 

@@ -11,12 +11,17 @@ use crate::wiring::Tuning;
 /// The longest send.
 pub(super) const LONGEST_SEND: usize = 1024;
 
+/// How long a fault holds a packet back: a good part of an ACK timeout.
+const DELAY: Duration = Duration::from_micros(300);
+
 #[derive(Debug)]
 pub(crate) struct Setup {
     pub(super) hosts: usize,
     pub(super) links: Vec<Link>,
     /// Whether faults may be more than a few struck packets.
     harsh: bool,
+    /// What is wrong from the start.
+    pub(super) trouble: Trouble,
 }
 
 /// Two QPs, on one host or two.
@@ -90,7 +95,13 @@ impl Setup {
                 reads: dice.pick(&[4, 1, 2, 16]),
             },
         };
-        Self { hosts, links: (0..count).map(link).collect(), harsh }
+        let links = (0..count).map(link).collect();
+        let trouble = if harsh {
+            Trouble::weather(dice, None, DELAY)
+        } else {
+            Trouble::strike(dice, DATA_PACKETS, DELAY)
+        };
+        Self { hosts, links, harsh, trouble }
     }
 }
 
@@ -126,8 +137,7 @@ impl Request {
 
 impl Step {
     pub(super) fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
-        let (choice, lane, delay) =
-            (dice.below(200), dice.below(2 * setup.links.len()), Duration::from_micros(300));
+        let (choice, lane) = (dice.below(200), dice.below(2 * setup.links.len()));
         match choice {
             0..=79 => Self::Post {
                 lane,
@@ -135,8 +145,8 @@ impl Step {
             },
             80..=104 => Self::Stock { lane },
             105..=184 => Self::Wait(Duration::from_micros(dice.pick(&[2, 2, 10, 100, 400, 1500]))),
-            _ if !setup.harsh => Self::Trouble(Trouble::strike(dice, DATA_PACKETS, delay)),
-            185..=198 => Self::Trouble(Trouble::any(dice, setup.hosts, DATA_PACKETS, delay)),
+            _ if !setup.harsh => Self::Trouble(Trouble::strike(dice, DATA_PACKETS, DELAY)),
+            185..=198 => Self::Trouble(Trouble::any(dice, setup.hosts, DATA_PACKETS, DELAY)),
             _ => Self::Kill { host: dice.below(setup.hosts), crash: dice.one_in(2) },
         }
     }
