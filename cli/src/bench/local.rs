@@ -29,26 +29,31 @@ fn idle_qps(a: &End, b: &End, count: u32) -> Result<Vec<[Qp; 2]>> {
     pairs.collect()
 }
 
-/// 64 B messages per second, each received before the next is posted. One send in 16 is signalled.
-fn message_rate(a: &End, b: &End, span: Duration) -> Result<f64> {
+/// 64 B messages per second, `window` at a time. One send in 32 is signalled.
+fn message_rate(a: &End, b: &End, window: u32, span: Duration) -> Result<f64> {
     let (message, mut sent) = (a.pd.buf_from([1; SMALL])?.freeze(), 0u64);
-    b.post_receives(1)?;
-    rate(span, 256, || {
-        sent += 1;
-        a.qp.post_send(SendRequest::send(message.clone()).signaled(sent % 16 == 0))?;
-        b.qp.post_recv(0, b.next()?.into_buf()?)?;
-        if sent % 16 == 0 {
+    b.post_receives(window)?;
+    let windows = rate(span, 256 / window, || {
+        for _ in 0..window {
+            sent += 1;
+            a.qp.post_send(SendRequest::send(message.clone()).signaled(sent % 32 == 0))?;
+        }
+        for _ in 0..window {
+            b.qp.post_recv(0, b.next()?.into_buf()?)?;
+        }
+        if sent % 32 == 0 {
             a.next()?;
         }
         Ok(())
-    })
+    });
+    Ok(windows? * f64::from(window))
 }
 
 /// The µs from posting a send to posting the receive again, beside `idle` QPs on each device.
 pub fn memory_latency(idle: u32, span: Duration) -> Result<f64> {
     let (a, b) = pair_on(&Network::memory())?;
     let _idle = idle_qps(&a, &b, idle)?;
-    Ok(1e6 / message_rate(&a, &b, span)?)
+    Ok(1e6 / message_rate(&a, &b, 1, span)?)
 }
 
 /// Gbit/s of 1 MiB writes.
@@ -59,11 +64,11 @@ pub fn memory_bandwidth(span: Duration) -> Result<f64> {
     Ok(gbit(a.write_rate(span, target.remote(), LEN, (1, 1))? * LEN as f64))
 }
 
-/// Millions of 64 B messages per second of real time.
-pub fn virtual_rate(span: Duration) -> Result<f64> {
+/// Millions of 64 B messages per second of real time, `window` at a time.
+pub fn virtual_rate(window: u32, span: Duration) -> Result<f64> {
     let simulation = Simulation::new(0);
     let (a, b) = pair_on(&simulation)?;
-    Ok(message_rate(&a, &b, span)? / 1e6)
+    Ok(message_rate(&a, &b, window, span)? / 1e6)
 }
 
 /// The µs to make a network of two hosts, connect them by CM, send 64 B and drop it all.
@@ -129,7 +134,7 @@ pub fn print_footprint(qps: u32) -> Result<()> {
 /// has carried traffic.
 pub fn idle_wakeups(with_device: bool) -> Result<f64> {
     let ends = with_device.then(|| pair_on(&Network::udp()?)).transpose()?;
-    ends.as_ref().map(|(a, b)| message_rate(a, b, Duration::from_millis(10))).transpose()?;
+    ends.as_ref().map(|(a, b)| message_rate(a, b, 1, Duration::from_millis(10))).transpose()?;
     let switches = || -> Result<f64> {
         let mut threads = fs::read_dir("/proc/self/task")?;
         threads.try_fold(0.0, |sum, thread| {

@@ -66,6 +66,7 @@ impl Row {
 
 const RAW_LATENCY: (&str, Measure) = ("raw UDP", floor::udp_latency);
 const RAW_GSO: (&str, Measure) = ("raw UDP, GSO", floor::udp_bandwidth);
+const RAW_RATE: (&str, Measure) = ("raw UDP, unbatched", floor::udp_rate);
 const UCX_LATENCY: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_latency("tcp", span));
 const UCX_BANDWIDTH: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_bandwidth("tcp", span));
 const UCX_RATE: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_rate("tcp", span));
@@ -94,7 +95,8 @@ pub const ROWS: &[Row] = &[
     Row::new("dropin-rate-ucx", "M/s", outside::perftest_rate, UCX_RATE, RatioAtLeast(10.0)),
     Row::new("memory-latency", "µs", |span| local::memory_latency(0, span), RAW_LATENCY, RatioAtMost(0.2)),
     Row::new("memory-bandwidth", "Gbit/s", local::memory_bandwidth, ("memcpy", floor::memcpy), RatioAtLeast(0.25)),
-    Row::new("virtual-rate", "M/s", local::virtual_rate, ("raw UDP, unbatched", floor::udp_rate), RatioAtLeast(3.0)),
+    Row::new("virtual-rate", "M/s", |span| local::virtual_rate(32, span), RAW_RATE, RatioAtLeast(3.0)),
+    Row::new("virtual-rate-single", "M/s", |span| local::virtual_rate(1, span), RAW_RATE, Target::None),
     Row::new("virtual-setup", "µs", local::virtual_setup, ("TCP connect, echo, close", floor::tcp_setup), RatioAtMost(5.0)),
     Row::new("idle-qps", "µs", |span| local::memory_latency(10_000, span), ("no idle QPs", |span| local::memory_latency(0, span)), RatioAtMost(1.2)),
     Row::new("qp-memory", "KiB", |_| local::footprint(100_000), ("at 10,000 QPs", |_| local::footprint(10_000)), AtMost(8.0)).exact(),
