@@ -11,14 +11,19 @@ impl Time {
     pub const ZERO: Self = Self(0);
 
     /// The earlier of two deadlines, where `None` is never.
+    #[inline]
     pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
-        a.into_iter().chain(b).min()
+        match (a, b) {
+            (Some(a), Some(b)) => Some(a.min(b)),
+            _ => a.or(b),
+        }
     }
 }
 
 impl Add<Duration> for Time {
     type Output = Self;
 
+    #[inline]
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
     }

@@ -247,7 +247,8 @@ unsafe impl Verbs for Context {
             let device = &mut engine.devices[self.device];
             device.set_time(now);
             // SAFETY: the caller's contract.
-            unsafe { device.post_send(self.owner, qp, wrs) }
+            let result = unsafe { device.post_send(self.owner, qp, wrs) };
+            (result, device.sends_can_wait(self.owner, qp))
         });
         posted("post_send", result)
     }

@@ -115,13 +115,18 @@ impl Outbox {
     /// Adds a packet, and gives the place for its payload.
     #[inline]
     pub fn push(&mut self, to: &Envelope, headers: &Headers, payload_len: usize) -> &mut [u8] {
-        let (start, len) = (self.used, headers.packet_len(payload_len));
+        headers.frame(payload_len, self.append(to, headers.packet_len(payload_len)))
+    }
+
+    #[inline]
+    fn append(&mut self, to: &Envelope, len: usize) -> &mut [u8] {
+        let start = self.used;
         self.used += len;
         if self.bytes.len() < self.used {
             self.bytes.resize(self.used, 0);
         }
         self.packets.push((*to, len));
-        headers.frame(payload_len, &mut self.bytes[start..self.used])
+        &mut self.bytes[start..self.used]
     }
 
     /// Adds a packet whose payload `fill` writes, unless that fails.
@@ -139,10 +144,14 @@ impl Outbox {
 
     /// Adds a packet that is already whole.
     pub fn push_packet(&mut self, to: &Envelope, packet: &[u8]) {
-        self.bytes.truncate(self.used);
-        self.bytes.extend_from_slice(packet);
-        self.used += packet.len();
-        self.packets.push((*to, packet.len()));
+        self.append(to, packet.len()).copy_from_slice(packet);
+    }
+
+    /// Where its packets go, if that is one address.
+    #[inline]
+    pub fn sole_destination(&self) -> Option<IpAddr> {
+        let ((first, _), rest) = self.packets.split_first()?;
+        rest.iter().all(|(other, _)| other.dst == first.dst).then_some(first.dst)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Envelope, &[u8])> {

@@ -158,7 +158,8 @@ impl Engine {
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is due. It may then find nothing to do.
+    #[inline]
     pub fn next_deadline(&self) -> Option<Time> {
-        self.devices.iter().filter_map(Device::next_deadline).chain(self.cm.next_deadline()).min()
+        self.devices.iter().map(Device::next_deadline).fold(self.cm.next_deadline(), Time::earliest)
     }
 }

@@ -5,11 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use bytes::{Bytes, BytesMut};
-use crossbeam::queue::SegQueue;
+use crossbeam::utils::CachePadded;
 use softverbs_api::{Error, ErrorKind, Result};
 
 use super::{Attachment, Intake, Link, Sink};
@@ -22,11 +21,7 @@ use crate::wire::Envelope;
 
 /// The most packets that wait for one node. Each sender adds one batch before it delivers.
 const MAX_QUEUED: usize = 1 << 16;
-/// The most packets that one `receive` takes.
-const RECEIVE_BATCH: usize = 1024;
 const BUDGET: u32 = 4 << 20;
-/// The least that is allocated at once for packets on their way.
-const ARENA: usize = 16 << 10;
 
 /// The `n`th address, from 0, of a network that needs no sockets: 10.0.0.1 or fd00::1 and up.
 pub(crate) fn nth_address(n: u32, ipv6: bool) -> IpAddr {
@@ -39,22 +34,39 @@ pub(crate) fn nth_address(n: u32, ipv6: bool) -> IpAddr {
 
 /// The packets on their way to one node.
 struct Mailbox {
-    packets: SegQueue<(Envelope, Bytes)>,
-    /// How many are queued, give or take those being moved.
-    queued: AtomicUsize,
+    /// A whole batch goes in and out by trading buffers, so it is not copied.
+    packets: CachePadded<Mutex<Outbox>>,
+    /// Whether there are any, so that an idle poll takes no lock. Whoever sets it runs the owner.
+    filled: AtomicBool,
     open: AtomicBool,
     owner: Weak<Core>,
 }
 
 impl Mailbox {
-    fn post(&self, envelope: &Envelope, packet: Bytes, sink: &mut dyn Sink, errands: &mut Errands) {
-        if self.queued.fetch_add(1, Relaxed) < MAX_QUEUED {
-            self.packets.push((*envelope, packet));
+    fn post(&self, envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink, errands: &mut Errands) {
+        let mut packets = lock(&self.packets);
+        if packets.size().0 < MAX_QUEUED {
+            packets.push_packet(envelope, packet);
         } else {
-            self.queued.fetch_sub(1, Relaxed);
             sink.dropped(envelope, DropReason::Overflow);
         }
+        self.filled.store(true, Relaxed);
+        drop(packets);
         errands.add(&self.owner);
+    }
+
+    /// Takes a whole batch and leaves an empty one, unless there are packets here already.
+    #[inline]
+    fn trade(&self, batch: &mut Outbox, errands: &mut Errands) -> bool {
+        let mut packets = lock(&self.packets);
+        if !packets.is_empty() {
+            return false;
+        }
+        std::mem::swap(&mut *packets, batch);
+        self.filled.store(true, Relaxed);
+        drop(packets);
+        errands.add(&self.owner);
+        true
     }
 }
 
@@ -83,13 +95,13 @@ pub(crate) struct MemoryLink {
     mailbox: Option<Arc<Mailbox>>,
     /// The last destination, which spares most packets the switch's lock.
     route: Option<(IpAddr, Arc<Mailbox>)>,
-    /// Packets are cut from it, and its memory is used again once they have all been received.
-    arena: BytesMut,
+    /// Empty, but while a batch is being received.
+    arrivals: Outbox,
 }
 
 impl MemoryLink {
     pub fn new(switch: Arc<Switch>, addresses: Vec<IpAddr>) -> Self {
-        Self { switch, addresses, mailbox: None, route: None, arena: BytesMut::new() }
+        Self { switch, addresses, mailbox: None, route: None, arrivals: Outbox::default() }
     }
 
     fn route_to(&mut self, dst: IpAddr) -> Option<&Mailbox> {
@@ -111,9 +123,9 @@ impl Link for MemoryLink {
             let why = format!("another host has {taken}; only the udp link shares an address");
             return Err(Error::new(ErrorKind::AddrInUse, why));
         }
-        let (packets, queued) = Default::default();
+        let (packets, filled) = Default::default();
         let mailbox =
-            Arc::new(Mailbox { packets, queued, open: true.into(), owner: Arc::downgrade(core) });
+            Arc::new(Mailbox { packets, filled, open: true.into(), owner: Arc::downgrade(core) });
         hosts.extend(self.addresses.iter().map(|&address| (address, mailbox.clone())));
         self.mailbox = Some(mailbox);
         Ok(Attachment { slot: 0, budget: BUDGET })
@@ -133,17 +145,15 @@ impl Link for MemoryLink {
     }
 
     fn send(&mut self, _: Time, batch: &mut Outbox, sink: &mut dyn Sink, errands: &mut Errands) {
-        let (packets, bytes) = batch.parts();
-        if self.arena.capacity() < bytes.len() {
-            self.arena.reserve(bytes.len().max(ARENA));
+        let whole = batch.sole_destination().and_then(|dst| self.route_to(dst));
+        if whole.is_some_and(|mailbox| mailbox.trade(batch, errands)) {
+            return;
         }
-        self.arena.extend_from_slice(bytes);
-        for (envelope, len) in packets {
-            let packet = self.arena.split_to(*len).freeze();
+        for (envelope, packet) in batch.iter() {
             if envelope.dst.is_multicast() {
                 let tables = lock(&self.switch.0);
                 for (member, _) in tables.groups.get(&envelope.dst).into_iter().flatten() {
-                    member.post(envelope, packet.clone(), sink, errands);
+                    member.post(envelope, packet, sink, errands);
                 }
             } else if let Some(mailbox) = self.route_to(envelope.dst) {
                 mailbox.post(envelope, packet, sink, errands);
@@ -154,19 +164,21 @@ impl Link for MemoryLink {
     }
 
     fn receive(&mut self, _: Time, sink: &mut dyn Sink) -> Intake {
-        let Some(mailbox) = &self.mailbox else { return Intake::Nothing };
-        let arrivals = std::iter::from_fn(|| mailbox.packets.pop()).take(RECEIVE_BATCH);
-        let count = arrivals
-            .map(|(envelope, packet)| match super::is_marked_damaged(&packet) {
-                true => sink.dropped(&envelope, DropReason::BadIcrc),
-                false => sink.packet(&envelope, &packet),
-            })
-            .count();
-        if count == 0 {
+        let Some(mailbox) = self.mailbox.as_ref().filter(|it| it.filled.load(Relaxed)) else {
             return Intake::Nothing;
+        };
+        let mut packets = lock(&mailbox.packets);
+        std::mem::swap(&mut *packets, &mut self.arrivals);
+        mailbox.filled.store(false, Relaxed);
+        drop(packets);
+        for (envelope, packet) in self.arrivals.iter() {
+            match super::is_marked_damaged(packet) {
+                true => sink.dropped(envelope, DropReason::BadIcrc),
+                false => sink.packet(envelope, packet),
+            }
         }
-        mailbox.queued.fetch_sub(count, Relaxed);
-        if count == RECEIVE_BATCH { Intake::More } else { Intake::Drained }
+        self.arrivals.clear();
+        Intake::Drained
     }
 
     fn set_membership(&mut self, Membership { local, group, joined }: Membership) -> Result<()> {

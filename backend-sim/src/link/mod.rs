@@ -93,7 +93,7 @@ pub(crate) trait Link: Send {
         false
     }
 
-    /// Sends a batch. A link that carries ICRCs seals each packet and completes its envelope, in
+    /// Sends a batch, and may leave an empty one in its place. A link that carries ICRCs seals each packet and completes its envelope, in
     /// place. Nodes that the caller must run to finish the delivery are added to `errands`.
     fn send(&mut self, now: Time, batch: &mut Outbox, sink: &mut dyn Sink, errands: &mut Errands);
 

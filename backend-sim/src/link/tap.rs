@@ -9,6 +9,7 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bytes::Bytes;
 use rand_core::SeedableRng;
 use rand_pcg::Pcg32;
 use softverbs_api::{Error, ErrorKind, Result};
@@ -65,7 +66,7 @@ pub(crate) struct Tap {
     attached: bool,
     rng: Pcg32,
     /// By the time of their release, and a serial number.
-    held: BTreeMap<(Time, u64), (Envelope, Vec<u8>)>,
+    held: BTreeMap<(Time, u64), (Envelope, Bytes)>,
     serial: u64,
     lines: BTreeMap<IpAddr, Line>,
     passed: Outbox,
@@ -124,11 +125,11 @@ impl Tap {
         if release <= now && !damaged && !duplicated && self.held.is_empty() {
             return self.passed.push_packet(envelope, packet);
         }
-        for _ in 0..1 + u8::from(duplicated) {
-            let mut packet = packet.to_vec();
-            if damaged {
-                super::mark_damaged(&mut packet);
-            }
+        let mut packet = packet.to_vec();
+        if damaged {
+            super::mark_damaged(&mut packet);
+        }
+        for packet in std::iter::repeat_n(Bytes::from(packet), 1 + usize::from(duplicated)) {
             self.serial += 1;
             self.held.insert((release, self.serial), (*envelope, packet));
         }

@@ -50,6 +50,11 @@ pub(crate) trait Runtime: Send + Sync {
     /// If so, a turn follows soon after the polls stop. Called under the node's lock.
     fn polled(&self) -> bool;
 
+    /// Whether the program holds the lease. Called under the node's lock.
+    fn is_leased(&self) -> bool {
+        false
+    }
+
     /// Ends the lease. Called under the node's lock.
     fn end_lease(&self);
 
@@ -73,12 +78,15 @@ pub(crate) struct Errands(SmallVec<[Arc<Core>; 4]>);
 
 impl Errands {
     pub fn add(&mut self, node: &Weak<Core>) {
-        if !self.0.iter().rev().any(|queued| Arc::as_ptr(queued) == node.as_ptr()) {
-            self.0.extend(node.upgrade());
+        if !self.0.iter().rev().any(|queued| Arc::as_ptr(queued) == node.as_ptr())
+            && let Some(node) = node.upgrade()
+        {
+            self.0.push(node);
         }
     }
 
     /// Has each node receive and transmit, and then the nodes that it sent to, until all is quiet.
+    #[inline]
     fn run(mut self, mut now: Time) {
         /// A message and its ACK are so quick that they share the caller's reading of the clock.
         const FREE_HOPS: usize = 2;
@@ -203,15 +211,22 @@ impl Node {
 
     /// As [`call`](Self::call), for posting sends. An ACK that a poll held back leaves with them.
     /// The outer error is the node's, and means that `body` has not run.
+    ///
+    /// `body` also says whether its packets can wait. If so, and the program is polling, they leave
+    /// at its next empty poll, in one system call with those that it posts until then.
     #[inline]
     pub fn post<T>(
         &self,
         verb: &'static str,
-        body: impl FnOnce(&mut Engine, Time) -> T,
+        body: impl FnOnce(&mut Engine, Time) -> (T, bool),
     ) -> Result<T> {
         let (mut state, now) = self.begin(verb)?;
-        let result = body(&mut state.engine, now);
-        self.0.finish(state, now, Errands::default());
+        let (result, can_wait) = body(&mut state.engine, now);
+        if can_wait && self.runtime().is_leased() {
+            state.hold_back();
+        } else {
+            self.0.finish(state, now, Errands::default());
+        }
         Ok(result)
     }
 

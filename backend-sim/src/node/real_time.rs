@@ -140,6 +140,10 @@ impl Runtime for RealTime {
         lease.is_held()
     }
 
+    fn is_leased(&self) -> bool {
+        self.lease.as_ref().is_some_and(Lease::is_held)
+    }
+
     fn end_lease(&self) {
         if self.lease.as_ref().is_some_and(Lease::end) {
             self.ring();

@@ -50,7 +50,7 @@ impl Headers {
     ///
     /// # Panics
     /// If `out` is shorter than [`len`](Self::len).
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, mut out: &mut [u8]) {
         let layout = self.bth.opcode.layout();
         let out = &mut out;
@@ -87,7 +87,7 @@ impl Headers {
     ///
     /// # Panics
     /// If `out` is shorter than [`packet_len`](Self::packet_len).
-    #[inline]
+    #[inline(always)]
     pub fn frame<'a>(&self, payload_len: usize, out: &'a mut [u8]) -> &'a mut [u8] {
         let end = self.packet_len(payload_len);
         // Padding lies within the last eight bytes. Headers and payload overwrite the rest of them.
@@ -132,7 +132,7 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Parses a UDP payload, from the BTH up to and including the ICRC, which it does not check.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
         let len = bytes.len();
         let truncated = |headers| ParseError::Truncated { len, needed: headers + ICRC_LEN };

@@ -347,6 +347,7 @@ impl Device {
         self.groups.changes.pop_front()
     }
 
+    #[inline]
     pub fn next_deadline(&self) -> Option<Time> {
         Time::earliest(
             self.shared.timers.next_deadline(),

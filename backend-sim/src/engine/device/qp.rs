@@ -258,6 +258,11 @@ impl Device {
         result
     }
 
+    #[inline]
+    pub fn sends_can_wait(&self, owner: Owner, qp: QpHandle) -> bool {
+        self.qps.find(owner, qp.0).is_ok_and(|index| self.qps[index].sends_can_wait())
+    }
+
     pub fn bind_mw(
         &mut self,
         owner: Owner,

@@ -16,6 +16,9 @@ use crate::wire::{AtomicEth, Headers, Opcode, Position, Psn, Reth};
 /// The packets that a QP sends before others get their turn.
 pub(super) const QUANTUM: u32 = 64;
 
+/// The longest request that costs less to copy than a system call does.
+const SMALL: u32 = 1024;
+
 /// The most response packets that one read request asks for. A longer read is asked for a piece at
 /// a time, which paces the responses: nothing else holds a responder back.
 const MAX_READ_PIECE: u32 = 256;
@@ -96,6 +99,16 @@ impl Qp {
                 return;
             }
         }
+    }
+
+    /// Whether the requests not yet sent gain by waiting for more: they are small, too few to fill a
+    /// turn, and behind others whose acknowledgement is still to come.
+    #[inline]
+    pub fn sends_can_wait(&self) -> bool {
+        let (wqes, requester) = (&self.sq.wqes, &self.requester);
+        !requester.window.is_idle()
+            && wqes.len() - requester.cursor < QUANTUM
+            && wqes.get(wqes.len().wrapping_sub(1)).is_some_and(|newest| newest.len <= SMALL)
     }
 
     #[inline]
