@@ -242,6 +242,10 @@ unsafe impl Verbs for Context {
         self.query("", |device, _| Ok(device.explain(wc))).ok()?
     }
 
+    fn explain_cq(&self, cq: CqHandle) -> Option<String> {
+        self.query("", |device, owner| device.explain_cq(owner, cq)).ok()?
+    }
+
     unsafe fn post_send(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
         let result = self.node.post("post_send", |engine, now| {
             let device = &mut engine.devices[self.device];

@@ -61,3 +61,12 @@ fn making_an_object_names_the_limit_or_the_flag() -> Result<()> {
     says(context.query_port(2).unwrap_err(), &["query_port", "2"]);
     Ok(())
 }
+
+#[test]
+fn a_call_to_fail_under_its_c_name() -> Result<()> {
+    let (sim, a, _b) = pair()?;
+    let (host, verb) = (a.context.host().ip()?, "ibv_reg_mr".into());
+    let fault = softverbs::sim::Fault::FailCall { host, verb, nth: 1, errno: libc::ENOMEM };
+    says(sim.inject(fault).unwrap_err(), &["reg_mr, not ibv_reg_mr"]);
+    Ok(())
+}

@@ -5,6 +5,8 @@
 //! else is written once on top of them.
 
 #[macro_use]
+mod flags;
+#[macro_use]
 mod macros;
 
 #[cfg(feature = "tokio")]

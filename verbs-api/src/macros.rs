@@ -36,9 +36,17 @@ macro_rules! open_enum {
     };
 }
 
-/// Chainable setters, each named after its field. `some` marks fields that are `Option`s, and
-/// `cloned` those that are `Option`s of a handle.
+/// Chainable setters, each named after its field. `some` marks fields that are `Option`s,
+/// `cloned` those that are `Option`s of a handle, and `bytes` one that is a `Vec<u8>`.
 macro_rules! setters {
+    (bytes $field:ident) => {
+        #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(mut self, bytes: impl AsRef<[u8]>) -> Self {
+            self.$field = bytes.as_ref().to_vec();
+            self
+        }
+    };
     (cloned $($field:ident: $ty:ty),* $(,)?) => {$(
         #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
         #[must_use]
@@ -63,25 +71,6 @@ macro_rules! setters {
             self
         }
     )*};
-}
-
-/// A set of flags whose bits are those of the C library.
-macro_rules! flags {
-    ($(#[$meta:meta])* $name:ident($int:ty) { $($(#[$($doc:tt)*])* $item:ident = $value:expr,)* }) => {
-        bitflags::bitflags! {
-            $(#[$meta])*
-            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-            pub struct $name: $int {
-                $($(#[$($doc)*])* const $item = $value;)*
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                if self.is_empty() { f.write_str("none") } else { bitflags::parser::to_writer(self, f) }
-            }
-        }
-    };
 }
 
 /// `Debug`, and equality by identity, for a wrapper of an `Arc`. Shows the named inner fields.

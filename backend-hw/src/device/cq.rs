@@ -88,7 +88,7 @@ impl Device {
             };
             let cq = VERB.made(cq).map_err(blame_memlock(u64::from(desc.entries) * CQE_BYTES))?;
             // SAFETY: it has just been made.
-            let info = CqInfo { handle, entries: unsafe { (*cq).cqe } as u32 };
+            let info = CqInfo::new(handle, unsafe { (*cq).cqe } as u32);
             Ok((Cq { raw: Ptr(cq), timestamps: desc.timestamps }, info))
         })
     }

@@ -21,7 +21,7 @@ const BAD_REGION: &str = "the device refused the region: remote writes and atomi
 unsafe fn describe(handle: MrHandle, mr: &Mr) -> MrInfo {
     // SAFETY: the caller's promise.
     let ibv_mr { lkey, rkey, .. } = unsafe { *mr.raw.0 };
-    MrInfo { handle, lkey, rkey, iova: mr.iova }
+    MrInfo::new(handle, lkey, rkey, mr.iova)
 }
 
 impl Device {

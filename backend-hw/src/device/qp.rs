@@ -78,7 +78,7 @@ impl Device {
             }
             let xrc = matches!(qp_type, QpType::XrcSend | QpType::XrcRecv);
             let qp = Qp { raw: Ptr(raw), qp_type, has_recv_queue: srq.is_none() && !xrc, extended };
-            Ok((qp, QpInfo { handle, qp_num: (*raw).qp_num, cap: (&c.cap).into() }))
+            Ok((qp, QpInfo::new(handle, (*raw).qp_num, (&c.cap).into())))
         })
     }
 
@@ -101,7 +101,7 @@ impl Device {
             let raw = unsafe { VERB.provided(extended!(context, open_qp))?(context, &mut c) };
             let qp =
                 Qp { raw: Ptr(VERB.made(raw)?), qp_type, has_recv_queue: false, extended: None };
-            Ok((qp, QpInfo { handle, qp_num, cap: (&ibv_qp_cap::default()).into() }))
+            Ok((qp, QpInfo::new(handle, qp_num, (&ibv_qp_cap::default()).into())))
         })
     }
 

@@ -26,7 +26,7 @@ impl Device {
                 // SAFETY: the PD is held.
                 Some(xrc) => unsafe { self.new_xrc_srq(pd.raw.0, xrc, &mut c) }?,
             };
-            Ok((Ptr(srq), SrqInfo { handle, attr: (&c.attr).into(), srq_num }))
+            Ok((Ptr(srq), SrqInfo::new(handle, (&c.attr).into(), srq_num)))
         });
         made.map_err(blame_memlock(u64::from(attr.max_wr) * WQE_BYTES))
     }

@@ -50,7 +50,7 @@ fn implicit_pair(rig: &Rig) -> (End, End) {
     let (mut a, mut b) = pair(rig);
     for end in [&mut a, &mut b] {
         let whole = end.dev.register_on_demand(None, RC.access).unwrap();
-        end.mr.info = MrInfo { iova: end.mr.info.iova, ..whole };
+        end.mr.info = MrInfo::new(whole.handle, whole.lkey, whole.rkey, end.mr.info.iova);
     }
     (a, b)
 }

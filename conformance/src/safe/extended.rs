@@ -80,7 +80,7 @@ unsafe impl QueueAllocator for Tracking {
 fn a_parent_domain_uses_its_allocator(rig: &Rig) -> Result<()> {
     let (context, allocator) = (open(&rig.a)?, Arc::new(Tracking::default()));
     let init = ParentDomainInit::default().allocator(allocator.clone());
-    let init = init.thread_domain(supported(context.alloc_thread_domain())?);
+    let init = init.thread_domain(&supported(context.alloc_thread_domain())?);
     let pd = supported(context.alloc_pd()?.alloc_parent_domain(init))?;
     let cq = context.create_cq(CqInit::new(32).parent_domain(&pd))?;
     let (a, b) = (End::of(&pd, &QpInit::new(QpType::Rc, &cq, CAP))?, End::new(&rig.b, |it| it)?);

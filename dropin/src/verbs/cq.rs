@@ -68,7 +68,7 @@ pub fn create(context: &Context, mut desc: CqDesc, c: ibv_cq_ex) -> Result<Ptr<C
     let channel = follow!(Channel, c.channel).optional();
     desc.channel = channel.map(|channel| channel.handle);
     // Not under the lock of the books: this may call the program's allocator.
-    let CqInfo { handle, entries } = context.verbs.create_cq(&desc)?;
+    let CqInfo { handle, entries, .. } = context.verbs.create_cq(&desc)?;
     let mut books = context.books();
     let (number, cqe) = (books.add(Item::Other("CQ")), entries as c_int);
     let (async_events, comp_events, current) = Default::default();

@@ -121,7 +121,7 @@ fn enter(
     base: ibv_qp,
     _queues: Option<rss::Queues>,
 ) -> Ptr<Qp> {
-    let (QpInfo { handle, qp_num, cap }, QpDesc { qp_type, sq_sig_all, .. }) = (info, *desc);
+    let (QpInfo { handle, qp_num, cap, .. }, QpDesc { qp_type, sq_sig_all, .. }) = (info, *desc);
     let qp_base = ibv_qp {
         context: context.c(),
         handle: context.add("QP"),

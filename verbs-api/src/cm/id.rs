@@ -122,6 +122,9 @@ impl CmId {
 
     /// The channel that its events come to. A synchronous id has one to itself, on which to wait for
     /// what no call of its own causes, such as the peer's disconnect.
+    ///
+    /// Do not wait there while another thread is in a call of that id. The event that the call
+    /// waits for could come to you, and it would never return.
     pub fn channel(&self) -> EventChannel {
         self.0.state.lock().channel.clone()
     }

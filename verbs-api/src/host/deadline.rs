@@ -70,16 +70,6 @@ impl<'a> Deadline<'a> {
         block(self.pause(on, awaited))
     }
 
-    /// [`find`](Self::find), for a blocking deadline.
-    pub fn until<T>(
-        &mut self,
-        on: &dyn Waitable,
-        awaited: &str,
-        take: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<T> {
-        block(self.find(on, awaited, take))
-    }
-
     pub fn is_over(&mut self) -> bool {
         self.left() == Some(Duration::ZERO)
     }

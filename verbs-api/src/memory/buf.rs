@@ -92,8 +92,9 @@ impl Pd {
 
     /// Allocates and registers a copy of `data`.
     pub fn buf_from(&self, data: impl AsRef<[u8]>) -> Result<Buf> {
-        let mut buf = self.alloc_buf(data.as_ref().len())?;
-        buf.copy_from_slice(data.as_ref());
+        let data = data.as_ref();
+        let mut buf = self.alloc_buf(data.len())?;
+        buf.copy_from_slice(data);
         Ok(buf)
     }
 
@@ -147,8 +148,9 @@ impl Buf {
     /// Makes it a copy of `data`, which must fit its capacity.
     #[inline]
     pub fn set(&mut self, data: impl AsRef<[u8]>) -> Result<()> {
-        self.set_len(data.as_ref().len())?;
-        self.copy_from_slice(data.as_ref());
+        let data = data.as_ref();
+        self.set_len(data.len())?;
+        self.copy_from_slice(data);
         Ok(())
     }
 

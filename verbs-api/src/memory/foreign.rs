@@ -10,7 +10,7 @@ use crate::{Pd, RemoteAddr, Result};
 /// The registration of memory from elsewhere: a mapped file, a GPU, the whole address space.
 ///
 /// Post it with [`Qp::post_send_raw`](crate::Qp::post_send_raw) and
-/// [`Qp::post_recv_raw`](crate::Qp::post_recv_raw). Dropping it deregisters the memory.
+/// [`Qp::post_recv_raw`](crate::Qp::post_recv_raw). End it with [`deregister`](Self::deregister).
 #[doc(alias = "ibv_mr")]
 #[derive(Debug)]
 pub struct ForeignRegion {
@@ -23,7 +23,8 @@ impl Pd {
     ///
     /// # Safety
     ///
-    /// As for [`Verbs::reg_mr`](crate::raw::Verbs::reg_mr), until the result is dropped.
+    /// As for [`Verbs::reg_mr`](crate::raw::Verbs::reg_mr), until [`ForeignRegion::deregister`] has
+    /// succeeded.
     #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register(&self, desc: &MrDesc) -> Result<ForeignRegion> {
         // SAFETY: the caller's promise.
@@ -47,5 +48,16 @@ impl ForeignRegion {
     /// Its handle and keys.
     pub fn info(&self) -> MrInfo {
         self.region.info
+    }
+
+    /// Takes the memory back from the device. After a failure the device may still use it, so it
+    /// must not be freed.
+    ///
+    /// Dropping the region deregisters it too, but can only log a failure.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn deregister(mut self) -> Result<()> {
+        self.region.pd.context().raw().dereg_mr(self.region.info.handle)?;
+        *self.region.backing = Backing::Deregistered;
+        Ok(())
     }
 }

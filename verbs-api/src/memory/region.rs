@@ -57,6 +57,8 @@ pub(super) enum Backing {
     Device(DeviceMemory, usize),
     /// Memory that the user keeps alive.
     Foreign,
+    /// Such memory, which the user has taken back.
+    Deregistered,
 }
 
 /// A memory region. Its memory is freed only after the device has let go of it.
@@ -106,7 +108,8 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if destroyed(self.pd.context().raw().dereg_mr(self.info.handle)) {
+        let registered = !matches!(*self.backing, Backing::Deregistered);
+        if registered && destroyed(self.pd.context().raw().dereg_mr(self.info.handle)) {
             // SAFETY: this is its last use.
             unsafe { ManuallyDrop::drop(&mut self.backing) }
         }

@@ -114,7 +114,8 @@ impl SharedRegion {
 
     /// Copies `data` to the bytes at `offset`.
     pub fn write(&self, offset: usize, data: impl AsRef<[u8]>) -> Result<()> {
-        let (data, at) = (data.as_ref(), self.locate(offset, data.as_ref().len())?);
+        let data = data.as_ref();
+        let at = self.locate(offset, data.len())?;
         match &*self.region.backing {
             Backing::Device(memory, start) => memory.write(start + at, data)?,
             _ => words::store(self.words()?, at, data),

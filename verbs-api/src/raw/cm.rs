@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::{CmChannelHandle, CmIdHandle, Waitable, unsupported};
 use crate::{
-    CmEventKind, CmOption, ConnParam, Ece, Gid, JoinMode, Mtu, PortSpace, QpAttr, QpState, QpType,
-    Result, UdParam,
+    CmEventKind, CmOption, ConnParam, Ece, Error, ErrorKind, Gid, JoinMode, Mtu, PortSpace, QpAttr,
+    QpState, QpType, RejectReason, Result, UdParam,
 };
 
 /// What is known of a CM id so far.
@@ -73,6 +73,26 @@ impl CmEvent {
             ud: None,
             group: None,
             explanation: None,
+        }
+    }
+
+    /// The error with which a synchronous call that this event answers fails.
+    pub fn error(&self) -> Option<Error> {
+        let why = |fallback: String| self.explanation.clone().unwrap_or(fallback);
+        match (self.kind, self.status) {
+            (CmEventKind::REJECTED, status) => {
+                let reason = RejectReason(status as u16);
+                let why = why(match reason {
+                    RejectReason::INVALID_SERVICE_ID => "nobody listens on that port".into(),
+                    _ => format!("the peer refused the connection ({reason})"),
+                });
+                Some(Error::new(ErrorKind::Rejected(reason), why))
+            }
+            (_, 0) => None,
+            (kind, status) => {
+                let why = why(format!("the outcome was {kind} with status {status}"));
+                Some(Error::from_errno(status.saturating_abs(), why))
+            }
         }
     }
 }

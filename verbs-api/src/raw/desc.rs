@@ -50,6 +50,7 @@ impl MrDesc {
 /// A registered region.
 #[doc(alias = "ibv_mr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MrInfo {
     /// Its handle.
     pub handle: MrHandle,
@@ -59,6 +60,13 @@ pub struct MrInfo {
     pub rkey: u32,
     /// The address that names its first byte, under either key.
     pub iova: u64,
+}
+
+impl MrInfo {
+    /// A region with these keys, whose first byte is at `iova`.
+    pub const fn new(handle: MrHandle, lkey: u32, rkey: u32, iova: u64) -> Self {
+        Self { handle, lkey, rkey, iova }
+    }
 }
 
 /// What to change about a registered region.
@@ -107,11 +115,19 @@ impl CqDesc {
 
 /// A new completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct CqInfo {
     /// Its handle.
     pub handle: CqHandle,
     /// The number of completions that it holds.
     pub entries: u32,
+}
+
+impl CqInfo {
+    /// A CQ that holds `entries`.
+    pub const fn new(handle: CqHandle, entries: u32) -> Self {
+        Self { handle, entries }
+    }
 }
 
 /// A queue pair to make.
@@ -159,6 +175,7 @@ impl QpDesc {
 
 /// A new queue pair, in RESET.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct QpInfo {
     /// Its handle.
     pub handle: QpHandle,
@@ -166,6 +183,13 @@ pub struct QpInfo {
     pub qp_num: u32,
     /// The sizes that its queues were given.
     pub cap: QpCap,
+}
+
+impl QpInfo {
+    /// A QP with this number and these sizes.
+    pub const fn new(handle: QpHandle, qp_num: u32, cap: QpCap) -> Self {
+        Self { handle, qp_num, cap }
+    }
 }
 
 /// A shared receive queue to make.
@@ -192,6 +216,7 @@ impl SrqDesc {
 
 /// A new shared receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SrqInfo {
     /// Its handle.
     pub handle: SrqHandle,
@@ -199,6 +224,13 @@ pub struct SrqInfo {
     pub attr: SrqAttr,
     /// The number that senders name an XRC SRQ by.
     pub srq_num: Option<u32>,
+}
+
+impl SrqInfo {
+    /// An SRQ of this size, which has a number if it is for XRC.
+    pub const fn new(handle: SrqHandle, attr: SrqAttr, srq_num: Option<u32>) -> Self {
+        Self { handle, attr, srq_num }
+    }
 }
 
 /// An XRC domain to open.

@@ -2,12 +2,10 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{Cm, CmChannelHandle, CmEvent, CmIdHandle, Provider, QpHandle, Verbs};
-use crate::host::Deadline;
+use super::{Cm, CmEvent, CmIdHandle, QpHandle, Verbs};
 use crate::{AddrInfo, CmEventKind, ConnParam, Ece, Error, ErrorKind, Gid, JoinMode, PortSpace};
-use crate::{QpAttr, QpState, QpType, RejectReason, Result};
+use crate::{QpAttr, QpState, QpType, Result};
 
 /// The QP that an id moves through its states by itself, as after `rdma_create_qp`.
 #[derive(Clone, Debug)]
@@ -340,43 +338,7 @@ fn optional<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// Takes a channel's next event, waiting up to `timeout`, or for ever with `None`.
-///
-/// A synchronous id is one with a channel to itself. After each call that an event answers (the
-/// resolves, connect, accept unless on UD, disconnect and join), take the event with this, pass it
-/// through [`ManagedId::on_event`], and fail with [`CmEvent::error`] if it has one.
-#[doc(alias = "rdma_get_cm_event")]
-pub fn wait_cm_event(
-    provider: &dyn Provider,
-    cm: &dyn Cm,
-    channel: CmChannelHandle,
-    timeout: Option<Duration>,
-) -> Result<CmEvent> {
-    let ready = cm.channel_waitable(channel)?;
-    Deadline::new(provider, timeout).until(&*ready, "a CM event", || cm.get_event(channel))
-}
-
 impl CmEvent {
-    /// The error with which a synchronous call that this event answers fails.
-    pub fn error(&self) -> Option<Error> {
-        let why = |fallback: String| self.explanation.clone().unwrap_or(fallback);
-        match (self.kind, self.status) {
-            (CmEventKind::REJECTED, status) => {
-                let reason = RejectReason(status as u16);
-                let why = why(match reason {
-                    RejectReason::INVALID_SERVICE_ID => "nobody listens on that port".into(),
-                    _ => format!("the peer refused the connection ({reason})"),
-                });
-                Some(Error::new(ErrorKind::Rejected(reason), why))
-            }
-            (_, 0) => None,
-            (kind, status) => {
-                let why = why(format!("the outcome was {kind} with status {status}"));
-                Some(Error::from_errno(status.saturating_abs(), why))
-            }
-        }
-    }
-
     fn fail(&mut self, kind: CmEventKind, error: &Error) {
         (self.kind, self.status, self.explanation) =
             (kind, -error.errno(), Some(error.to_string()));

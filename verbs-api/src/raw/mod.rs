@@ -20,7 +20,9 @@ mod work;
 pub use cm::*;
 pub use desc::*;
 pub use handle::*;
-pub use managed::*;
+// Reachable for the C libraries only: no part of the stable API.
+#[doc(hidden)]
+pub use managed::{ManagedId, OwnQp};
 pub use provider::*;
 pub use reply::reply_address;
 pub use verbs::*;

@@ -26,8 +26,7 @@ use crate::{
 ///   [`words`](super::words) does it, or by hardware.
 /// - A request is out of flight once its completion is polled, or a later one of the same send
 ///   queue; or once its QP is reset or destroyed (an SRQ's: once the SRQ is destroyed). A refused
-///   request never was in flight, nor one whose post panicked.
-///   A region is untouched once deregistered.
+///   request never was in flight. A region is untouched once deregistered.
 /// - A completion carries the `wr_id` of a request posted to a queue of that CQ, at most once.
 /// - A wrong handle causes an error and nothing else.
 pub unsafe trait Verbs: Any + Debug + Send + Sync {
@@ -101,6 +100,11 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
 
     /// The cause of a failed completion that was polled lately, if the backend knows it.
     fn explain(&self, _wc: &Wc) -> Option<String> {
+        None
+    }
+
+    /// Why a CQ can get no more completions, if that is so and the backend knows it.
+    fn explain_cq(&self, _cq: CqHandle) -> Option<String> {
         None
     }
 

@@ -20,9 +20,11 @@ use crate::{BufPool, Completion, Cq, Host, Pd, Qp, RemoteAddr, Result, SendReque
 /// buffers of the connection's own; [`execute`](Self::execute) takes yours. Threads may share it: one
 /// can send while another receives.
 ///
-/// Any failure ends the connection, and so does a timeout other than that of a receive. After that
-/// the messages that had arrived can still be received, and all else fails with `Disconnected`.
-/// Dropping it disconnects.
+/// A request that fails or times out ends the connection; a refused argument, or the timeout of a
+/// receive, does not. After the end the messages that had arrived can still be received, and all
+/// else fails with `Disconnected`. Dropping it disconnects.
+///
+/// There is no keep-alive: if the peer's machine dies, a receive goes on waiting.
 pub struct Connection {
     id: CmId,
     events: EventChannel,
@@ -44,7 +46,7 @@ pub struct Connection {
 }
 
 impl Host {
-    /// Connects to a listener.
+    /// Connects to a listener. Unlike TCP's, it returns only once the listener has accepted.
     pub fn connect(&self, addr: impl Into<SocketAddr>) -> Result<Connection> {
         self.connect_with(addr, ConnOptions::new())
     }

@@ -27,13 +27,7 @@ impl ConnOptions {
         Self::default()
     }
 
-    /// Sets [`private_data`](field@Self::private_data).
-    #[must_use]
-    pub fn private_data(mut self, bytes: impl AsRef<[u8]>) -> Self {
-        self.private_data = bytes.as_ref().to_vec();
-        self
-    }
-
+    setters!(bytes private_data);
     setters!(max_message: usize, depth: u32, timeout: Duration);
     setters!(cloned pd: Pd);
 }

@@ -66,13 +66,7 @@ impl ConnParam {
         Self::default()
     }
 
-    /// Sets [`private_data`](field@Self::private_data).
-    #[must_use]
-    pub fn private_data(mut self, bytes: impl AsRef<[u8]>) -> Self {
-        self.private_data = bytes.as_ref().to_vec();
-        self
-    }
-
+    setters!(bytes private_data);
     setters!(responder_resources: u8, initiator_depth: u8, flow_control: bool);
     setters!(retry_count: u8, rnr_retry_count: u8, srq: bool, qp_num: u32);
 }

@@ -151,7 +151,8 @@ impl Context {
         let (theirs, ours) = (other.name(), self.name());
         invalid!(
             verb,
-            "the {what} belongs to another context, opened on {theirs}, and cannot be used in this one, opened on {ours}"
+            "the {what} belongs to another context, opened on {theirs}, than this one on {ours}; \
+             each `open` makes a new context, and CM ids and connections have that of their `pd()`"
         )
     }
 }

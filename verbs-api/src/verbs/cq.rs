@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::ledger::Recent;
 use super::{CompChannel, Completion, Context, Pd, destroyed};
-use crate::Result;
 use crate::host::{Baton, Deadline, Mode, block};
 use crate::raw::{CqDesc, CqHandle, Waitable, Wc};
+use crate::{Error, Result};
 
 /// The most completions taken from the device in one call.
 const BATCH: usize = 16;
@@ -148,7 +148,16 @@ impl Cq {
         if self.0.init.channel.is_some() {
             return Err(invalid!("poll_cq", "the CQ shares its channel: wait on the channel"));
         }
-        self.wait_until(deadline, None, "a completion", |_| self.poll()).await
+        let outcome = self.wait_until(deadline, None, "a completion", |_| self.poll()).await;
+        outcome.map_err(|error| self.explain(error))
+    }
+
+    /// Adds to the error of a wait why no completion could have come.
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        let Some(cause) = self.0.context.raw().explain_cq(self.0.handle) else { return error };
+        let why = format!("{cause}; {}", error.explanation());
+        error.explained(why)
     }
 
     /// Calls `look` until it finds something, sleeping while neither the CQ nor `also` is ready.

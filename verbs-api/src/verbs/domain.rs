@@ -30,7 +30,8 @@ pub struct ParentDomainInit {
 }
 
 impl ParentDomainInit {
-    setters!(some thread_domain: ThreadDomain, allocator: Arc<dyn QueueAllocator>);
+    setters!(cloned thread_domain: ThreadDomain);
+    setters!(some allocator: Arc<dyn QueueAllocator>);
 }
 
 impl Context {

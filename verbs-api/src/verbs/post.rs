@@ -2,8 +2,12 @@
 //!
 //! A ledger stays locked from taking a ticket until its request is recorded. That keeps the ledger in
 //! the device's order, and holds off a poller that sees the completion first.
+//!
+//! A post may panic after the device has its requests, as when the emulator calls a `tracing`
+//! subscriber that does. So those requests are recorded too, and only then does the panic go on.
 
-use std::{fmt, slice};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::{fmt, slice, thread};
 
 use smallvec::SmallVec;
 
@@ -93,9 +97,43 @@ impl Described {
     }
 }
 
-/// How many of `len` requests a post took.
-fn taken(outcome: &Result<(), BadWr>, len: usize) -> usize {
-    outcome.as_ref().map_or_else(|bad| bad.index.min(len), |()| len)
+/// The outcome of a post, or its panic.
+struct Attempt<T, E>(thread::Result<Result<T, E>>);
+
+impl<T, E> Attempt<T, E> {
+    #[inline(always)]
+    fn new(post: impl FnOnce() -> Result<T, E>) -> Self {
+        Self(catch_unwind(AssertUnwindSafe(post)))
+    }
+
+    /// Why it was refused. Unless it was, the device may have all its requests.
+    #[inline(always)]
+    fn refusal(&self) -> Option<&E> {
+        self.0.as_ref().ok()?.as_ref().err()
+    }
+
+    /// Call this once what the device may have is in the ledger.
+    #[inline(always)]
+    fn finish(self) -> Result<T, E> {
+        self.0.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+impl Attempt<(), BadWr> {
+    /// How many of `len` requests the device may have.
+    fn taken(&self, len: usize) -> usize {
+        self.refusal().map_or(len, |bad| bad.index.min(len))
+    }
+
+    /// Hands `request` to `record`, or back if it was refused.
+    #[inline(always)]
+    fn settle<R>(self, request: R, record: impl FnOnce(R)) -> Result<(), PostError<R>> {
+        if let Ok(Err(bad)) = self.0 {
+            return Err(PostError::new(bad, request));
+        }
+        record(request);
+        self.0.map_or_else(|panic| resume_unwind(panic), |_| Ok(()))
+    }
 }
 
 impl Ledger {
@@ -108,9 +146,11 @@ impl Ledger {
     ) -> Result<T> {
         let mut book = self.lock();
         book.admit(1)?;
-        let posted = post(book.ticket(0))?;
-        book.push(Entry { tag, buffers: Buffers::default(), _held: held });
-        Ok(posted)
+        let attempt = Attempt::new(|| post(book.ticket(0)));
+        if attempt.refusal().is_none() {
+            book.push(Entry { tag, buffers: Buffers::default(), _held: held });
+        }
+        attempt.finish()
     }
 }
 
@@ -136,15 +176,12 @@ pub(super) trait RecvQueue {
         };
         let mut book = ledger.lock();
         let checked = book.admit(1).and(described);
-        let outcome = checked.map_err(first).and_then(|sges| {
+        let attempt = Attempt::new(|| {
+            let sges = checked.map_err(first)?;
             // SAFETY: the buffers are unique or shared, and the ledger owns them from here on.
             unsafe { self.submit(&[RecvWr::new(book.ticket(0), sges)]) }
         });
-        match outcome {
-            Ok(()) => book.push(Entry { tag, buffers, _held: None }),
-            Err(bad) => return Err(PostError::new(bad, buffers)),
-        }
-        Ok(())
+        attempt.settle(buffers, |buffers| book.push(Entry { tag, buffers, _held: None }))
     }
 
     fn receive_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
@@ -157,11 +194,11 @@ pub(super) trait RecvQueue {
         let mut wrs = SmallVec::<[_; LIST]>::new();
         wrs.extend((0..list.len()).map(|at| RecvWr::new(book.ticket(at), described.get(at))));
         // SAFETY: the buffers are unique or shared, and the ledger owns those taken from here on.
-        let outcome = unsafe { self.submit(&wrs) };
-        for (tag, buffers) in list.drain(..taken(&outcome, wrs.len())) {
+        let attempt = Attempt::new(|| unsafe { self.submit(&wrs) });
+        for (tag, buffers) in list.drain(..attempt.taken(wrs.len())) {
             book.push(Entry { tag, buffers, _held: None });
         }
-        outcome.map_err(|bad| PostError::new(bad, ()))
+        attempt.finish().map_err(|bad| PostError::new(bad, ()))
     }
 
     /// # Safety
@@ -220,17 +257,14 @@ impl Qp {
         sges: &[Sge],
     ) -> Result<(), PostError<SendRequest<'a>>> {
         let mut book = self.0.sends.lock();
-        let outcome = book.admit(1).map_err(first).and_then(|()| {
+        let attempt = Attempt::new(|| {
+            book.admit(1).map_err(first)?;
             let wr = request.to_raw(book.ticket(0), sges);
             // SAFETY: the ledger owns the buffers from here on, one that the request fills is not
             // frozen, and inline data is borrowed for the call.
             unsafe { self.context().raw().post_send(self.handle(), slice::from_ref(&wr)) }
         });
-        match outcome {
-            Ok(()) => book.push(request.into_entry()),
-            Err(bad) => return Err(PostError::new(bad, request)),
-        }
-        Ok(())
+        attempt.settle(request, |request| book.push(request.into_entry()))
     }
 
     /// Posts several requests with one doorbell, and takes them out of `list`. After a refusal the
@@ -245,9 +279,10 @@ impl Qp {
         let numbered = list.iter().enumerate();
         wrs.extend(numbered.map(|(at, it)| it.to_raw(book.ticket(at), described.get(at))));
         // SAFETY: as in `post_send`, for each request that is taken.
-        let outcome = unsafe { self.context().raw().post_send(self.handle(), &wrs) };
-        list.drain(..taken(&outcome, wrs.len())).for_each(|it| book.push(it.into_entry()));
-        outcome.map_err(|bad| PostError::new(bad, ()))
+        let attempt =
+            Attempt::new(|| unsafe { self.context().raw().post_send(self.handle(), &wrs) });
+        list.drain(..attempt.taken(wrs.len())).for_each(|it| book.push(it.into_entry()));
+        attempt.finish().map_err(|bad| PostError::new(bad, ()))
     }
 
     /// Posts a receive, whose completion will carry `tag`. A [`Buf`](crate::Buf) offers its whole

@@ -170,8 +170,11 @@ impl<'a> SendRequest<'a> {
             context.owns(ah.0.pd.context(), "address handle", "post_send")?;
         }
         if !self.inline.is_empty() {
-            // No device takes 4 GiB inline, so it refuses a length that is cut to that.
-            let length = u32::try_from(self.inline.len()).unwrap_or(u32::MAX);
+            // Drivers count inline bytes in a C `int`, so a longer length could pass their check.
+            let len = self.inline.len();
+            let length = i32::try_from(len)
+                .map_err(|_| invalid!("post_send", "no device takes {len} B inline"))?
+                as u32;
             let addr = self.inline.as_ptr().expose_provenance() as u64;
             sges.push(Sge { addr, length, lkey: 0 });
         }

@@ -78,7 +78,7 @@ impl Device {
         if let Some(pd) = parent_domain {
             self.pds[pd].users += 1;
         }
-        Ok(CqInfo { handle: CqHandle(self.shared.cqs.handle(index)), entries: desc.entries })
+        Ok(CqInfo::new(CqHandle(self.shared.cqs.handle(index)), desc.entries))
     }
 
     pub fn destroy_cq(&mut self, owner: Owner, handle: CqHandle) -> Result<()> {
@@ -153,6 +153,12 @@ impl Device {
         let cq = &mut self.shared.cqs[index];
         cq.arm = cq.arm.max(if solicited_only { Arm::Solicited } else { Arm::Any });
         Ok(())
+    }
+
+    pub fn explain_cq(&self, owner: Owner, cq: CqHandle) -> Result<Option<String>> {
+        let cq = &self.shared.cqs[self.shared.cqs.find(owner, cq.0)?];
+        let size = cq.entries.capacity();
+        Ok(cq.broken.then(|| format!("the CQ overran its {size} entries, and takes no more")))
     }
 
     pub fn explain(&self, wc: &Wc) -> Option<String> {

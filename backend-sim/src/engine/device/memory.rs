@@ -120,12 +120,12 @@ impl Device {
 
     fn region_info(&self, index: u32) -> MrInfo {
         let memory = &self.shared.memory;
-        MrInfo {
-            handle: MrHandle(memory.regions.handle(index)),
-            lkey: memory.region_key(KeyKind::Local, index),
-            rkey: memory.region_key(KeyKind::Remote, index),
-            iova: memory.regions[index].iova,
-        }
+        MrInfo::new(
+            MrHandle(memory.regions.handle(index)),
+            memory.region_key(KeyKind::Local, index),
+            memory.region_key(KeyKind::Remote, index),
+            memory.regions[index].iova,
+        )
     }
 
     /// The index of a region that no window is bound to.

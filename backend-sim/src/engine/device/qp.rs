@@ -37,7 +37,7 @@ impl Device {
             Ring::new(cap.max_recv_wr, allocator, Purpose::RecvQueue)?,
             cap.max_recv_sge,
         );
-        let info = QpInfo { handle: id.handle, qp_num: id.num, cap };
+        let info = QpInfo::new(id.handle, id.num, cap);
         let index = self.qps.insert(owner, Box::new(Qp::new(id, sq, rq)))?;
         self.count_parents(index, 1);
         Ok(info)

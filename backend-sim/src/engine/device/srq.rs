@@ -35,11 +35,11 @@ impl Device {
             self.xrcds[xrc.xrcd].users += 1;
             dev.cqs[xrc.cq].users += 1;
         }
-        Ok(SrqInfo {
-            handle: SrqHandle(dev.srqs.handle(index)),
-            attr: SrqAttr::new(desc.attr.max_wr, max_sge),
-            srq_num: xrc.map(|_| dev.numbering.number(index)),
-        })
+        Ok(SrqInfo::new(
+            SrqHandle(dev.srqs.handle(index)),
+            SrqAttr::new(desc.attr.max_wr, max_sge),
+            xrc.map(|_| dev.numbering.number(index)),
+        ))
     }
 
     pub fn destroy_srq(&mut self, owner: Owner, handle: SrqHandle) -> Result<()> {

@@ -69,7 +69,7 @@ impl Device {
         let cap = id.ok_or_else(|| invalid!("the XRC domain has no receiving QP {qp_num:#x}"))?.cap;
         let index = self.qp_shares.insert(owner, QpShare { qp, xrcd })?;
         self.xrcds[xrcd].users += 1;
-        Ok(QpInfo { handle: QpHandle(self.qp_shares.handle(index) | SHARE), qp_num, cap })
+        Ok(QpInfo::new(QpHandle(self.qp_shares.handle(index) | SHARE), qp_num, cap))
     }
 
     /// The handle in the table of shares that a QP handle stands for, if it is that of a share.
