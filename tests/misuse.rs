@@ -92,6 +92,33 @@ fn the_owner_of_foreign_memory_learns_whether_it_may_be_freed() -> Result<()> {
 }
 
 #[test]
+fn a_window_keeps_its_region_until_an_unbind_has_succeeded() -> Result<()> {
+    for (mw_type, flushed) in
+        [MwType::Type1, MwType::Type2].into_iter().flat_map(|it| [(it, true), (it, false)])
+    {
+        let network = Network::memory();
+        let (pd, cq, a, b) = looped(&network)?;
+        let (window, mut region) =
+            (pd.alloc_window(mw_type)?, pd.alloc_shared(64, Access::MW_BIND)?);
+        window.bind(&a, 0, &region, Access::REMOTE_READ)?;
+        cq.wait(PATIENCE)?.result()?;
+        if flushed {
+            a.modify(&QpAttr::to(QpState::Error))?;
+        }
+        window.unbind(&a, 0)?;
+        assert_eq!(cq.wait(PATIENCE)?.result().is_err(), flushed);
+        assert_eq!(region.reregister(&pd, Access::empty()).is_err(), flushed);
+
+        // Closing the context would destroy whatever was leaked in it.
+        let context = pd.context().clone();
+        drop((region, window, a, b, cq, pd));
+        let leaks = network.leaks().concat();
+        assert!(leaks.contains("context") && !leaks.contains("region"), "{leaks} in {context:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn inline_data_that_drivers_would_miscount_never_reaches_one() -> Result<()> {
     let (_pd, _cq, a, _b) = looped(&Network::memory())?;
     // Its pages are never touched, so it takes no memory.

@@ -82,6 +82,9 @@ impl Listener {
 
     /// Accepts the next peer, waiting up to `timeout` for one to ask, or for ever with `None`. Peers
     /// that go away while connecting are passed over.
+    ///
+    /// One that falls silent holds it up for [`ConnOptions::timeout`](field@ConnOptions::timeout).
+    /// To serve others meanwhile, accept each [`request`](Self::request) on a thread of its own.
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
         block(self.accept_in(Mode::Blocking, timeout.into()))
     }

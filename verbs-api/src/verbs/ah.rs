@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::ledger::Rider;
 use super::{Completion, Pd, destroyed};
 use crate::raw::{AhHandle, reply_address};
 use crate::{AhAttr, GRH_LEN, Result};
@@ -43,6 +44,8 @@ impl Ah {
         self.0.handle
     }
 }
+
+impl Rider for Inner {}
 
 impl Drop for Inner {
     fn drop(&mut self) {

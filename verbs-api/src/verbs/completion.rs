@@ -48,7 +48,7 @@ impl Completion {
         timestamps: bool,
         recent: &mut Recent,
     ) -> Option<Self> {
-        let (tag, mut buffers) = context.ledgers().retire(wc.wr_id, recent)?;
+        let (tag, mut buffers) = context.ledgers().retire(wc, recent)?;
         let mut error = None;
         match (wc.status, wc.opcode) {
             (WcStatus::SUCCESS, WcOpcode::RECV) => buffers.received(wc.byte_len),

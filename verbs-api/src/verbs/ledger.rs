@@ -12,7 +12,8 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::Context;
-use crate::{Buffers, Error, ErrorKind, Result};
+use crate::raw::Wc;
+use crate::{Buffers, Error, ErrorKind, Result, WcStatus};
 
 const SLOT_BITS: u32 = 22;
 const SLOT_MASK: u64 = (1 << SLOT_BITS) - 1;
@@ -25,11 +26,16 @@ const MAX_RESERVED: u32 = 1 << 16;
 pub(super) struct Entry {
     pub tag: u64,
     pub buffers: Buffers,
-    pub _held: Held,
+    pub held: Held,
 }
 
 /// What a request needs besides its buffers: an address handle, or a window.
-pub(super) type Held = Option<Arc<dyn Send + Sync>>;
+pub(super) trait Rider: Send + Sync {
+    /// The request's own completion has reported success.
+    fn succeeded(&self) {}
+}
+
+pub(super) type Held = Option<Arc<dyn Rider>>;
 
 /// The requests of one work queue.
 pub(super) struct Book {
@@ -140,15 +146,20 @@ struct Index {
 }
 
 impl Ledgers {
-    /// Ends the request with this ticket, and gives its tag and buffers.
+    /// Ends the request of this completion, and gives its tag and buffers.
     #[inline(always)]
-    pub fn retire(&self, ticket: u64, recent: &mut Recent) -> Option<(u64, Buffers)> {
-        let id = ticket >> SLOT_BITS;
+    pub fn retire(&self, wc: &Wc, recent: &mut Recent) -> Option<(u64, Buffers)> {
+        let id = wc.wr_id >> SLOT_BITS;
         let book = match &mut recent.0[id as usize % 2] {
             Some((its, book)) if *its == id => book,
             other => self.look_up(id, other)?,
         };
-        let entry = book.lock().retire(ticket)?;
+        let entry = book.lock().retire(wc.wr_id)?;
+        if let Some(rider) = entry.held
+            && wc.status == WcStatus::SUCCESS
+        {
+            rider.succeeded();
+        }
         Some((entry.tag, entry.buffers))
     }
 
@@ -226,7 +237,7 @@ mod tests {
 
     fn post(book: &mut Book, tags: std::ops::Range<u64>) -> Vec<u64> {
         let tickets = (0..tags.clone().count()).map(|ahead| book.ticket(ahead)).collect();
-        tags.for_each(|tag| book.push(Entry { tag, buffers: ().into(), _held: None }));
+        tags.for_each(|tag| book.push(Entry { tag, buffers: ().into(), held: None }));
         tickets
     }
 

@@ -148,7 +148,7 @@ impl Ledger {
         book.admit(1)?;
         let attempt = Attempt::new(|| post(book.ticket(0)));
         if attempt.refusal().is_none() {
-            book.push(Entry { tag, buffers: Buffers::default(), _held: held });
+            book.push(Entry { tag, buffers: Buffers::default(), held });
         }
         attempt.finish()
     }
@@ -181,7 +181,7 @@ pub(super) trait RecvQueue {
             // SAFETY: the buffers are unique or shared, and the ledger owns them from here on.
             unsafe { self.submit(&[RecvWr::new(book.ticket(0), sges)]) }
         });
-        attempt.settle(buffers, |buffers| book.push(Entry { tag, buffers, _held: None }))
+        attempt.settle(buffers, |buffers| book.push(Entry { tag, buffers, held: None }))
     }
 
     fn receive_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
@@ -196,7 +196,7 @@ pub(super) trait RecvQueue {
         // SAFETY: the buffers are unique or shared, and the ledger owns those taken from here on.
         let attempt = Attempt::new(|| unsafe { self.submit(&wrs) });
         for (tag, buffers) in list.drain(..attempt.taken(wrs.len())) {
-            book.push(Entry { tag, buffers, _held: None });
+            book.push(Entry { tag, buffers, held: None });
         }
         attempt.finish().map_err(|bad| PostError::new(bad, ()))
     }

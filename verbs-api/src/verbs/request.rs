@@ -206,10 +206,10 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub(super) fn into_entry(self) -> Entry {
         let (fills, Self { tag, buffers, ah, .. }) = (self.fills(), self);
-        let mut _held = ah.map(|ah| ah.0 as _);
+        let mut held = ah.map(|ah| ah.0 as _);
         if !fills && buffers.may_change() {
-            _held = Watch::around(tag, &buffers, _held);
+            held = Watch::around(tag, &buffers, held);
         }
-        Entry { tag, buffers, _held }
+        Entry { tag, buffers, held }
     }
 }

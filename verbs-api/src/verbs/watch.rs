@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ledger::Held;
+use super::ledger::{Held, Rider};
 use crate::{Buffer, Buffers, SharedRegion};
 
 /// Rides in the ledger with its request, and warns if the bytes differ when that retires.
@@ -29,6 +29,8 @@ impl Watch {
         Some(Self { tag, sources: watched.map(|it| (it.clone(), it.digest())).collect() })
     }
 }
+
+impl Rider for (Watch, Held) {}
 
 impl Drop for Watch {
     fn drop(&mut self) {

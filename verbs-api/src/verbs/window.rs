@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::ledger::Rider;
 use super::{Pd, Qp, destroyed};
 use crate::raw::{MwBind, MwHandle, SendOp, SendWr};
 use crate::{Access, MwType, RemoteAddr, Result, SendFlags, SharedRegion};
 
 /// Opens part of a [`SharedRegion`] to peers under an rkey of its own, which can be taken back.
 ///
-/// It keeps the region that it was last bound to alive.
+/// It keeps a region alive from the bind until a later bind or unbind has completed with success.
 #[doc(alias = "ibv_mw")]
 #[derive(Clone)]
 pub struct Window(Arc<Inner>);
@@ -19,8 +20,24 @@ struct Inner {
     pd: Pd,
     handle: MwHandle,
     mw_type: MwType,
-    /// The rkey and the region of the last bind that was posted.
-    binding: Mutex<(u32, Option<SharedRegion>)>,
+    /// The rkey and the number of the last request that was posted.
+    last: Mutex<(u32, u64)>,
+    /// The regions that it may be bound to, each once, with the number of its latest bind. A request
+    /// that fails, or whose QP goes first, may leave the window as it was.
+    regions: Mutex<Vec<(u64, SharedRegion)>>,
+}
+
+/// A bind or unbind in flight.
+struct Change {
+    window: Window,
+    number: u64,
+    _region: Option<SharedRegion>,
+}
+
+impl Rider for Change {
+    fn succeeded(&self) {
+        self.window.0.regions.lock().retain(|(number, _)| *number >= self.number);
+    }
 }
 
 object!(Window: handle, mw_type);
@@ -30,8 +47,8 @@ impl Pd {
     #[doc(alias = "ibv_alloc_mw")]
     pub fn alloc_window(&self, mw_type: MwType) -> Result<Window> {
         let (handle, rkey) = self.context().raw().alloc_mw(self.handle(), mw_type)?;
-        let binding = Mutex::new((rkey, None));
-        Ok(Window(Arc::new(Inner { pd: self.clone(), handle, mw_type, binding })))
+        let (last, regions) = (Mutex::new((rkey, 0)), Mutex::default());
+        Ok(Window(Arc::new(Inner { pd: self.clone(), handle, mw_type, last, regions })))
     }
 }
 
@@ -57,11 +74,11 @@ impl Window {
 
     fn post(&self, qp: &Qp, tag: u64, region: Option<&SharedRegion>, bind: MwBind) -> Result<u32> {
         qp.context().owns(self.0.pd.context(), "window", "bind_mw")?;
-        let (verbs, mw, mut binding) = (qp.context().raw(), self.0.handle, self.0.binding.lock());
-        // The old region stays bound until the request has been carried out.
-        let held = Arc::new((self.clone(), binding.1.clone(), region.cloned()));
-        let rkey = qp.0.sends.record(tag, Some(held), |ticket| {
-            let next = binding.0 & !0xff | binding.0.wrapping_add(1) & 0xff;
+        let (verbs, mw, mut last) = (qp.context().raw(), self.0.handle, self.0.last.lock());
+        let (old, number) = (last.0, last.1 + 1);
+        let change = Arc::new(Change { window: self.clone(), number, _region: region.cloned() });
+        let rkey = qp.0.sends.record(tag, Some(change), |ticket| {
+            let next = old & !0xff | old.wrapping_add(1) & 0xff;
             let (op, rkey) = match (self.0.mw_type, region) {
                 (MwType::Type1, _) => {
                     // SAFETY: no reference covers the bytes of a shared region.
@@ -70,13 +87,18 @@ impl Window {
                     };
                 }
                 (MwType::Type2, Some(_)) => (SendOp::BindMw { mw, rkey: next, bind }, next),
-                (MwType::Type2, None) => (SendOp::LocalInv(binding.0), binding.0),
+                (MwType::Type2, None) => (SendOp::LocalInv(old), old),
             };
             // SAFETY: the request has no buffer, and no reference covers a shared region.
             unsafe { verbs.post_send(qp.handle(), &[SendWr::new(ticket, op, &[])]) }?;
             Ok(rkey)
         })?;
-        *binding = (rkey, region.cloned());
+        *last = (rkey, number);
+        if let Some(region) = region {
+            let mut regions = self.0.regions.lock();
+            regions.retain(|(_, other)| other.handle() != region.handle());
+            regions.push((number, region.clone()));
+        }
         Ok(rkey)
     }
 }
