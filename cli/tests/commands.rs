@@ -1,4 +1,4 @@
-//! `selftest`, `devices` and `completions`, as a user runs them.
+//! `selftest`, `devices`, `bench` and `completions`, as a user runs them.
 
 use std::process::Command;
 
@@ -98,4 +98,27 @@ fn completions_know_the_subcommands() {
         let (status, out, _) = softverbs(&format!("completions {shell}"));
         assert!(status == 0 && out.contains("selftest") && out.contains("virtual"), "{shell}");
     }
+}
+
+#[test]
+fn bench_reports_a_figure_beside_its_baseline() {
+    for row in ["udp-loss", "memory-bandwidth", "virtual-setup"] {
+        let (status, out, _) = softverbs(&format!("bench --json --rounds 1 --millis 5 {row}"));
+        let report: serde_json::Value = serde_json::from_str(&out).unwrap();
+        let number =
+            |name: &str| report["rows"][0][name].as_f64().unwrap_or_else(|| panic!("{out}"));
+        assert_eq!((status, &report["rows"][0]["name"]), (0, &row.into()), "{out}");
+        assert!(
+            (number("figure") / number("baseline") / number("ratio") - 1.0).abs() < 1e-9,
+            "{out}"
+        );
+    }
+}
+
+#[test]
+fn bench_skips_what_lacks_its_program_and_names_the_rows() {
+    let (status, out, _) = softverbs_with("bench udp-rate-ucx", &[("PATH", "/nonexistent")]);
+    assert!(status == 0 && out.contains("skipped: ucx_perftest is not installed"), "{out}");
+    let (status, _, errors) = softverbs("bench nonsense");
+    assert!(status == 1 && errors.contains("udp-latency, "), "{errors}");
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use softverbs::sim::{DropReason, Network, SimHost};
+use softverbs::sim::{Action, Direction, DropReason, Fault, Network, PacketKind, Rule, SimHost};
 use softverbs::*;
 
 use crate::process::{Process, endpoint, hex};
@@ -156,5 +156,44 @@ fn threads_on_both_hosts_send_at_once() -> Result<()> {
             threads.into_iter().try_for_each(|thread| thread.join().unwrap())
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn posts_that_wait_for_the_next_poll_leave_without_one() -> Result<()> {
+    let network = Network::udp()?;
+    let (a, b) = connected(&network.host()?, &network.host()?)?;
+    let message = a.pd.buf_from(b"batched")?.freeze();
+    (0..8).try_for_each(|tag| b.qp.post_recv(tag, b.pd.alloc_buf(64)?).map_err(Error::from))?;
+    for _ in 0..1000 {
+        assert!(a.cq.poll()?.is_none());
+    }
+    (0..8).try_for_each(|_| a.qp.post_send(SendRequest::send(&message)))?;
+    for tag in 0..8 {
+        let received = b.cq.wait(PATIENCE)?;
+        assert_eq!((received.tag(), &received.into_buf()?[..]), (tag, &b"batched"[..]));
+    }
+    Ok(())
+}
+
+#[test]
+fn early_retries_add_no_try_and_take_no_time_off_giving_up() -> Result<()> {
+    let network = Network::memory();
+    let host = network.host()?;
+    let (a, b) = connected(&host, &network.host()?)?;
+    // A loss that a NAK reports is what makes the QP impatient.
+    network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Send).nth(1)))?;
+    b.qp.post_recv(0, b.pd.alloc_buf(8192)?)?;
+    a.send(&pattern(8192), None)?;
+
+    network.inject(Fault::Partition(Direction::All))?;
+    let (before, start, attr) = (host.counters("sim0")?, host.now(), a.qp.query()?);
+    let error = a.send(b"unheard", None).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Completion(WcStatus::RETRY_EXC_ERR));
+    let (after, retries) = (host.counters("sim0")?, attr.retry_cnt.unwrap());
+    assert_eq!(after.retransmits - before.retransmits, retries.into());
+    assert!(after.timeouts - before.timeouts <= retries.into(), "no retry came early");
+    let timeout = Duration::from_nanos(4096 << attr.timeout.unwrap());
+    assert!(host.now() - start >= timeout * (u32::from(retries) + 1));
     Ok(())
 }
