@@ -30,6 +30,7 @@ pub(crate) enum Situation {
     OutsideWindow,
     RemoteInvalidation,
     BadInvalidation,
+    SolicitedFailure,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -118,5 +119,9 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     deviation(
         Situation::BadInvalidation,
         "invalidating a window that is not bound crashes the kernel",
+    ),
+    deviation(
+        Situation::SolicitedFailure,
+        "a failed send does not wake a CQ that is armed for solicited completions",
     ),
 ];

@@ -157,7 +157,9 @@ impl Run<'_> {
             .rfind(|id| id.host == host)
             .filter(|_| reuse_qp && self.stage.is_simulated());
         let qp_num = used.map_or_else(|| self.qp_num(), |id| id.qp_num);
-        self.model.stale |= used.is_some();
+        if used.is_some() {
+            (self.model.stale, self.model.strikes) = (true, u32::MAX);
+        }
         let (cm, handle) =
             (self.stations[host].cm.clone(), self.stations[host].create_id(datagram)?);
         let id = self.model.attempt(handle, host, datagram, qp_num);

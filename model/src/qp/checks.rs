@@ -78,9 +78,12 @@ impl Run<'_> {
             };
             let attr = self.devices[index % 2].verbs.query_qp(handle)?;
             if attr.state != Some(qp.state) {
+                let dues = self.model.sides[index % 2].cqs.iter().flat_map(|cq| &cq.due);
+                let ended = dues.filter(|due| due.serial == qp.serial && !due.orphan);
+                let ended: Vec<_> = ended.map(|due| (due.wc.wr_id, due.wc.status)).collect();
+                let (theirs, ours) = (attr.state, qp.state);
                 return Ok(Some(format!(
-                    "QP {index} is in {:?}, and the model's in {:?}",
-                    attr.state, qp.state
+                    "QP {index} is in {theirs:?}, and the model's in {ours} after {ended:?}"
                 )));
             }
             let (theirs, ours) = (attr.only(compared), qp.attr.only(compared));

@@ -339,6 +339,10 @@ impl Model {
         let serial = self.qp(qp).serial;
         (wc.qp_num, self.busy) = (self.qp(qp).num, true);
         let cq = &mut self.sides[qp % 2].cqs[cq];
+        self.met.note(
+            Situation::SolicitedFailure,
+            cq.armed == Some(true) && wc.status != WcStatus::SUCCESS,
+        );
         if cq.armed.take_if(|only| !*only || solicited || wc.status != WcStatus::SUCCESS).is_some()
         {
             cq.notified = true;

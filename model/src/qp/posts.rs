@@ -216,7 +216,10 @@ impl Run<'_> {
                 let atomic = matches!(work.op, SendOp::CompareSwap { .. } | SendOp::FetchAdd(..));
                 let own_qkey = matches!(work.target, Target::Ud { qkey, .. } if qkey >> 31 == 1);
                 let extended = model.qp(qp).shape.extended.is_some();
+                let misaligned = matches!(work.op, SendOp::CompareSwap { remote: at, .. } | SendOp::FetchAdd(at, _) if at.addr % 8 != 0);
                 model.met.note(Situation::Atomics, atomic);
+                // Some drivers refuse it when it is posted.
+                model.met.note(Situation::Varies, misaligned);
                 model.met.note(Situation::OwnQkey, own_qkey);
                 model.met.note(Situation::ExtendedList, extended && work.sges.len() > 1);
                 model
