@@ -212,7 +212,8 @@ impl Model {
                 // How many of several sends have started is the device's affair.
                 self.met.note(Situation::Open, qp.sends.len() > 1);
                 self.met.note(Situation::Draining, !qp.sends.is_empty());
-                (qp.state, qp.draining) = (to, !qp.sends.is_empty());
+                // Even an empty queue takes a real device a moment to drain.
+                (qp.state, qp.draining, self.busy) = (to, !qp.sends.is_empty(), true);
                 qp.attr.sqd_async_notify = attr.sqd_async_notify;
                 if !qp.draining {
                     self.drained(index);
@@ -341,7 +342,7 @@ impl Model {
         let cq = &mut self.sides[qp % 2].cqs[cq];
         self.met.note(
             Situation::SolicitedFailure,
-            cq.armed == Some(true) && wc.status != WcStatus::SUCCESS,
+            queue == Queue::Send && cq.armed == Some(true) && wc.status != WcStatus::SUCCESS,
         );
         if cq.armed.take_if(|only| !*only || solicited || wc.status != WcStatus::SUCCESS).is_some()
         {

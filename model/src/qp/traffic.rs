@@ -50,12 +50,10 @@ impl Model {
         let Some(status) = status else { return false };
         self.complete_send(index, status);
         self.met.note(Situation::LocalFault, status == WcStatus::LOC_PROT_ERR);
-        // Some devices refuse a bad bind when it is posted, and some have no invalidation on UC.
-        let invalidates = matches!(work.op, SendOp::LocalInv(_));
-        let bad_window = status == WcStatus::MW_BIND_ERR;
-        self.met
-            .note(Situation::Varies, if invalidates { qp_type == QpType::Uc } else { bad_window });
-        self.met.note(Situation::BadInvalidation, invalidates && bad_window);
+        if matches!(work.op, SendOp::LocalInv(_)) {
+            self.met.note(Situation::Varies, qp_type == QpType::Uc);
+            self.met.note(Situation::BadInvalidation, status != WcStatus::SUCCESS);
+        }
         match status {
             WcStatus::SUCCESS if self.qp(index).draining => self.drained(index),
             WcStatus::SUCCESS => {}
@@ -70,8 +68,11 @@ impl Model {
     }
 
     pub fn complete_send(&mut self, index: usize, status: WcStatus) {
+        let work = self.qp(index).sends.pop_front().expect("there is a request to complete");
+        // Some devices refuse a bad bind when it is posted, and some lose the key of a flushed one.
+        let is_bind = matches!(work.op, SendOp::BindMw { .. });
+        self.met.note(Situation::Varies, is_bind && status != WcStatus::SUCCESS);
         let qp = self.qp(index);
-        let work = qp.sends.pop_front().expect("there is a request to complete");
         qp.unreported += 1;
         if status == WcStatus::SUCCESS
             && !qp.shape.signal_all
