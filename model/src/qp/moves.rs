@@ -48,7 +48,8 @@ impl Run<'_> {
             .av(path)
             .path_mtu(self.mtu)
             .timeout(if simulated { 4 } else { 13 })
-            .retry_cnt(if simulated { 1 } else { 7 })
+            // Soft-RoCE takes 7 to mean for ever.
+            .retry_cnt(if simulated { 1 } else { 6 })
             // Only one pair may wait for ever, or two would race for the receives of an SRQ.
             .rnr_retry(if qp < 2 { values.rnr_retry } else { values.rnr_retry.min(1) })
             .rq_psn(peer.sq_psn.unwrap_or(self.psn))
