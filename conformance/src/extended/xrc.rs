@@ -16,6 +16,8 @@ cases![
     neither_end_has_a_receive_queue,
     a_receiving_qp_needs_a_domain,
     a_receiving_qp_lives_until_its_last_handle_closes,
+    an_opened_handle_gets_the_events_of_its_qp,
+    a_completion_outlives_the_receiving_qp,
     only_a_receiving_qp_of_the_domain_opens,
     a_domain_in_use_is_busy,
     a_file_names_a_domain,
@@ -159,6 +161,27 @@ fn a_receiving_qp_lives_until_its_last_handle_closes(rig: &Rig) {
     it.deliver(&it.inbox, 8, 1);
     dev.destroy_qp(share.handle).unwrap();
     refused(dev.open_qp(it.xrcd, number), &[EINVAL]);
+}
+
+fn an_opened_handle_gets_the_events_of_its_qp(rig: &Rig) {
+    let Link { a, b, xrcd, .. } = &Link::new(rig, SENDER);
+    let share = b.dev.open_qp(*xrcd, b.qp.qp_num).unwrap();
+    b.destroy();
+    a.run_fails(SendOp::Write(b.mr.remote(0)), &[a.mr.sge(0, 8)], &[WcStatus::REM_ACCESS_ERR]);
+    b.dev.raises(AsyncEventKind::QP_ACCESS_ERR, Element::Qp(share.handle));
+}
+
+fn a_completion_outlives_the_receiving_qp(rig: &Rig) {
+    let Link { a, b, inbox, .. } = &Link::new(rig, SENDER);
+    b.dev.try_srq_recv(inbox.srq.handle, &[RecvWr::new(7, &[])]).unwrap();
+    a.run(SendOp::Send, &[]);
+    b.destroy();
+    // Enough QPs for one to get its number. None of them may take the completion along.
+    let other = QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(inbox.pd).cq(inbox.cq);
+    for _ in 0..300 {
+        b.dev.destroy_qp(b.dev.create_qp(&other).unwrap().handle).unwrap();
+    }
+    b.dev.completes(inbox.cq, 7, &[WcStatus::SUCCESS]);
 }
 
 fn only_a_receiving_qp_of_the_domain_opens(rig: &Rig) {

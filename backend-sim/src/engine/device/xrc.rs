@@ -1,6 +1,6 @@
 //! XRC domains, and shares in their receiving QPs.
 
-use softverbs_api::raw::{QpHandle, QpInfo, XrcdHandle};
+use softverbs_api::raw::{Element, QpHandle, QpInfo, XrcdHandle};
 use softverbs_api::{Error, Result};
 
 use super::Device;
@@ -69,7 +69,9 @@ impl Device {
         let cap = id.ok_or_else(|| invalid!("the XRC domain has no receiving QP {qp_num:#x}"))?.cap;
         let index = self.qp_shares.insert(owner, QpShare { qp, xrcd })?;
         self.xrcds[xrcd].users += 1;
-        Ok(QpInfo::new(QpHandle(self.qp_shares.handle(index) | SHARE), qp_num, cap))
+        let handle = QpHandle(self.qp_shares.handle(index) | SHARE);
+        self.qps[qp].shares.push((owner, handle));
+        Ok(QpInfo::new(handle, qp_num, cap))
     }
 
     /// The handle in the table of shares that a QP handle stands for, if it is that of a share.
@@ -89,6 +91,9 @@ impl Device {
         let index = self.qp_shares.find(owner, share.0)?;
         let QpShare { qp, xrcd } = self.qp_shares.remove(index);
         self.xrcds[xrcd].users -= 1;
+        let handle = QpHandle(share.0 | SHARE);
+        self.qps[qp].shares.retain(|share| share.1 != handle);
+        self.shared.forget_events(owner, Element::Qp(handle));
         if self.qps.owner(qp) == NOBODY {
             self.disown_qp(qp);
         }
@@ -97,9 +102,9 @@ impl Device {
 
     /// Takes a QP from its maker, and removes it unless someone has a share in it.
     pub(super) fn disown_qp(&mut self, index: u32) {
-        let id = &mut self.qps[index].id;
-        if id.xrc_domain.is_some() && self.qp_shares.iter().any(|(_, share)| share.qp == index) {
-            id.owner = NOBODY;
+        let qp = &mut self.qps[index];
+        if !qp.shares.is_empty() {
+            qp.id.owner = NOBODY;
             self.qps.set_owner(index, NOBODY);
         } else {
             self.remove_qp(index);

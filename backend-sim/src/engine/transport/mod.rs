@@ -83,6 +83,8 @@ pub(crate) struct Qp {
     scheduled: bool,
     /// The multicast attachments and flow rules that name it.
     pub users: u32,
+    /// The handles that were opened to an `XrcRecv` QP, each of which gets its events.
+    pub shares: Vec<(Owner, QpHandle)>,
     /// Why it is in Error or SQE: the cause of its flushed completions.
     flush_cause: u32,
     /// A forked child's copy of its parent's QP, which must not speak for it.
@@ -104,6 +106,7 @@ impl Qp {
             responder: Responder::default(),
             scheduled: false,
             users: 0,
+            shares: Vec::new(),
             flush_cause: 0,
             silent: false,
         }
@@ -134,6 +137,9 @@ impl Qp {
     }
 
     pub fn raise(&self, dev: &mut Shared, kind: AsyncEventKind, why: Option<String>) {
+        for &(owner, share) in &self.shares {
+            dev.raise(owner, kind, Element::Qp(share), why.clone());
+        }
         dev.raise(self.id.owner, kind, Element::Qp(self.id.handle), why);
     }
 
