@@ -126,3 +126,17 @@ fn a_late_completion_shows_after_its_time_or_between_poll_and_arm() -> Result<()
     assert!(b.cq.poll()?.is_some());
     Ok(())
 }
+
+#[test]
+fn a_crash_shows_the_completions_that_were_to_be_late() -> Result<()> {
+    on_every_link(|network| {
+        let (a, b) = End::pair(network, QpType::Rc)?;
+        network.inject(Fault::LateCompletions(b.ip, Duration::from_secs(3600)))?;
+        a.post(b"late")?;
+        a.status()?;
+        network.inject(Fault::Crash(b.ip))?;
+        assert!(b.cq.poll()?.is_some());
+        assert_eq!(b.status()?, WcStatus::WR_FLUSH_ERR);
+        Ok(())
+    })
+}

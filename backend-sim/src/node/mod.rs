@@ -297,7 +297,7 @@ impl Node {
     pub fn crash(&self) {
         let mut state = self.0.lock();
         let now = state.tick(self.runtime().now());
-        state.engine.devices.iter_mut().for_each(|device| device.fail(now));
+        state.engine.devices.iter_mut().for_each(|device| device.crash(now));
         state.engine.cm.remove_devices();
         state.crashed = true;
         self.close(state);

@@ -174,6 +174,14 @@ impl Device {
         }
     }
 
+    /// Fails it with its host. No timer fires from here on, so no completion can be held back.
+    pub fn crash(&mut self, now: Time) {
+        self.shared.completion_delay = Duration::ZERO;
+        self.shared.release_late(Time(u64::MAX));
+        self.settle();
+        self.fail(now);
+    }
+
     /// Refuses a call on a device that has failed.
     pub fn check_alive(&self) -> Result<()> {
         if self.failed {
