@@ -196,6 +196,7 @@ def interface() -> None:
         ("interruption", "", r"\A\Z"),
         ("closing", "", r"\A\Z"),
         ("foreign_ece", "", r"\A\Z"),
+        ("work_queue_overrun", "", "CQ overran"),
         ("forking", "", r"\A\Z"),
         ("batches", "", "longer than the send queue(.|\n)*not made with SEND"),
         ("newer_calls", "", "REJECTED(.|\n)*no rsockets"),

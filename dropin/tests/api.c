@@ -257,6 +257,42 @@ static void foreign_ece(void)
     CHECK(expect(cm, RDMA_CM_EVENT_CONNECT_RESPONSE) && !rdma_get_remote_ece(client, &ece) && !ece.vendor_id);
 }
 
+/* Two frames reach a work queue whose CQ has room for one. */
+static void work_queue_overrun(void)
+{
+    static uint8_t key[40];
+    struct ibv_cq *small = ibv_create_cq(context, 1, NULL, NULL, 0);
+    struct ibv_wq *wq = ibv_create_wq(context, &(struct ibv_wq_init_attr){
+        .max_wr = 2, .max_sge = 1, .pd = pd, .cq = small });
+    CHECK(wq && !ibv_modify_wq(wq, &(struct ibv_wq_attr){ .attr_mask = IBV_WQ_ATTR_STATE, .wq_state = IBV_WQS_RDY }));
+    struct ibv_qp *spreader = ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){
+        .qp_type = IBV_QPT_RAW_PACKET, .pd = pd,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH,
+        .rwq_ind_tbl = ibv_create_rwq_ind_table(context, &(struct ibv_rwq_ind_table_init_attr){ .ind_tbl = &wq }),
+        .rx_hash_conf = { IBV_RX_HASH_FUNC_TOEPLITZ, sizeof key, key, IBV_RX_HASH_SRC_IPV4 } });
+    struct { struct ibv_flow_attr head; struct ibv_flow_spec_eth any; } rule = {
+        { .size = sizeof rule, .num_of_specs = 1, .port = 1 }, { .type = IBV_FLOW_SPEC_ETH, .size = sizeof rule.any },
+    };
+    CHECK(spreader && ibv_create_flow(spreader, &rule.head));
+    struct ibv_qp *sender = ibv_create_qp(pd, &(struct ibv_qp_init_attr){
+        .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RAW_PACKET, .cap = { 2, 0, 1 } });
+    for (struct ibv_qp_attr to = { IBV_QPS_INIT, .port_num = 1 }; to.qp_state <= IBV_QPS_RTS; to.qp_state++)
+        CHECK(sender && !ibv_modify_qp(sender, &to, IBV_QP_STATE | (to.qp_state == IBV_QPS_INIT ? IBV_QP_PORT : 0)));
+
+    struct ibv_sge frame = { (uintptr_t)memory, 64, mr->lkey }, room = { (uintptr_t)memory + 64, 64, mr->lkey };
+    struct ibv_recv_wr *bad_recv, recv = { .sg_list = &room, .num_sge = 1 };
+    struct ibv_send_wr *bad_send, send = { .sg_list = &frame, .num_sge = 1, .opcode = IBV_WR_SEND };
+    for (int i = 0; i < 2; i++)
+        CHECK(!ibv_post_wq_recv(wq, &recv, &bad_recv) && !ibv_post_send(sender, &send, &bad_send));
+    struct ibv_async_event event;
+    CHECK(is_readable(context->async_fd, PATIENCE_MS) && !ibv_get_async_event(context, &event));
+    CHECK(event.event_type == IBV_EVENT_CQ_ERR && event.element.cq == small);
+    ibv_ack_async_event(&event);
+    CHECK(is_readable(context->async_fd, PATIENCE_MS) && !ibv_get_async_event(context, &event));
+    CHECK(event.event_type == IBV_EVENT_WQ_FATAL && event.element.wq == wq);
+    ibv_ack_async_event(&event);
+}
+
 static void null_pointers(void)
 {
     CHECK(!ibv_alloc_pd(NULL) && errno == EINVAL);
@@ -339,6 +375,7 @@ int main(int argc, char **argv)
 #define CASE(name) if (argc == 2 && !strcmp(argv[1], #name)) return set_up(), name(), 0
     CASE(nonblocking); CASE(interruption); CASE(batches); CASE(newer_calls); CASE(null_pointers);
     CASE(forking); CASE(bad_write); CASE(flood); CASE(unsignalled); CASE(unacknowledged);
-    CASE(changed_buffer); CASE(closing); CASE(foreign_ece); CASE(tidy);
+    CASE(changed_buffer); CASE(closing); CASE(foreign_ece); CASE(work_queue_overrun);
+    CASE(tidy);
     CHECK(!"a known case");
 }

@@ -9,6 +9,7 @@ use softverbs_api::raw::Element;
 use super::context::Context;
 use super::cq::Cq;
 use super::qp::Qp;
+use super::rss::Wq;
 use super::srq::Srq;
 use crate::boundary::or_minus_one;
 use crate::events::{Taken, Unacked, take_blocking};
@@ -36,7 +37,13 @@ fn take(context: &Context) -> Result<Taken<ibv_async_event>> {
     match event.element {
         Element::Port(port) => c.element.port_num = port.into(),
         Element::Cq(cq) => c.element.cq = books.cqs.get(&cq).copied().unwrap_or_default().raw(),
-        Element::Qp(qp) => c.element.qp = books.qps.get(&qp).copied().unwrap_or_default().raw(),
+        Element::Qp(qp) => match (books.qps.get(&qp), books.wqs.get(&qp)) {
+            (Some(qp), _) => c.element.qp = qp.raw(),
+            // A work queue has no other event.
+            (_, Some(wq)) => (c.event_type, c.element.wq) = (IBV_EVENT_WQ_FATAL, wq.raw()),
+            // It came before `ibv_open_qp` had returned.
+            _ => return Ok(Taken::NoneUntil(get!(context.async_fd))),
+        },
         Element::Srq(srq) => {
             c.element.srq = books.srqs.get(&srq).copied().unwrap_or_default().raw()
         }
@@ -61,6 +68,7 @@ fn unacked(event: &ibv_async_event) -> Option<&Unacked> {
         IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => {
             Some(&follow!(Srq, element).optional()?.async_events)
         }
+        IBV_EVENT_WQ_FATAL => Some(&follow!(Wq, element).optional()?.async_events),
         _ => None,
     }
 }

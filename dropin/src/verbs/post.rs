@@ -132,4 +132,4 @@ macro_rules! post_recv {
 
 post_recv!(post_recv(qp: Qp) = post_recv(qp.handle));
 post_recv!(post_srq_recv(srq: Srq) = post_srq_recv(srq.handle));
-post_recv!(post_wq_recv(wq: Wq) = post_recv(***wq));
+post_recv!(post_wq_recv(wq: Wq) = post_recv(*wq.handle));

@@ -14,6 +14,7 @@ use super::cq::Cq;
 use super::pd::Pd;
 use super::post::post_wq_recv;
 use crate::boundary::{invalid, only_bits, or_errno, or_null, unsupported};
+use crate::events::Unacked;
 use crate::object::{Object, Ptr, given};
 
 const TOEPLITZ: u8 = 1;
@@ -27,8 +28,13 @@ const ERROR: u32 = 2;
 const STATE: u32 = 1;
 const CURR_STATE: u32 = 2;
 
-/// Each table that has the queue holds a clone.
-pub type Wq = Object<ibv_wq, Arc<QpHandle>>;
+pub struct WqState {
+    /// Each table that has the queue holds a clone.
+    pub handle: Arc<QpHandle>,
+    pub async_events: Unacked,
+}
+
+pub type Wq = Object<ibv_wq, WqState>;
 /// Each QP that uses the table holds a clone.
 pub type Queues = Arc<[Arc<QpHandle>]>;
 type Table = Object<ibv_rwq_ind_table, Queues>;
@@ -62,11 +68,13 @@ pub extern "C" fn create_wq(context: Ptr<Context>, attr: Option<&mut ibv_wq_init
         let info =
             context.verbs.create_qp(&QpDesc::new(QpType::RawPacket, cap).pd(**pd).cq(cq.handle))?;
         (attr.max_wr, attr.max_sge) = (info.cap.max_recv_wr, info.cap.max_recv_sge);
-        let (handle, context, wq_num) = (context.add("WQ"), context.c(), info.qp_num);
-        let mut c =
-            ibv_wq { context, pd: attr.pd, cq: attr.cq, wq_num, handle, ..Default::default() };
+        let (handle, wq_num, pd, cq) = (context.add("WQ"), info.qp_num, attr.pd, attr.cq);
+        let mut c = ibv_wq { context: context.c(), pd, cq, wq_num, handle, ..Default::default() };
         slots!(c; post_recv = post_wq_recv);
-        Ok(Ptr::new(c, Arc::new(info.handle)))
+        let state = WqState { handle: Arc::new(info.handle), async_events: Unacked::default() };
+        let wq = Ptr::new(c, state);
+        context.books().wqs.insert(info.handle, wq);
+        Ok(wq)
     })
 }
 
@@ -88,7 +96,7 @@ pub extern "C" fn modify_wq(wq: Ptr<Wq>, attr: Option<&ibv_wq_attr>) -> c_int {
             (_, ERROR) => &[QpAttr::to(QpState::Error)],
             _ => return Err(invalid(format!("{to} is no state of a work queue"))),
         };
-        moves.iter().try_for_each(|attr| wq.session().verbs.modify_qp(***wq, attr))?;
+        moves.iter().try_for_each(|attr| wq.session().verbs.modify_qp(*wq.handle, attr))?;
         set!(wq.state = to);
         Ok(())
     })
@@ -97,9 +105,11 @@ pub extern "C" fn modify_wq(wq: Ptr<Wq>, attr: Option<&ibv_wq_attr>) -> c_int {
 pub unsafe extern "C" fn destroy_wq(wq: Ptr<Wq>) -> c_int {
     or_errno("destroy_wq", || {
         let this = wq.get()?;
-        unshared(this, "an indirection table")?;
-        this.session().verbs.destroy_qp(***this)?;
+        unshared(&this.handle, "an indirection table")?;
+        this.session().verbs.destroy_qp(*this.handle)?;
+        this.session().books().wqs.remove(&this.handle);
         this.session().remove(get!(this.handle));
+        this.async_events.settle("ibv_destroy_wq", "ibv_ack_async_event");
         // SAFETY: the C contract.
         unsafe { wq.free() };
         Ok(())
@@ -120,7 +130,8 @@ pub unsafe extern "C" fn create_table(
         let wqs = unsafe {
             std::slice::from_raw_parts(attr.ind_tbl.cast::<Ptr<Wq>>(), 1 << attr.log_ind_tbl_size)
         };
-        let queues = wqs.iter().map(|wq| Ok(Arc::clone(wq.get()?))).collect::<Result<_>>()?;
+        let queues =
+            wqs.iter().map(|wq| Ok(Arc::clone(&wq.get()?.handle))).collect::<Result<_>>()?;
         let number = context.add("indirection table") as c_int;
         let c = ibv_rwq_ind_table {
             context: context.c(),

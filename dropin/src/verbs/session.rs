@@ -9,6 +9,7 @@ use softverbs_api::{Result, WcStatus};
 use super::cq::Cq;
 use super::device::Device;
 use super::qp::Qp;
+use super::rss::Wq;
 use super::srq::Srq;
 use super::watch::Watch;
 use crate::boundary::invalid;
@@ -54,6 +55,7 @@ pub struct Books {
     /// counted before its object leaves.
     pub cqs: HashMap<CqHandle, Ptr<Cq>>,
     pub qps: HashMap<QpHandle, Ptr<Qp>>,
+    pub wqs: HashMap<QpHandle, Ptr<Wq>>,
     pub srqs: HashMap<SrqHandle, Ptr<Srq>>,
     /// The numbers of the QPs whose flushed requests are no news to the program.
     pub flushing: HashSet<u32>,
