@@ -144,7 +144,7 @@ mod loaded {
                 Ok(handle) => Ok(Self { handle: ManuallyDrop::new(handle), soname }),
                 Err(cause) => Err(format!(
                     "cannot load {soname} ({cause}); install rdma-core (on Debian and Ubuntu: \
-                     {package}), or choose the emulator with SOFTVERBS_BACKEND=udp"
+                     {package}), or choose the emulator, which is backend udp"
                 )),
             }
         }

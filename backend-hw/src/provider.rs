@@ -36,7 +36,7 @@ fn no_device() -> &'static str {
          driver (ibverbs-providers), load ib_uverbs, and in a container pass /dev/infiniband in"
     } else {
         "this machine has no RDMA device; load the NIC's RDMA driver, add Soft-RoCE with `rdma link \
-         add rxe0 type rxe netdev INTERFACE`, or choose the emulator with SOFTVERBS_BACKEND=udp"
+         add rxe0 type rxe netdev INTERFACE`, or choose the emulator, which is backend udp"
     }
 }
 

@@ -31,7 +31,9 @@ pub fn run(args: &Args) -> Exit {
 }
 
 fn describe(backend: Backend) -> softverbs::Result<Vec<String>> {
-    let host = backend.open()?;
+    // The environment's addresses are for the backend that it chooses.
+    let chosen = Backend::from_env() == Ok(backend);
+    let host = if chosen { softverbs::from_env()? } else { backend.open()? };
     let mut lines = Vec::new();
     for device in host.devices()? {
         lines.push(format!("{}  backend {backend}, GUID {:016x}", device.name, device.guid));

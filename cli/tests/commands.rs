@@ -122,3 +122,9 @@ fn bench_skips_what_lacks_its_program_and_names_the_rows() {
     let (status, _, errors) = softverbs("bench nonsense");
     assert!(status == 1 && errors.contains("udp-latency, "), "{errors}");
 }
+
+#[test]
+fn devices_shows_the_address_that_a_program_would_get() {
+    let (status, out, _) = softverbs_with("devices -b udp", &[("SOFTVERBS_ADDR", "127.0.0.9")]);
+    assert!(status == 0 && out.contains("::ffff:127.0.0.9"), "{out}");
+}

@@ -97,3 +97,24 @@ fn a_packet_for_another_network_is_dropped_at_its_source() -> Result<()> {
     assert_eq!(elsewhere.counters("sim0")?.rx_packets, 0);
     Ok(())
 }
+
+/// The emulator's responders never send this NAK, so another stack has to.
+#[test]
+fn rem_inv_rd_req_err_names_its_cause() -> Result<()> {
+    use softverbs::sim::wire::{Headers, Nak, Opcode, Psn, Syndrome};
+
+    let network = shared()?;
+    let host = network.host()?;
+    let (queue, outsider) = (Queue::new(&host, QpType::Rc)?, Outsider::new(door(&network, &host)?));
+    let own = queue.qp.endpoint()?;
+    queue.qp.bring_up(&own.qp_attr(&own).dest_qp_num(2).timeout(0))?;
+    queue.qp.post_send(SendRequest::send(queue.pd.buf_from("to whom?")?))?;
+
+    let mut nak = Headers::new(Opcode::ACK, own.qp_num, Psn::new(own.psn));
+    nak.aeth.syndrome = Syndrome::Nak(Nak::InvalidRdRequest);
+    outsider.send(&outsider.sealed(&nak, &[]));
+    let error = queue.cq.wait(PATIENCE)?.result().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Completion(WcStatus::REM_INV_RD_REQ_ERR));
+    assert!(error.explanation().contains("its SRQ or XRC domain is wrong"), "{error}");
+    Ok(())
+}
