@@ -30,6 +30,7 @@ pub(crate) enum Situation {
     OutsideWindow,
     RemoteInvalidation,
     BadInvalidation,
+    FaultBehindRetry,
     SolicitedFailure,
 }
 
@@ -123,5 +124,9 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     deviation(
         Situation::SolicitedFailure,
         "a failed send does not wake a CQ that is armed for solicited completions",
+    ),
+    deviation(
+        Situation::FaultBehindRetry,
+        "a request is never retried if a later one has a bad buffer",
     ),
 ];

@@ -5,12 +5,13 @@ mod steps;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use libc::EINVAL;
-use softverbs_api::raw::{Cm, CmChannelHandle, CmEvent, CmIdHandle, Waitable};
-use softverbs_api::{CmEventKind, ConnParam, PortSpace};
+use softverbs_api::raw::{
+    Cm, CmChannelHandle, CmEvent, CmIdHandle, CqDesc, QpDesc, Verbs, Waitable,
+};
+use softverbs_api::{CmEventKind, ConnParam, PortSpace, QpCap, QpType};
 use softverbs_sim::{Fault, SimHost};
 
 use self::model::{Model, Phase, private_data, room};
@@ -61,6 +62,9 @@ pub(crate) struct Run<'a> {
     stations: Vec<Station>,
     /// That over RC, and that over UD.
     services: [Option<Service>; 2],
+    /// Where QPs are made, outside a simulation. They only lend their numbers: one that was made up
+    /// might be another program's, whose connection the CM would then end as stale.
+    qps: Option<(Arc<dyn Verbs>, QpDesc)>,
 }
 
 impl Run<'_> {
@@ -68,16 +72,12 @@ impl Run<'_> {
         self.stations[0].place.host.now()
     }
 
-    /// A number that no other connection has. The CM never looks for the QP.
-    fn qp_num(&self) -> u32 {
-        // A real CM remembers numbers from one run to the next.
-        static USED: AtomicU32 = AtomicU32::new(0);
-        let used = if self.stage.is_simulated() {
-            self.model.ids.len() as u32
-        } else {
-            USED.fetch_add(1, Ordering::Relaxed)
-        };
-        0x10_0000 + used % 0x80_0000
+    /// A number that no other connection has.
+    fn qp_num(&self) -> Verdict<u32> {
+        match &self.qps {
+            Some((verbs, desc)) => Ok(verbs.create_qp(desc)?.qp_num),
+            None => Ok(0x100 + self.model.ids.len() as u32),
+        }
     }
 
     /// Takes and judges events until none is queued.
@@ -104,7 +104,7 @@ impl Run<'_> {
             let Some(service) = service.filter(|_| host == 0) else {
                 fail!("no listener should get {event:?}")
             };
-            return self.model.requested(event, service == 1, self.qp_num()).map(drop);
+            return self.model.requested(event, service == 1, self.qp_num()?).map(drop);
         }
         let id =
             self.model.ids.iter().position(|id| (id.host, id.handle) == (host, Some(event.id)));
@@ -156,7 +156,7 @@ impl Run<'_> {
             .iter()
             .rfind(|id| id.host == host)
             .filter(|_| reuse_qp && self.stage.is_simulated());
-        let qp_num = used.map_or_else(|| self.qp_num(), |id| id.qp_num);
+        let qp_num = used.map_or_else(|| self.qp_num(), |id| Ok(id.qp_num))?;
         if used.is_some() {
             (self.model.stale, self.model.strikes) = (true, u32::MAX);
         }
@@ -294,7 +294,14 @@ impl<'a> Driver<'a> for Run<'a> {
     fn start(stage: &'a Stage<'a>, _: &Setup) -> Verdict<Self> {
         let stations =
             stage.places(HOSTS)?.into_iter().map(Station::new).collect::<Verdict<_>>()?;
-        let mut run = Self { stage, model: Model::default(), stations, services: [None; 2] };
+        let mut run =
+            Self { stage, model: Model::default(), stations, services: [None; 2], qps: None };
+        if !stage.is_simulated() {
+            let verbs = run.stations[0].place.open()?;
+            let desc = QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(verbs.alloc_pd()?);
+            let desc = desc.cq(verbs.create_cq(&CqDesc::new(2))?.handle);
+            run.qps = Some((verbs, desc));
+        }
         [false, true].into_iter().try_for_each(|datagram| run.serve(datagram, Some(0)))?;
         Ok(run)
     }

@@ -47,6 +47,12 @@ impl Model {
         let overtakes =
             status != Some(WcStatus::SUCCESS) && self.qp(index).sends.iter().skip(1).any(is_local);
         self.met.note(Situation::Varies, overtakes);
+        if status != Some(WcStatus::SUCCESS) {
+            let (memory, qp) = (&self.sides[index % 2].memory, self.qps[index].iter());
+            let is_bad = |work: &Work| work.inline.is_none() && memory.gather(&work.sges).is_none();
+            self.met
+                .note(Situation::FaultBehindRetry, qp.flat_map(|qp| &qp.sends).skip(1).any(is_bad));
+        }
         let Some(status) = status else { return false };
         self.complete_send(index, status);
         self.met.note(Situation::LocalFault, status == WcStatus::LOC_PROT_ERR);
