@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::hint::black_box;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softverbs::cm::{CmId, EventChannel};
 use softverbs::raw::{SendOp, SendWr, Sge, Wc};
@@ -13,7 +13,7 @@ use softverbs::{
 
 use super::outside::Running;
 use super::pair::{End, SMALL, connect};
-use super::{Result, gbit, median_time, rate, worker};
+use super::{Result, gbit, median, median_time, rate, worker};
 
 fn pair_on(network: &Network) -> Result<(End, End)> {
     End::pair(&network.host()?, &network.host()?)
@@ -49,11 +49,24 @@ fn message_rate(a: &End, b: &End, window: u32, span: Duration) -> Result<f64> {
     Ok(windows? * f64::from(window))
 }
 
-/// The µs from posting a send to posting the receive again, beside `idle` QPs on each device.
+/// The µs from posting a 64 B send to having its receive, beside `idle` QPs on each device.
 pub fn memory_latency(idle: u32, span: Duration) -> Result<f64> {
+    const BATCH: u32 = 256;
     let (a, b) = pair_on(&Network::memory())?;
     let _idle = idle_qps(&a, &b, idle)?;
-    Ok(1e6 / message_rate(&a, &b, 1, span)?)
+    let (message, mut received, mut times) = (a.pd.buf_from([1; SMALL])?.freeze(), Vec::new(), Vec::new());
+    b.post_receives(BATCH)?;
+    rate(span, 1, || {
+        let start = Instant::now();
+        for nth in 1..=BATCH {
+            a.qp.post_send(SendRequest::send(&message).signaled(nth == BATCH))?;
+            received.push(b.next()?.into_buf()?);
+        }
+        times.push(start.elapsed().as_secs_f64() / f64::from(BATCH));
+        received.drain(..).try_for_each(|buf| b.qp.post_recv(0, buf))?;
+        a.next().map(drop)
+    })?;
+    Ok(median(times) * 1e6)
 }
 
 /// Gbit/s of 1 MiB writes.
