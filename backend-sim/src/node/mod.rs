@@ -222,7 +222,14 @@ impl Node {
     ) -> Result<T> {
         let (mut state, now) = self.begin(verb)?;
         let (result, can_wait) = body(&mut state.engine, now);
-        if can_wait && self.runtime().is_leased() {
+        let leased = self.runtime().is_leased();
+        // A program that always finds completions waiting seldom polls in vain. Its posts keep the
+        // lease, or the background thread would wake for every ACK.
+        if leased && state.is_due_to_receive(now) {
+            self.runtime().polled();
+            state.advance(now);
+            self.0.finish(state, now, Errands::default());
+        } else if leased && can_wait {
             state.hold_back();
         } else {
             self.0.finish(state, now, Errands::default());

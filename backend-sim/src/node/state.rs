@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use softverbs_api::Result;
 
+use super::lease::Lease;
 use super::{Core, Errands};
 use crate::DropReason;
 use crate::engine::{Engine, Outbox};
@@ -26,6 +27,8 @@ pub(crate) struct State {
     held: bool,
     /// The latest time that the engine has seen.
     now: Time,
+    /// When the link was last drained.
+    received: Time,
     /// How many polls in a row have found nothing.
     empty_polls: u32,
 }
@@ -51,8 +54,9 @@ impl Sink for Input<'_> {
 
 impl State {
     pub(super) fn new(engine: Engine, link: Box<dyn Link>) -> Self {
-        let (alarm, outbox, attached, crashed, held, now, empty_polls) = Default::default();
-        Self { engine, link, alarm, outbox, attached, crashed, held, now, empty_polls }
+        let (alarm, outbox, attached, crashed, held, now, received, empty_polls) =
+            Default::default();
+        Self { engine, link, alarm, outbox, attached, crashed, held, now, received, empty_polls }
     }
 
     #[inline]
@@ -97,7 +101,14 @@ impl State {
 
     #[inline]
     pub(super) fn receive(&mut self, now: Time) -> Intake {
+        self.received = now;
         self.link.receive(now, &mut Input(&mut self.engine, now))
+    }
+
+    /// Whether the link has been left alone for a good part of a lease's first term.
+    #[inline]
+    pub(super) fn is_due_to_receive(&self, now: Time) -> bool {
+        now - self.received > Lease::FIRST_TERM / 3
     }
 
     /// Receives a batch and fires the timers that are due. Says whether there was either.

@@ -54,7 +54,8 @@ pub fn memory_latency(idle: u32, span: Duration) -> Result<f64> {
     const BATCH: u32 = 256;
     let (a, b) = pair_on(&Network::memory())?;
     let _idle = idle_qps(&a, &b, idle)?;
-    let (message, mut received, mut times) = (a.pd.buf_from([1; SMALL])?.freeze(), Vec::new(), Vec::new());
+    let (message, mut received, mut times) =
+        (a.pd.buf_from([1; SMALL])?.freeze(), Vec::new(), Vec::new());
     b.post_receives(BATCH)?;
     rate(span, 1, || {
         let start = Instant::now();
