@@ -60,22 +60,24 @@ pub fn udp_latency(span: Duration) -> Result<f64> {
     Ok(against(echo, || median_time(span, round_trip))? * 0.5e6)
 }
 
-/// The bytes per second that arrive when `batch` datagrams of `segment` bytes go in each call.
-fn stream(span: Duration, segment: usize, batch: usize) -> Result<f64> {
+/// The bytes per second that arrive when datagrams of `segment` bytes go in trains of these
+/// lengths, by turns.
+fn stream(span: Duration, segment: usize, trains: &[usize]) -> Result<f64> {
     /// Keeps the receiver's buffer from overflowing.
     const IN_FLIGHT: u64 = 128 << 10;
     let (near, far, received) = (socket()?, socket()?, AtomicU64::new(0));
-    if batch > 1 {
+    if trains != [1] {
         set_option(&near, libc::SOL_UDP, libc::UDP_SEGMENT, segment as i32)?;
         set_option(&far, libc::SOL_UDP, libc::UDP_GRO, 1)?;
     }
-    let (to, train, mut room) = (far.local_addr()?, vec![1; segment * batch], vec![0; 1 << 16]);
+    let (to, train, mut room) = (far.local_addr()?, vec![1; 1 << 16], vec![0; 1 << 16]);
     let sink = || drop(far.recv(&mut room).map(|len| received.fetch_add(len as u64, Relaxed)));
     Ok(against(sink, || {
-        let (start, mut sent) = (Instant::now(), 0);
+        let (start, mut sent, mut lengths) = (Instant::now(), 0, trains.iter().cycle());
         while start.elapsed() < span {
             if sent < received.load(Relaxed) + IN_FLIGHT {
-                sent += near.send_to(&train, to).unwrap_or(0) as u64;
+                let len = segment * lengths.next().unwrap_or(&1);
+                sent += near.send_to(&train[..len], to).unwrap_or(0) as u64;
             }
         }
         received.load(Relaxed) as f64 / start.elapsed().as_secs_f64()
@@ -84,12 +86,17 @@ fn stream(span: Duration, segment: usize, batch: usize) -> Result<f64> {
 
 /// Gbit/s in the longest trains of full packets.
 pub fn udp_bandwidth(span: Duration) -> Result<f64> {
-    stream(span, 4112, 15).map(gbit)
+    stream(span, 4112, &[15]).map(gbit)
+}
+
+/// The same in the two trains that a 64 KiB write needs, as its first packet is longer than the rest.
+pub fn udp_bandwidth_in_two_trains(span: Duration) -> Result<f64> {
+    stream(span, 4112, &[2, 14]).map(gbit)
 }
 
 /// Millions of small datagrams per second, one to a call.
 pub fn udp_rate(span: Duration) -> Result<f64> {
-    Ok(stream(span, 96, 1)? / 96e6)
+    Ok(stream(span, 96, &[1])? / 96e6)
 }
 
 /// Gbit/s of copying 1 MiB.

@@ -84,6 +84,7 @@ pub const ROWS: &[Row] = &[
     Row::new("udp-latency-ucx", "µs", udp::latency, UCX_LATENCY, Target::None),
     Row::new("udp-latency-shm", "µs", udp::latency, SHM_LATENCY, Target::None),
     Row::new("udp-bandwidth", "Gbit/s", udp::bandwidth, RAW_GSO, RatioAtLeast(0.7)),
+    Row::new("udp-bandwidth-trains", "Gbit/s", udp::bandwidth, ("raw UDP, the same trains", floor::udp_bandwidth_in_two_trains), Target::None),
     Row::new("udp-bandwidth-ucx", "Gbit/s", udp::bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),
     Row::new("udp-bandwidth-shm", "Gbit/s", udp::bandwidth, SHM_BANDWIDTH, Target::None),
     Row::new("udp-rate-ucx", "M/s", udp::message_rate, UCX_RATE, RatioAtLeast(10.0)),
