@@ -90,7 +90,8 @@ fn each_datagram(
     mut handle: impl FnMut(&Socket, Envelope, &[u8], &mut dyn Sink),
 ) -> Intake {
     let (trains, more) = inbox.receive(socket);
-    if trains.len() == 0 {
+    socket.quiet = trains.len() == 0;
+    if socket.quiet {
         return Intake::Nothing;
     }
     for Received { from, traffic_class, hop_limit, bytes, segment, overflows } in trains {

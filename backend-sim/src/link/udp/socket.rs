@@ -75,6 +75,8 @@ pub(super) struct Socket {
     pub local: SocketAddr,
     /// The last count of overflows that was seen.
     pub overflows: u32,
+    /// Whether the last receive found nothing.
+    pub quiet: bool,
 }
 
 impl Socket {
@@ -90,7 +92,7 @@ impl Socket {
         let _ = inner.set_send_buffer_size(buffer);
         os::configure(&inner, local)?;
         inner.bind(&local.into())?;
-        Ok(Self { inner, local, overflows: 0 })
+        Ok(Self { inner, local, overflows: 0, quiet: false })
     }
 
     pub fn ip(&self) -> IpAddr {

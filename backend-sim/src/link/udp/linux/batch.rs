@@ -148,17 +148,18 @@ impl Inbox {
         &'a mut self,
         socket: &Socket,
     ) -> (impl ExactSizeIterator<Item = Received<'a>> + use<'a>, bool) {
-        let rooms = self.data.chunks_exact_mut(MAX_TRAIN);
+        // What ends a quiet spell is likely to be alone, and the kernel's look for more delays it.
+        let wanted = if socket.quiet { 1 } else { RECEIVE_BATCH };
+        let rooms = self.data.chunks_exact_mut(MAX_TRAIN).take(wanted);
         for ((parts, header), room) in self.parts.iter_mut().zip(&mut *self.headers).zip(rooms) {
             parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
             *header = parts.header(parts.controls.len());
         }
         let (headers, no_timeout) = (self.headers.as_mut_ptr(), std::ptr::null_mut());
-        // SAFETY: each header points into `parts` and `data`, with their true lengths.
-        let count =
-            unsafe { libc::recvmmsg(socket.fd(), headers, RECEIVE_BATCH as _, 0, no_timeout) };
+        // SAFETY: each of those headers points into `parts` and `data`, with their true lengths.
+        let count = unsafe { libc::recvmmsg(socket.fd(), headers, wanted as _, 0, no_timeout) };
         let (this, count) = (&*self, usize::try_from(count).unwrap_or(0));
-        ((0..count).map(move |index| this.train(index)), count == RECEIVE_BATCH)
+        ((0..count).map(move |index| this.train(index)), count == wanted)
     }
 
     /// A train that the last `receive` took.
