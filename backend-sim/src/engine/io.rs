@@ -107,6 +107,11 @@ impl Outbox {
         (&mut self.packets, &mut self.bytes[..self.used])
     }
 
+    /// Its bytes from `at`, where [`size`](Self::size) said that a packet would start.
+    pub fn bytes_from(&mut self, at: usize) -> &mut [u8] {
+        &mut self.bytes[at..self.used]
+    }
+
     /// The number of packets and of bytes.
     pub fn size(&self) -> (usize, usize) {
         (self.packets.len(), self.used)

@@ -222,11 +222,11 @@ impl Node {
     ) -> Result<T> {
         let (mut state, now) = self.begin(verb)?;
         let (result, can_wait) = body(&mut state.engine, now);
-        let leased = self.runtime().is_leased();
-        // A program that always finds completions waiting seldom polls in vain. Its posts keep the
-        // lease, or the background thread would wake for every ACK.
+        // A program that always finds completions waiting seldom polls in vain. Its stream of posts
+        // stands for polls, or the background thread would wake for every ACK.
+        let runtime = self.runtime();
+        let leased = (can_wait || runtime.is_leased()) && runtime.polled();
         if leased && state.is_due_to_receive(now) {
-            self.runtime().polled();
             state.advance(now);
             self.0.finish(state, now, Errands::default());
         } else if leased && can_wait {

@@ -25,7 +25,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 /// skipped. Build with --release, and run it on an idle machine.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only the rows whose name contains this
+    /// Run only the row with this name, or else those whose name contains it
     filter: Option<String>,
     /// Print JSON in place of the table
     #[arg(long)]
@@ -62,7 +62,9 @@ fn work(job: &str, words: &[String]) -> Result<()> {
 
 fn measure(args: &Args) -> Result<ExitCode> {
     let filter = args.filter.as_deref().unwrap_or("");
-    let rows: Vec<&Row> = ROWS.iter().filter(|row| row.name.contains(filter)).collect();
+    let exact = ROWS.iter().any(|row| row.name == filter);
+    let wanted = |row: &&Row| if exact { row.name == filter } else { row.name.contains(filter) };
+    let rows: Vec<&Row> = ROWS.iter().filter(wanted).collect();
     if rows.is_empty() {
         let names: Vec<&str> = ROWS.iter().map(|row| row.name).collect();
         return Err(format!("no row matches {filter:?}; the rows are {}", names.join(", ")).into());

@@ -11,13 +11,10 @@ use crate::engine::Outbox;
 use crate::engine::paths::packet_cost;
 use crate::engine::shared::{Actor, Shared};
 use crate::engine::timers::Timer;
-use crate::wire::{AtomicEth, Headers, Opcode, Position, Psn, Reth};
+use crate::wire::{AtomicEth, Bth, Headers, Opcode, Position, Psn, Reth};
 
 /// The packets that a QP sends before others get their turn.
 pub(super) const QUANTUM: u32 = 64;
-
-/// The longest request that costs less to copy than a system call does.
-const SMALL: u32 = 1024;
 
 /// The most response packets that one read request asks for. A longer read is asked for a piece at
 /// a time, which paces the responses: nothing else holds a responder back.
@@ -70,10 +67,40 @@ impl Requester {
     }
 }
 
+/// A packet of a long message that asks for an ACK, and is still in the outbox.
+#[derive(Clone, Copy)]
+struct Ask {
+    /// Where it starts there.
+    at: usize,
+    /// The cost of the packets that only its ACK would cover.
+    cost: u32,
+}
+
+impl Ask {
+    /// Has this request stand for an `earlier` one too, and gives it if a later may stand for both.
+    ///
+    /// A responder answers short messages together, since they arrive together. Long ones do not,
+    /// so where an ACK costs real time and nothing is being lost, those of one turn ask only once.
+    fn take_over(
+        mut self,
+        earlier: Option<Self>,
+        dev: &Shared,
+        window: &Window,
+        out: &mut Outbox,
+    ) -> Option<Self> {
+        if let Some(earlier) = earlier {
+            Bth::clear_ack_request(out.bytes_from(earlier.at));
+            self.cost += earlier.cost;
+        }
+        (dev.real_time && !window.is_reduced(dev) && self.cost < window.limit(dev) / 4)
+            .then_some(self)
+    }
+}
+
 impl Qp {
     /// Sends what the state, the window and the path allow. See `claim_path` for `granted`.
     pub(super) fn send_requests(&mut self, dev: &mut Shared, out: &mut Outbox, granted: bool) {
-        let mut quantum = QUANTUM;
+        let (mut quantum, mut asked) = (QUANTUM, None);
         while self.has_next_packet() {
             let cursor = self.requester.cursor;
             let result =
@@ -87,7 +114,7 @@ impl Qp {
                     return self.schedule(dev);
                 } else if self.requester.window.has_room(dev) && self.claim_path(dev, granted) {
                     quantum -= 1;
-                    self.send_packet(dev, out, quantum == 0)
+                    self.send_packet(dev, out, quantum == 0, &mut asked)
                 } else {
                     return;
                 };
@@ -101,14 +128,16 @@ impl Qp {
         }
     }
 
-    /// Whether the requests not yet sent gain by waiting for more: they are small, too few to fill a
-    /// turn, and behind others whose acknowledgement is still to come.
+    /// Whether the requests not yet sent gain by waiting for more: they are behind others whose
+    /// acknowledgement is still to come, and to judge by the newest they do not fill a turn.
     #[inline]
     pub fn sends_can_wait(&self) -> bool {
         let (wqes, requester) = (&self.sq.wqes, &self.requester);
-        !requester.window.is_idle()
-            && wqes.len() - requester.cursor < QUANTUM
-            && wqes.get(wqes.len().wrapping_sub(1)).is_some_and(|newest| newest.len <= SMALL)
+        let fit = |newest: &SendWqe| {
+            let packets = newest.len.div_ceil(self.mtu).max(1);
+            (wqes.len() - requester.cursor).saturating_mul(packets) < QUANTUM
+        };
+        !requester.window.is_idle() && wqes.get(wqes.len().wrapping_sub(1)).is_some_and(fit)
     }
 
     #[inline]
@@ -179,13 +208,15 @@ impl Qp {
         Ok(())
     }
 
-    /// Sends the packet at the cursor, and moves the cursor on.
+    /// Sends the packet at the cursor, and moves the cursor on. `asked` is the turn's last request
+    /// for an ACK, if a later one may stand for it.
     #[inline]
     fn send_packet(
         &mut self,
         dev: &mut Shared,
         out: &mut Outbox,
         ends_turn: bool,
+        asked: &mut Option<Ask>,
     ) -> Result<(), Failure> {
         if self.requester.cursor == self.requester.started {
             self.start(dev)?;
@@ -211,6 +242,7 @@ impl Qp {
         let pause =
             ends_turn || out.fills_with(payload_len) || !requester.window.stays_open(dev, cost);
         let due = requester.unrequested >= requester.window.limit(dev) / 4;
+        let ask = Ask { at: out.size().1, cost: requester.unrequested };
         if last || pause || due || wqe.needs_response() {
             (headers.bth.ack_request, requester.unrequested) = (reliable, 0);
         }
@@ -225,6 +257,9 @@ impl Qp {
         let end = headers.bth.psn + psns;
         if end.is_after(requester.high) {
             requester.high = end;
+            if place > 0 && headers.bth.ack_request && !wqe.needs_response() {
+                *asked = ask.take_over(*asked, dev, &requester.window, out);
+            }
         } else {
             dev.counters.retransmits += 1;
         }

@@ -77,8 +77,10 @@ impl Sender {
         self.flush(place, buffer, sink);
     }
 
-    fn flush(&mut self, place: &Place, buffer: &mut [u8], sink: &mut dyn Sink) {
-        let (socket, mut at) = (&place.unicast[self.source], 0);
+    fn flush(&mut self, place: &mut Place, buffer: &mut [u8], sink: &mut dyn Sink) {
+        let Some(first) = self.trains.first() else { return };
+        let (socket, mut at) = (&mut place.unicast[self.source], 0);
+        socket.follow_hop_limit(first.hop_limit);
         while at < self.trains.len() {
             let error = match os::send(socket, buffer, &self.trains[at..]) {
                 Ok(sent) => {

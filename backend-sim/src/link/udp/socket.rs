@@ -49,7 +49,7 @@ impl Train {
             && next.segment <= self.segment
             && len < limit * self.segment
             && len + next.segment <= Self::MAX_BYTES
-            && len.is_multiple_of(self.segment);
+            && (len as u32).is_multiple_of(self.segment as u32);
         if fits {
             self.bytes.end = next.bytes.end;
         }
@@ -77,6 +77,10 @@ pub(super) struct Socket {
     pub overflows: u32,
     /// Whether the last receive found nothing.
     pub quiet: bool,
+    /// The hop limit of the unicast datagrams that name none, once one has been set.
+    pub hop_limit: Option<u8>,
+    /// How many batches in a row have started with another.
+    other_hop_limits: u8,
 }
 
 impl Socket {
@@ -92,7 +96,7 @@ impl Socket {
         let _ = inner.set_send_buffer_size(buffer);
         os::configure(&inner, local)?;
         inner.bind(&local.into())?;
-        Ok(Self { inner, local, overflows: 0, quiet: false })
+        Ok(Self { inner, local, overflows: 0, quiet: false, hop_limit: None, other_hop_limits: 0 })
     }
 
     pub fn ip(&self) -> IpAddr {
@@ -101,6 +105,23 @@ impl Socket {
 
     pub fn fd(&self) -> RawFd {
         self.inner.as_raw_fd()
+    }
+
+    /// Notes a batch's hop limit, and adopts one that is in steady use: the kernel takes longer over
+    /// a datagram that names its own.
+    #[inline]
+    pub fn follow_hop_limit(&mut self, limit: u8) {
+        const STEADY: u8 = 8;
+        let same = self.hop_limit == Some(limit);
+        self.other_hop_limits = if same { 0 } else { self.other_hop_limits + 1 };
+        if self.other_hop_limits == STEADY {
+            let hops = limit.max(1).into();
+            let set = match self.local {
+                SocketAddr::V4(_) => self.inner.set_ttl_v4(hops),
+                SocketAddr::V6(_) => self.inner.set_unicast_hops_v6(hops),
+            };
+            (self.hop_limit, self.other_hop_limits) = (set.ok().map(|()| limit), 0);
+        }
     }
 
     /// Waits a moment for room in the send buffer, as a NIC would for the wire.

@@ -57,7 +57,7 @@ impl Parts {
     }
 
     /// Fills itself in for `train`, and returns the number of control messages.
-    fn describe(&mut self, train: &Train, buffer: &[u8]) -> usize {
+    fn describe(&mut self, socket: &Socket, train: &Train, buffer: &[u8]) -> usize {
         let bytes = &buffer[train.bytes.clone()];
         self.data =
             libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
@@ -86,7 +86,9 @@ impl Parts {
             count += 1;
         };
         // The kernel refuses a hop limit of 0.
-        add(level, hops, &c_int::from(train.hop_limit.max(1)).to_ne_bytes());
+        if Some(train.hop_limit) != socket.hop_limit || train.to.ip().is_multicast() {
+            add(level, hops, &c_int::from(train.hop_limit.max(1)).to_ne_bytes());
+        }
         if train.traffic_class != 0 {
             add(level, class, &c_int::from(train.traffic_class).to_ne_bytes());
         }
@@ -112,17 +114,36 @@ pub(in crate::link::udp) fn send(
     buffer: &[u8],
     trains: &[Train],
 ) -> io::Result<usize> {
+    if let [train] = trains {
+        return send_one(socket, buffer, train).map(|()| 1);
+    }
     let mut parts = [const { MaybeUninit::<Parts>::uninit() }; SEND_BATCH];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BATCH];
     for ((train, parts), header) in trains.iter().zip(&mut parts).zip(&mut headers) {
         let parts = parts.write(Parts::zeroed());
-        let controls = parts.describe(train, buffer);
+        let controls = parts.describe(socket, train, buffer);
         header.write(parts.header(controls));
     }
     let count = trains.len().min(SEND_BATCH);
     // SAFETY: the first `count` headers are written, and point into `parts` and `buffer`.
     let sent = unsafe { libc::sendmmsg(socket.fd(), headers.as_mut_ptr().cast(), count as _, 0) };
     Ok(check(sent)? as usize)
+}
+
+/// Sends by the simplest call that can, which is the quickest.
+fn send_one(socket: &Socket, buffer: &[u8], train: &Train) -> io::Result<()> {
+    let mut parts = Parts::zeroed();
+    let controls = parts.describe(socket, train, buffer);
+    let (fd, data, message) = (socket.fd(), parts.data, parts.header(controls).msg_hdr);
+    let (to, to_len) = (message.msg_name.cast(), message.msg_namelen);
+    // SAFETY: the pointers lead into `parts` and `buffer`, and come with their true lengths.
+    let sent = unsafe {
+        match controls {
+            0 => libc::sendto(fd, data.iov_base, data.iov_len, 0, to, to_len),
+            _ => libc::sendmsg(fd, &message, 0),
+        }
+    };
+    if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Room for the trains of one receive call.
@@ -155,9 +176,17 @@ impl Inbox {
             parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
             *header = parts.header(parts.controls.len());
         }
-        let (headers, no_timeout) = (self.headers.as_mut_ptr(), std::ptr::null_mut());
+        let (fd, headers, no_timeout) = (socket.fd(), &mut self.headers, std::ptr::null_mut());
         // SAFETY: each of those headers points into `parts` and `data`, with their true lengths.
-        let count = unsafe { libc::recvmmsg(socket.fd(), headers, wanted as _, 0, no_timeout) };
+        let count = unsafe {
+            if wanted == 1 {
+                let len = libc::recvmsg(fd, &mut headers[0].msg_hdr, 0);
+                headers[0].msg_len = len as _;
+                c_int::from(len >= 0)
+            } else {
+                libc::recvmmsg(fd, headers.as_mut_ptr(), wanted as _, 0, no_timeout)
+            }
+        };
         let (this, count) = (&*self, usize::try_from(count).unwrap_or(0));
         ((0..count).map(move |index| this.train(index)), count == wanted)
     }
