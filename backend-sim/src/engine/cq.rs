@@ -44,6 +44,9 @@ pub(crate) struct Cq {
     pub timestamps: bool,
     /// It has overrun, and takes no more completions.
     pub broken: bool,
+    /// The completions that it did not take, if they hold an SRQ's slot. Like any that are never
+    /// polled, they give it back when they are removed.
+    pub lost: Vec<Cqe>,
     /// The queues that complete on it.
     pub users: u32,
 }

@@ -12,6 +12,8 @@ mod recv_queue;
 mod ring;
 mod shared;
 pub(crate) mod table;
+#[cfg(test)]
+mod tests;
 pub(crate) mod timers;
 mod transport;
 mod witness;

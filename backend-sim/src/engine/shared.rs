@@ -7,7 +7,7 @@ use std::time::Duration;
 use softverbs_api::raw::{AsyncEvent, CqHandle, Element, SrqHandle};
 use softverbs_api::{AsyncEventKind, WcStatus};
 
-use super::cq::{Arm, Causes, Channel, Cq, Cqe};
+use super::cq::{Arm, Causes, Channel, Cq, Cqe, Frees};
 use super::events::EventQueue;
 use super::memory::{Domain, Memory};
 use super::paths::{Paths, STALL, Share};
@@ -17,7 +17,7 @@ use super::timers::Timers;
 use super::{DeviceConfig, EngineConfig, QPN_SLOT_SHIFT, Witness};
 use crate::Counters;
 use crate::time::Time;
-use crate::wire::Envelope;
+use crate::wire::{Envelope, Headers};
 
 #[derive(Debug)]
 pub(crate) struct Ah {
@@ -81,6 +81,8 @@ pub(crate) struct Shared {
     pub timers: Timers<Actor>,
     /// Who may have something to send, in turn. One that is gone by then is passed over.
     pub ready: VecDeque<Actor>,
+    /// What QPs that were reset or destroyed still owed their peers. It leaves before all else.
+    pub last_answers: VecDeque<(Envelope, Headers)>,
     /// The QPs that completed on a broken CQ, and are yet to be failed.
     pub doomed: Vec<u32>,
     /// How long completions are held back, as a test of the program.
@@ -110,6 +112,7 @@ impl Shared {
             paths: Paths::new(),
             timers: Timers::default(),
             ready: VecDeque::new(),
+            last_answers: VecDeque::new(),
             doomed: Vec::new(),
             completion_delay: Duration::ZERO,
             late: VecDeque::new(),
@@ -163,7 +166,7 @@ impl Shared {
     fn deliver(&mut self, index: u32, mut cqe: Cqe) {
         let cq = &mut self.cqs[index];
         if cq.broken || cq.entries.is_full() {
-            return self.overrun(index, cqe.qp);
+            return self.overrun(index, cqe);
         }
         if cq.timestamps {
             cqe.wc.timestamp = self.now.0;
@@ -179,9 +182,12 @@ impl Shared {
     }
 
     #[cold]
-    fn overrun(&mut self, index: u32, qp: u32) {
-        if self.doomed.last() != Some(&qp) {
-            self.doomed.push(qp);
+    fn overrun(&mut self, index: u32, cqe: Cqe) {
+        if self.doomed.last() != Some(&cqe.qp) {
+            self.doomed.push(cqe.qp);
+        }
+        if matches!(cqe.frees, Frees::Srq(_)) {
+            self.cqs[index].lost.push(cqe);
         }
         if !std::mem::replace(&mut self.cqs[index].broken, true) {
             let size = self.cqs[index].entries.capacity();

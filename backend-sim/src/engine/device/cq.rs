@@ -69,6 +69,7 @@ impl Device {
             arm: Arm::None,
             timestamps,
             broken: false,
+            lost: Vec::new(),
             users: 0,
         };
         let index = self.shared.cqs.insert(owner, cq)?;
@@ -137,6 +138,7 @@ impl Device {
             !unwanted(cqe)
         };
         dev.late.retain(|(_, cq, cqe)| *cq != index || keep(cqe));
+        dev.cqs[index].lost.retain(&mut keep);
         dev.cqs[index].entries.retain(keep);
     }
 

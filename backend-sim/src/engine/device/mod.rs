@@ -305,17 +305,20 @@ impl Device {
     #[inline]
     pub fn poll_transmit(&mut self, now: Time, out: &mut Outbox) {
         self.set_time(now);
-        while !out.is_full()
-            && let Some(actor) = self.shared.ready.pop_front()
-        {
+        while !out.is_full() {
             let (packets, bytes) = out.size();
-            match actor {
-                Actor::Qp(index) => {
-                    if let Some(qp) = self.qps.get_mut(index) {
-                        qp.transmit(&mut self.shared, out);
+            if let Some((to, headers)) = self.shared.last_answers.pop_front() {
+                out.push(&to, &headers, 0);
+            } else {
+                match self.shared.ready.pop_front() {
+                    Some(Actor::Qp(index)) => {
+                        if let Some(qp) = self.qps.get_mut(index) {
+                            qp.transmit(&mut self.shared, out);
+                        }
                     }
+                    Some(Actor::Path(index)) => self.serve_waiters(index, out),
+                    None => return,
                 }
-                Actor::Path(index) => self.serve_waiters(index, out),
             }
             self.settle();
             let (sent, up, counters) = (out.size(), self.is_up(), &mut self.shared.counters);
@@ -348,7 +351,8 @@ impl Device {
     /// A number that changes when a call leaves the driver something to send or a deadline to keep.
     #[inline]
     pub fn backlog(&self) -> (usize, bool) {
-        (self.shared.ready.len(), self.shared.late.is_empty())
+        let dev = &self.shared;
+        (dev.ready.len() + dev.last_answers.len(), dev.late.is_empty())
     }
 
     pub fn poll_membership(&mut self) -> Option<Membership> {

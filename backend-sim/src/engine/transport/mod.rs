@@ -236,8 +236,14 @@ impl Qp {
         }
     }
 
-    /// Enters Error, unless it is there, and flushes both queues.
+    /// Stops all its work, on its own requests and on its peer's.
     pub fn fail(&mut self, dev: &mut Shared, why: &str) {
+        self.abandon_reads();
+        self.enter_error(dev, why);
+    }
+
+    /// Enters Error, unless it is there, and flushes both queues.
+    fn enter_error(&mut self, dev: &mut Shared, why: &str) {
         if self.state == QpState::Error {
             return;
         }
@@ -258,6 +264,7 @@ impl Qp {
         self.stop_requester(dev);
         self.leave_path(dev);
         self.abandon_receive(dev);
+        self.hand_over_answers(dev);
         (self.attr, self.requester, self.responder) = Default::default();
         self.sq.clear();
         self.rq.waiting.clear();

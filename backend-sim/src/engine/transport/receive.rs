@@ -91,7 +91,8 @@ impl Qp {
         self.complete_receive(dev, wc, false);
     }
 
-    /// Fails the receive that the QP holds, if any, and the QP with it.
+    /// Fails the receive that the QP holds, if any, and the QP with it. Requests that came before
+    /// are still answered, since a NAK takes its turn behind them.
     #[cold]
     pub(super) fn fail_receive(&mut self, dev: &mut Shared, status: WcStatus, why: &str) {
         tracing::info!(qp = self.id.num, why, "incoming request failed");
@@ -99,7 +100,7 @@ impl Qp {
             let cause = dev.causes.add(why.into());
             self.complete_receive_badly(dev, status, cause);
         }
-        self.fail(dev, why);
+        self.enter_error(dev, why);
     }
 
     /// Flushes the receive that the QP holds, and its own queue. An SRQ keeps its requests.

@@ -29,6 +29,8 @@ pub(super) struct Responder {
     pub responses: VecDeque<Response>,
     /// The PSN to acknowledge after those. One ACK stands for all that came in a batch.
     pub ack: Option<Psn>,
+    /// The ACK that a queued response stands for. It is owed again if that response is given up.
+    pub implied_ack: Option<Psn>,
     /// The results of the latest atomics, which a repeat is answered from.
     pub atomics: VecDeque<(Psn, u64)>,
 }

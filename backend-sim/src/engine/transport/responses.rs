@@ -9,7 +9,7 @@ use crate::DropReason;
 use crate::engine::Outbox;
 use crate::engine::memory::{Domain, Span, Violation};
 use crate::engine::shared::Shared;
-use crate::wire::{Aeth, Nak, Opcode, Operation, Packet, Position, Psn, Syndrome};
+use crate::wire::{Aeth, Headers, Nak, Opcode, Operation, Packet, Position, Psn, Syndrome};
 
 /// The most responses queued before repeats and NAKs that ask for a retry are dropped. It is twice
 /// the greatest read depth, and some.
@@ -88,7 +88,7 @@ impl Qp {
     /// Queues the answer to the newest request, which stands for any ACK before it.
     pub(super) fn respond(&mut self, dev: &mut Shared, psn: Psn, answer: Answer) {
         let responder = &mut self.responder;
-        responder.ack = None;
+        responder.implied_ack = responder.ack.take().or(responder.implied_ack);
         responder.responses.push_back(Response {
             psn,
             answer,
@@ -171,23 +171,46 @@ impl Qp {
                 Err(violation) => self.abort_read(dev, response, violation),
             }
         }
+        self.responder.implied_ack = None;
         if let Some(psn) = self.responder.ack {
             if out.is_full() {
                 return self.schedule(dev);
             }
-            let mut headers = self.headers(Opcode::ACK, psn);
-            headers.aeth = Aeth::ack(self.responder.msn);
-            out.push(&self.route, &headers, 0);
+            out.push(&self.route, &self.ack_headers(psn), 0);
             self.responder.ack = None;
         }
     }
 
-    fn send_response_packet(
-        &self,
-        dev: &Shared,
-        out: &mut Outbox,
-        response: &Response,
-    ) -> Result<(), Violation> {
+    /// Gives up the reads that are not answered in full, so that no more memory is read. The other
+    /// answers stay: they tell of what has happened, and a NIC would have sent them by now.
+    pub(super) fn abandon_reads(&mut self) {
+        let responder = &mut self.responder;
+        responder.responses.retain(|response| !matches!(response.answer, Answer::Read { .. }));
+        if responder.responses.is_empty() {
+            responder.ack = responder.ack.or(responder.implied_ack.take());
+        }
+    }
+
+    /// Leaves those other answers to the device, as the QP is about to forget its peer.
+    pub(super) fn hand_over_answers(&mut self, dev: &mut Shared) {
+        self.abandon_reads();
+        if !self.silent {
+            let queued = self.responder.responses.iter().map(|it| self.response_headers(it));
+            let ack = self.responder.ack.map(|psn| self.ack_headers(psn));
+            dev.last_answers.extend(queued.chain(ack).map(|headers| (self.route, headers)));
+        }
+    }
+
+    #[inline]
+    fn ack_headers(&self, psn: Psn) -> Headers {
+        let mut headers = self.headers(Opcode::ACK, psn);
+        headers.aeth = Aeth::ack(self.responder.msn);
+        headers
+    }
+
+    /// The headers of the next packet of a response.
+    #[inline]
+    fn response_headers(&self, response: &Response) -> Headers {
         let Response { psn, answer, msn, sent, .. } = *response;
         let opcode = match answer {
             Answer::Atomic(_) => Opcode::ATOMIC_ACK,
@@ -204,11 +227,21 @@ impl Qp {
             Answer::Nak(syndrome) => headers.aeth.syndrome = syndrome,
             _ => {}
         }
-        let Some(whole) = self.source_of(dev, &answer)? else {
+        headers
+    }
+
+    fn send_response_packet(
+        &self,
+        dev: &Shared,
+        out: &mut Outbox,
+        response: &Response,
+    ) -> Result<(), Violation> {
+        let headers = self.response_headers(response);
+        let Some(whole) = self.source_of(dev, &response.answer)? else {
             out.push(&self.route, &headers, 0);
             return Ok(());
         };
-        let offset = u64::from(sent * self.mtu);
+        let offset = u64::from(response.sent * self.mtu);
         let part = whole.part(offset, (whole.len() as u64 - offset).min(self.mtu.into()));
         let part = part.expect("the packet lies within the read");
         Ok(out.try_push(&self.route, &headers, part.len(), |payload| part.read(payload))?)
