@@ -25,8 +25,11 @@ fn on_one_address(case: &Case) -> Result<Outcome> {
 
 fn the_fidelity_page_has_every_deviation() -> Result<(), Failed> {
     let page = include_str!("../docs/fidelity.md");
-    let missing = SOFT_ROCE_DEVIATIONS.iter().find(|deviation| !page.contains(deviation.what));
-    missing.map_or(Ok(()), |deviation| Err(format!("it lacks {:?}", deviation.what).into()))
+    let table = page.lines().skip_while(|line| !line.starts_with("| On Soft-RoCE |")).skip(2);
+    let listed = table.map_while(|row| Some(row.strip_prefix("| ")?.split_once(" | ")?.0));
+    let known = SOFT_ROCE_DEVIATIONS.iter().map(|deviation| deviation.what);
+    assert_eq!(Vec::from_iter(listed), Vec::from_iter(known));
+    Ok(())
 }
 
 fn main() -> ExitCode {

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use softverbs::sim::{Fault, Network, Simulation};
-use softverbs_model::{Case, Machine, Report, SOFT_ROCE_DEVIATIONS, Subject, strategy};
+use softverbs_model::{Case, Machine, Report, Subject, strategy};
 
 fn agrees(case: &Case) -> Result<(), TestCaseError> {
     case.run(&Subject::simulated())
@@ -81,12 +81,4 @@ fn a_machine_with_faults_refuses_real_time() {
     let subject = Subject::hosts([&host, &host], None).unwrap();
     let failure = Case::from_bytes(Machine::Transport, &[]).run(&subject).unwrap_err();
     assert_eq!(failure.to_string(), "this machine needs a simulation");
-}
-
-#[test]
-fn every_deviation_has_its_evidence_in_the_manual() {
-    let page = include_str!("../docs/fidelity.md");
-    for deviation in SOFT_ROCE_DEVIATIONS {
-        assert!(page.contains(&format!("| {} |", deviation.what)), "{}", deviation.what);
-    }
 }

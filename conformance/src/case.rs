@@ -71,10 +71,10 @@ impl Case {
             return catch(|| (self.body)(rig));
         };
         let mut rig = rig.clone();
-        if deviation.is_silence() {
+        if deviations::is_silence(deviation) {
             (rig.a.patience, rig.b.patience) = (SHORT_PATIENCE, SHORT_PATIENCE);
         }
-        deviation.judge(|| catch(|| (self.body)(&rig)))
+        deviations::judge(deviation, || catch(|| (self.body)(&rig)))
     }
 }
 

@@ -1,205 +1,47 @@
-//! Where Soft-RoCE departs from the specification or the man pages.
+//! Cases that a device is known to fail. They count as skipped, if they fail in the known way.
 
-use crate::{Outcome, Rig};
-
-/// A known fault of Soft-RoCE. There its cases count as skipped, if they fail in the known way.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Deviation {
-    /// What Soft-RoCE does.
-    pub what: &'static str,
-    /// Each failure's message has one of these. With none a race decides, and no case is run.
-    pub symptoms: &'static [&'static str],
-    /// The names of the cases that it fails.
-    pub cases: &'static [&'static str],
-}
-
-/// The deviations of Soft-RoCE in Linux 6.1. `docs/fidelity.md` has the evidence for each.
-pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
-    Deviation {
-        what: "a buffer with a wrong key, PD or right completes with LOC_QP_OP_ERR",
-        symptoms: &["ended LOC_QP_OP_ERR", "left: LOC_QP_OP_ERR"],
-        cases: &[
-            "verbs::protection::a_wrong_lkey_is_refused",
-            "verbs::protection::a_deregistered_lkey_is_refused",
-            "verbs::protection::an_lkey_of_another_pd_is_refused",
-            "verbs::protection::a_wrong_lkey_in_a_later_sge_is_refused",
-            "verbs::protection::a_send_whose_region_is_gone_fails",
-            "safe::lifetimes::a_buffer_of_another_pd_fails_on_the_device",
-        ],
-    },
-    Deviation {
-        what: "a receive that cannot take its message completes with LOC_QP_OP_ERR",
-        symptoms: &["ended LOC_QP_OP_ERR"],
-        cases: &[
-            "verbs::protection::a_receive_with_a_wrong_lkey_fails_both_ends",
-            "verbs::protection::a_receive_needs_local_write",
-            "verbs::protection::a_receive_past_its_region_fails_both_ends",
-            "verbs::protection::a_receive_of_another_pd_fails_both_ends",
-            "verbs::protection::a_receive_whose_region_is_gone_fails_both_ends",
-            "verbs::send::a_receive_that_is_too_short_fails_both_ends",
-            "verbs::send::a_receive_that_ends_in_a_later_packet_fails_both_ends",
-            "verbs::uc::a_short_receive_fails_only_the_receiver",
-            "verbs::ud::a_receive_without_room_for_the_grh_fails",
-        ],
-    },
-    Deviation {
-        what: "a send failure takes a UC or UD QP to ERR",
-        symptoms: &["the QP is in ERR"],
-        cases: &[
-            "verbs::states::uc_survives_a_send_failure_in_sqe",
-            "verbs::states::ud_survives_a_send_failure_in_sqe",
-            "verbs::transitions::uc_from_sqe",
-            "verbs::transitions::ud_from_sqe",
-        ],
-    },
-    Deviation {
-        what: "it raises no QP_ACCESS_ERR, QP_REQ_ERR, COMM_EST or QP_LAST_WQE_REACHED",
-        symptoms: &["never came"],
-        cases: &[
-            "verbs::protection::an_access_fault_raises_an_event_at_the_responder",
-            "verbs::protection::a_right_that_the_qp_lacks_raises_an_event_at_the_responder",
-            "verbs::states::the_first_packet_in_rtr_raises_comm_est",
-            "extended::srq::a_qp_in_error_raises_last_wqe_reached",
-            "safe::shared_queues::a_failed_qp_reports_its_last_wqe",
-        ],
-    },
-    Deviation {
-        what: "it raises SQ_DRAINED unasked",
-        symptoms: &["SQ_DRAINED came unasked"],
-        cases: &["verbs::states::drained_is_reported_only_on_request"],
-    },
-    Deviation {
-        what: "a send that waits out an RNR NAK may count as drained",
-        symptoms: &[],
-        cases: &["verbs::states::sqd_finishes_a_started_send_first"],
-    },
-    Deviation {
-        what: "a send posted in SQD does not start at the move to RTS",
-        symptoms: &["a completion never came"],
-        cases: &["verbs::states::sqd_holds_new_sends_until_rts"],
-    },
-    Deviation {
-        what: "a receive posted in ERR is not flushed",
-        symptoms: &["a completion never came"],
-        cases: &["verbs::flush::a_receive_posted_in_error_flushes"],
-    },
-    Deviation {
-        what: "a send slot is free as soon as its request is acknowledged",
-        symptoms: &["the call succeeded"],
-        cases: &[
-            "verbs::post::unsignalled_requests_fill_the_queue",
-            "verbs::post::a_send_slot_frees_only_when_polled",
-        ],
-    },
-    Deviation {
-        what: "creating a QP or SRQ reports the depth asked for, not the depth given",
-        symptoms: &["but it has"],
-        cases: &[
-            "verbs::qp::creating_and_querying_report_the_same_depths",
-            "extended::srq::creating_and_querying_report_the_same_size",
-        ],
-    },
-    Deviation {
-        what: "a modify takes a P_Key index or a responder depth over the device's limit",
-        symptoms: &["the call succeeded"],
-        cases: &[
-            "verbs::modify::a_pkey_index_out_of_range_is_refused",
-            "verbs::modify::a_responder_depth_over_the_limit_is_refused",
-        ],
-    },
-    Deviation {
-        what: "a responder serves more reads at once than its depth",
-        symptoms: &["the first failure is None"],
-        cases: &["verbs::rdma::more_reads_than_the_responder_serves_fail"],
-    },
-    Deviation {
-        what: "a Q_Key with the top bit set is sent as it is",
-        symptoms: &["a completion never came"],
-        cases: &["verbs::ud::a_qkey_with_the_top_bit_means_the_senders_own"],
-    },
-    Deviation {
-        what: "an SRQ's buffers are checked against the QP's PD",
-        symptoms: &["ended REM_OP_ERR"],
-        cases: &["extended::srq::its_buffers_belong_to_its_own_pd"],
-    },
-    Deviation {
-        what: "an extended QP miscounts the length of a list of SGEs",
-        symptoms: &["not all of the data"],
-        cases: &["extended::qp::a_write_is_gathered"],
-    },
-    Deviation {
-        what: "its library offers the atomic write, which the kernel lacks",
-        symptoms: &["ended LOC_QP_OP_ERR", "value: LOC_QP_OP_ERR"],
-        cases: &[
-            "extended::qp::an_atomic_write_lands",
-            "extended::qp::an_atomic_write_needs_alignment",
-            "extended::qp::an_atomic_write_needs_the_right_to_write",
-            "safe::extended::an_extended_qp_writes_atomically",
-        ],
-    },
-    Deviation {
-        what: "a window opens the whole of its region",
-        symptoms: &["ended SUCCESS"],
-        cases: &["extended::windows::a_window_ends_where_it_was_bound"],
-    },
-    Deviation {
-        what: "a receive that invalidated a key has flag 0x4",
-        symptoms: &["the flags are 0x4", "left: None"],
-        cases: &[
-            "extended::windows::a_receive_says_that_it_invalidated",
-            "safe::regions::a_send_invalidates_a_window",
-        ],
-    },
-    Deviation {
-        what: "a send that invalidates a wrong key is acknowledged",
-        symptoms: &["ended SUCCESS"],
-        cases: &["extended::windows::a_send_that_invalidates_a_wrong_key_fails"],
-    },
-];
-
-/// The vendor number that Soft-RoCE reports, which no vendor owns.
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+use crate::{Deviation, Outcome, Rig};
 
 pub(crate) fn find(rig: &Rig, case: &str) -> Option<&'static Deviation> {
-    let soft_roce = rig.a.provider.backend() == "hw" && rig.a.attr.vendor_id == SOFT_ROCE_VENDOR;
-    SOFT_ROCE_DEVIATIONS.iter().find(|deviation| soft_roce && deviation.cases.contains(&case))
+    let known = Deviation::of_hardware(&rig.a.attr).iter();
+    known.filter(|_| rig.a.provider.backend() == "hw").find(|it| it.cases.contains(&case))
 }
 
-impl Deviation {
-    /// Whether the symptom is that something never comes.
-    pub(crate) fn is_silence(&self) -> bool {
-        self.symptoms.iter().any(|symptom| symptom.ends_with("never came"))
-    }
+/// Whether the symptom is that something never comes.
+pub(crate) fn is_silence(deviation: &Deviation) -> bool {
+    deviation.symptoms.iter().any(|symptom| symptom.ends_with("never came"))
+}
 
-    /// A pass stays a pass, since later kernels mend these; another failure stays a failure.
-    pub(crate) fn judge(&self, run: impl FnOnce() -> Outcome) -> Outcome {
-        let skipped = Outcome::Skipped(format!("Soft-RoCE deviates: {}", self.what));
-        if self.symptoms.is_empty() {
-            return skipped;
+/// A pass stays a pass, since later kernels mend these; another failure stays a failure.
+pub(crate) fn judge(deviation: &Deviation, run: impl FnOnce() -> Outcome) -> Outcome {
+    let skipped = Outcome::Skipped(format!("Soft-RoCE deviates: {}", deviation.what));
+    if deviation.symptoms.is_empty() {
+        return skipped;
+    }
+    match run() {
+        Outcome::Failed(why) if deviation.symptoms.iter().any(|known| why.contains(known)) => {
+            skipped
         }
-        match run() {
-            Outcome::Failed(why) if self.symptoms.iter().any(|known| why.contains(known)) => {
-                skipped
-            }
-            outcome => outcome,
-        }
+        outcome => outcome,
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::SOFT_ROCE_DEVIATIONS;
 
     #[test]
     fn only_the_known_failure_is_excused() {
-        let known = Deviation { cases: &[], symptoms: &["got B"], what: "it says B" };
+        let mut known = SOFT_ROCE_DEVIATIONS[0];
+        (known.what, known.symptoms) = ("it says B", &["got B"]);
         let failed = |why: &str| Outcome::Failed(why.into());
         let skipped = Outcome::Skipped("Soft-RoCE deviates: it says B".into());
-        assert_eq!(known.judge(|| failed("wanted A, got B")), skipped);
-        assert_eq!(known.judge(|| failed("wanted A, got C")), failed("wanted A, got C"));
-        assert_eq!(known.judge(|| Outcome::Passed), Outcome::Passed);
-        assert_eq!(Deviation { symptoms: &[], ..known }.judge(|| unreachable!()), skipped);
+        assert_eq!(judge(&known, || failed("wanted A, got B")), skipped);
+        assert_eq!(judge(&known, || failed("wanted A, got C")), failed("wanted A, got C"));
+        assert_eq!(judge(&known, || Outcome::Passed), Outcome::Passed);
+        known.symptoms = &[];
+        assert_eq!(judge(&known, || unreachable!()), skipped);
     }
 
     #[test]

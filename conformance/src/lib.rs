@@ -31,9 +31,9 @@ mod scenarios;
 mod verbs;
 
 pub use case::{Case, Outcome};
-pub use deviations::{Deviation, SOFT_ROCE_DEVIATIONS};
 pub use rig::{Host, Rig};
 pub use scenarios::{Half, Line, Scenario, Side, scenarios};
+pub use softverbs_model::{Deviation, SOFT_ROCE_DEVIATIONS};
 
 /// Every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {

@@ -22,6 +22,7 @@ mod arena;
 mod case;
 mod cm;
 mod coverage;
+mod deviations;
 mod dice;
 mod faults;
 mod forgery;
@@ -35,6 +36,6 @@ mod wiring;
 
 pub use case::{Case, Machine, Report};
 pub use coverage::{Coverage, Tally};
-pub use situation::{Deviation, SOFT_ROCE_DEVIATIONS};
+pub use deviations::{Deviation, SOFT_ROCE_DEVIATIONS};
 pub use stage::Subject;
 pub use verdict::Failure;
