@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use rand_core::{RngCore, SeedableRng};
 use rand_pcg::Pcg32;
 
-use crate::dice::{Dice, Gene};
+use crate::dice::{Dice, Gene, Roll, RollFor};
 use crate::stage::Stage;
 use crate::verdict::Verdict;
 use crate::{Coverage, Failure, Subject, cm, forgery, qp, transport};
@@ -32,11 +32,9 @@ pub enum Machine {
 
 /// One machine: its steps as data, and what carries them out.
 pub(crate) trait Driver<'a>: Sized {
-    type Setup: Debug;
-    type Step: Debug;
+    type Setup: Roll + Debug;
+    type Step: RollFor<Self::Setup> + Debug;
 
-    fn roll_setup(dice: &mut Dice<'_>) -> Self::Setup;
-    fn roll_step(dice: &mut Dice<'_>, setup: &Self::Setup) -> Self::Step;
     fn start(stage: &'a Stage<'a>, setup: &Self::Setup) -> Verdict<Self>;
     fn step(&mut self, step: &Self::Step) -> Verdict;
     /// Lets all work end, makes the last checks and destroys everything.
@@ -141,8 +139,8 @@ impl Case {
     }
 
     fn decode<'a, D: Driver<'a>>(&self) -> (D::Setup, Vec<D::Step>) {
-        let setup = D::roll_setup(&mut Dice::new(&self.genes[0]));
-        let steps = self.genes[1..].iter().map(|gene| D::roll_step(&mut Dice::new(gene), &setup));
+        let setup = D::Setup::roll(&mut Dice::new(&self.genes[0]));
+        let steps = self.genes[1..].iter().map(|gene| D::Step::roll(&mut Dice::new(gene), &setup));
         let steps = steps.collect();
         (setup, steps)
     }

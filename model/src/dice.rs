@@ -7,6 +7,16 @@
 /// The bytes that decide one step, or the setup.
 pub(crate) type Gene = [u8; 48];
 
+/// A machine's setup, which a gene decides.
+pub(crate) trait Roll {
+    fn roll(dice: &mut Dice<'_>) -> Self;
+}
+
+/// A machine's step, which a gene and the setup decide.
+pub(crate) trait RollFor<Setup> {
+    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self;
+}
+
 pub(crate) struct Dice<'a>(std::slice::Iter<'a, u8>);
 
 impl<'a> Dice<'a> {

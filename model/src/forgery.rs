@@ -21,7 +21,7 @@ use softverbs_sim::wire::{
 
 use crate::arena::{Buffer, pattern};
 use crate::case::Driver;
-use crate::dice::Dice;
+use crate::dice::{Dice, Roll, RollFor};
 use crate::stage::{Place, Stage};
 use crate::verdict::Verdict;
 use crate::wiring::{Bench, End, QKEY, Tuning};
@@ -265,13 +265,10 @@ impl Run<'_> {
     }
 }
 
-impl<'a> Driver<'a> for Run<'a> {
-    type Setup = Setup;
-    type Step = Step;
-
-    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
+impl Roll for Setup {
+    fn roll(dice: &mut Dice<'_>) -> Self {
         let (srq, psn, timeout) = (dice.one_in(3), dice.psn(), dice.pick(&[10, 0]));
-        Setup {
+        Self {
             srq,
             tuning: Tuning {
                 mtu: Mtu::B256,
@@ -283,8 +280,10 @@ impl<'a> Driver<'a> for Run<'a> {
             },
         }
     }
+}
 
-    fn roll_step(dice: &mut Dice<'_>, _: &Setup) -> Step {
+impl RollFor<Setup> for Step {
+    fn roll(dice: &mut Dice<'_>, _: &Setup) -> Self {
         let (choice, qp) = (dice.below(16), dice.pick(&[0, 0, 0, 0, 1, 2, 3, 4]));
         match choice {
             0..=8 => {
@@ -298,7 +297,7 @@ impl<'a> Driver<'a> for Run<'a> {
                 let refusal = Syndrome::Nak(dice.pick(&naks));
                 let len = dice.pick(&[256, 256, 0, 8, 8, 88, 257, 1500]);
                 let offset = dice.pick(&[0, 0, 8, 4, 744, 745, 992, 1000, -8]);
-                Step::Packet {
+                Self::Packet {
                     qp,
                     opcode: dice.below(30) as u8,
                     psn: dice.mostly(0, 2, &[-1, 1, -2, 2, -3, -4, -100, 100]),
@@ -317,17 +316,22 @@ impl<'a> Driver<'a> for Run<'a> {
                     damage: Damage::roll(dice, 48),
                 }
             }
-            9..=10 => Step::Mad {
+            9..=10 => Self::Mad {
                 kind: dice.below(11),
                 from: 1 + dice.below(2) as u32,
                 to: dice.word() * u32::from(dice.one_in(2)),
                 damage: Damage::roll(dice, 256),
             },
-            11..=12 => Step::Post { qp, op: dice.below(5), len: dice.pick(&[600, 0, 8, 256, LEN]) },
-            13..=14 => Step::Reconnect { qp },
-            _ => Step::Wait(Duration::from_micros(dice.pick(&[10, 1_000, 5_000]))),
+            11..=12 => Self::Post { qp, op: dice.below(5), len: dice.pick(&[600, 0, 8, 256, LEN]) },
+            13..=14 => Self::Reconnect { qp },
+            _ => Self::Wait(Duration::from_micros(dice.pick(&[10, 1_000, 5_000]))),
         }
     }
+}
+
+impl<'a> Driver<'a> for Run<'a> {
+    type Setup = Setup;
+    type Step = Step;
 
     fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
         stage.simulation()?;

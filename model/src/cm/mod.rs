@@ -17,7 +17,6 @@ use softverbs_sim::{Fault, SimHost};
 use self::model::{Model, Phase, private_data, room};
 use self::steps::{Call, HOSTS, Setup, Step};
 use crate::case::Driver;
-use crate::dice::Dice;
 use crate::situation::Situation;
 use crate::stage::{Place, Stage};
 use crate::verdict::{Verdict, agree};
@@ -282,14 +281,6 @@ impl Run<'_> {
 impl<'a> Driver<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
-
-    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
-        Setup::roll(dice)
-    }
-
-    fn roll_step(dice: &mut Dice<'_>, setup: &Setup) -> Step {
-        Step::roll(dice, setup)
-    }
 
     fn start(stage: &'a Stage<'a>, _: &Setup) -> Verdict<Self> {
         let stations =

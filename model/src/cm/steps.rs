@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::dice::Dice;
+use crate::dice::{Dice, Roll, RollFor};
 use crate::faults::{CM_PACKETS, Trouble};
 
 pub(super) const HOSTS: usize = 3;
@@ -61,14 +61,14 @@ pub(crate) enum Step {
     Crash(usize),
 }
 
-impl Setup {
-    pub(super) fn roll(dice: &mut Dice<'_>) -> Self {
+impl Roll for Setup {
+    fn roll(dice: &mut Dice<'_>) -> Self {
         Self { climate: dice.pick(&[Climate::Calm, Climate::Mild, Climate::Mild, Climate::Harsh]) }
     }
 }
 
-impl Step {
-    pub(super) fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
+impl RollFor<Setup> for Step {
+    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
         let (harsh, second) = (setup.climate == Climate::Harsh, Duration::from_secs(1));
         match (dice.below(100), setup.climate) {
             (60..=73, _) => Self::Connect {

@@ -24,7 +24,6 @@ use self::model::Model;
 use self::objects::Device;
 use self::steps::{Backing, QPS, REGIONS, Setup, Step};
 use crate::case::Driver;
-use crate::dice::Dice;
 use crate::situation::Situation;
 use crate::stage::Stage;
 use crate::verdict::Verdict;
@@ -68,14 +67,6 @@ impl Run<'_> {
 impl<'a> Driver<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
-
-    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
-        Setup::roll(dice)
-    }
-
-    fn roll_step(dice: &mut Dice<'_>, setup: &Setup) -> Step {
-        Step::roll(dice, setup)
-    }
 
     fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
         let (places, mut model) = (stage.places(2)?, Model::default());

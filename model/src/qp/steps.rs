@@ -6,7 +6,7 @@
 use softverbs_api::{Access, Mtu, QpState, QpType, SendOps};
 
 use super::table::{self, TYPES};
-use crate::dice::Dice;
+use crate::dice::{Dice, Roll, RollFor};
 
 pub(super) const QPS: usize = 4;
 pub(super) const REGIONS: usize = 4;
@@ -313,8 +313,8 @@ impl Request {
     }
 }
 
-impl Setup {
-    pub(super) fn roll(dice: &mut Dice<'_>) -> Self {
+impl Roll for Setup {
+    fn roll(dice: &mut Dice<'_>) -> Self {
         use QpType::*;
         let mut pair = || {
             let qp_type = dice.pick(&[Rc, Rc, Rc, Rc, Uc, Uc, Ud, Ud, RawPacket, XrcSend]);
@@ -327,8 +327,8 @@ impl Setup {
     }
 }
 
-impl Step {
-    pub(super) fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
+impl RollFor<Setup> for Step {
+    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
         use Step::*;
         // Most steps are for the first pair, so that they build on each other.
         let (choice, qp) = (dice.below(100), dice.pick(&[0, 0, 0, 1, 1, 2, 3]));

@@ -12,7 +12,6 @@ use softverbs_sim::Fault;
 use self::lane::{Excuses, Lane, RECEIVE};
 use self::steps::{Op, Request, Setup, Step};
 use crate::case::Driver;
-use crate::dice::Dice;
 use crate::stage::{Place, Stage};
 use crate::verdict::Verdict;
 use crate::wiring::{Bench, QKEY};
@@ -99,14 +98,6 @@ impl Run<'_> {
 impl<'a> Driver<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
-
-    fn roll_setup(dice: &mut Dice<'_>) -> Setup {
-        Setup::roll(dice)
-    }
-
-    fn roll_step(dice: &mut Dice<'_>, setup: &Setup) -> Step {
-        Step::roll(dice, setup)
-    }
 
     fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
         stage.simulation()?;

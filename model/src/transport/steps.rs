@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softverbs_api::{Mtu, QpType};
 
-use crate::dice::Dice;
+use crate::dice::{Dice, Roll, RollFor};
 use crate::faults::{DATA_PACKETS, Trouble};
 use crate::wiring::Tuning;
 
@@ -77,8 +77,8 @@ pub(crate) enum Step {
     },
 }
 
-impl Setup {
-    pub(super) fn roll(dice: &mut Dice<'_>) -> Self {
+impl Roll for Setup {
+    fn roll(dice: &mut Dice<'_>) -> Self {
         use QpType::*;
         let (harsh, hosts, count) =
             (dice.below(3) > 0, dice.pick(&[2, 2, 3]), dice.pick(&[1, 1, 2, 3]));
@@ -135,8 +135,8 @@ impl Request {
     }
 }
 
-impl Step {
-    pub(super) fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
+impl RollFor<Setup> for Step {
+    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
         let (choice, lane) = (dice.below(200), dice.below(2 * setup.links.len()));
         match choice {
             0..=79 => Self::Post {
