@@ -8,7 +8,7 @@ use std::time::Duration;
 use softverbs_api::raw::Waitable;
 use softverbs_api::{Error, Result};
 
-use crate::boundary::{guard, last_errno};
+use crate::boundary::{guard, last_errno, or_null};
 use crate::object::lock;
 use crate::report;
 
@@ -29,6 +29,12 @@ pub enum Taken<T> {
     Event(T),
     /// There is none until this descriptor is readable.
     NoneUntil(c_int),
+}
+
+/// What `check` makes of a call's arguments, or else the reason in `errno`. A call that takes an
+/// event checks them first, so that a refusal neither waits nor loses one.
+pub fn checked<T>(verb: &'static str, check: impl FnOnce() -> Result<T>) -> Option<T> {
+    or_null(verb, || check().map(Some))
 }
 
 /// Calls `take` until it has an event, or else leaves the reason in `errno`.

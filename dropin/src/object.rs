@@ -128,7 +128,7 @@ pub struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
 impl<'a, T> Out<'a, T> {
     /// The place, for a call that must know that there is one before it acts.
     pub fn place(self) -> Result<&'a mut MaybeUninit<T>> {
-        self.0.ok_or_else(null::<T>)
+        self.0.ok_or_else(|| invalid("a pointer for a result is null"))
     }
 
     pub fn set(self, value: T) -> Result<()> {

@@ -1,5 +1,6 @@
 /* What the C interface promises and the packaged programs do not try. usage: api CASE */
 #include "check.h"
+#include <dirent.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <rdma/rsocket.h>
@@ -300,6 +301,59 @@ static void null_pointers(void)
     CHECK(rdma_get_cm_event(NULL, NULL) == -1 && rdma_listen(NULL, 0) == -1 && errno == EINVAL);
 }
 
+static void null_results(void)
+{
+    struct ibv_async_event event;
+    struct ibv_cq *which;
+    void *its_context;
+    CHECK(ibv_req_notify_cq(cq, 0) == 0 && post(IBV_WR_RDMA_WRITE, 64, IBV_SEND_SIGNALED) == 0);
+    CHECK(is_readable(channel->fd, PATIENCE_MS));
+    CHECK(ibv_get_cq_event(channel, NULL, &its_context) == -1 && errno == EINVAL && is_readable(channel->fd, 0));
+    CHECK(ibv_get_cq_event(channel, &which, NULL) == -1 && errno == EINVAL && is_readable(channel->fd, 0));
+    CHECK(wait_for_cq_event() == 0);
+    ibv_ack_cq_events(cq, 1);
+
+    struct ibv_qp_attr drain = { .qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1 };
+    CHECK(ibv_modify_qp(qp, &drain, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY) == 0);
+    CHECK(is_readable(context->async_fd, PATIENCE_MS));
+    CHECK(ibv_get_async_event(context, NULL) == -1 && errno == EINVAL && is_readable(context->async_fd, 0));
+    CHECK(ibv_get_async_event(context, &event) == 0);
+    ibv_ack_async_event(&event);
+
+    /* Nor does a refusal wait for an event, or leave one to acknowledge. */
+    CHECK(ibv_get_cq_event(channel, NULL, NULL) == -1 && ibv_get_async_event(context, NULL) == -1);
+    CHECK(ibv_destroy_qp(qp) == 0 && ibv_destroy_cq(cq) == 0);
+}
+
+static int open_descriptors(void)
+{
+    int count = 0;
+    DIR *all = opendir("/proc/self/fd");
+    while (readdir(all))
+        count++;
+    closedir(all);
+    return count;
+}
+
+static void refused_migration(void)
+{
+    struct rdma_cm_id *id;
+    CHECK(!rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
+    int before = open_descriptors();
+    CHECK(rdma_migrate_id(id, NULL) == -1 && rdma_migrate_id(id, id->channel) == -1 && errno == EINVAL);
+    CHECK(open_descriptors() == before && !rdma_listen(id, 1));
+}
+
+static void refused_qp(void)
+{
+    struct sockaddr_in at = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
+    struct rdma_cm_id *id;
+    CHECK(!rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) && !rdma_bind_addr(id, (struct sockaddr *)&at));
+    int before = open_descriptors();
+    struct ibv_qp_init_attr init = { .qp_type = IBV_QPT_RC, .cap = { 1 << 30, 1, 1, 1 } };
+    CHECK(rdma_create_qp(id, NULL, &init) == -1 && open_descriptors() == before);
+}
+
 static void forking(void)
 {
     int status;
@@ -376,6 +430,6 @@ int main(int argc, char **argv)
     CASE(nonblocking); CASE(interruption); CASE(batches); CASE(newer_calls); CASE(null_pointers);
     CASE(forking); CASE(bad_write); CASE(flood); CASE(unsignalled); CASE(unacknowledged);
     CASE(changed_buffer); CASE(closing); CASE(foreign_ece); CASE(work_queue_overrun);
-    CASE(tidy);
+    CASE(tidy); CASE(null_results); CASE(refused_migration); CASE(refused_qp);
     CHECK(!"a known case");
 }

@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use softverbs_abi::c::*;
 use softverbs_abi::convert::cm_event_to_c;
-use softverbs_api::raw::{CmChannelHandle, CmEvent, Waitable};
+use softverbs_api::raw::{Cm, CmChannelHandle, CmEvent, Waitable};
 use softverbs_api::{CmEventKind, Result};
 
 use super::id::Id;
 use super::{Library, library};
 use crate::boundary::{expected, invalid, or_minus_one, or_null};
-use crate::events::{Taken, descriptor, take_blocking};
+use crate::events::{Taken, checked, descriptor, take_blocking};
 use crate::object::{Object, Out, Ptr};
 use crate::report;
 
@@ -49,7 +49,7 @@ pub struct EventState {
 pub type Event = Object<rdma_cm_event, EventState>;
 
 impl Library {
-    pub fn create_channel(&self) -> Result<Ptr<Channel>> {
+    fn create_channel(&self) -> Result<Ptr<Channel>> {
         let handle = self.cm.create_channel()?;
         let events = self.cm.channel_waitable(handle)?;
         let fd = descriptor(&*events).inspect_err(|_| drop(self.cm.destroy_channel(handle)))?;
@@ -57,6 +57,23 @@ impl Library {
             rdma_event_channel { fd },
             ChannelState { handle, made: Instant::now(), events: Some(events).into() },
         ))
+    }
+
+    /// Has `place` put an id on `channel`, or if that is null on a new one, which a failure
+    /// destroys again. Gives the channel too.
+    pub fn on_channel<T>(
+        &mut self,
+        channel: Ptr<Channel>,
+        place: impl FnOnce(&dyn Cm, CmChannelHandle) -> Result<T>,
+    ) -> Result<(T, Ptr<Channel>)> {
+        let is_new = channel.optional().is_none();
+        let channel = if is_new { self.create_channel()? } else { channel };
+        let placed = place(&*self.cm, channel.get()?.handle);
+        if is_new && placed.is_err() {
+            // SAFETY: nobody else knows of the channel.
+            let _ = unsafe { self.destroy_channel(channel) };
+        }
+        Ok((placed?, channel))
     }
 
     /// Destroys a channel and, as closing the kernel's would, ends the ids that are still on it.
@@ -127,11 +144,10 @@ pub fn next_event(channel: Ptr<Channel>) -> Option<Ptr<Event>> {
 }
 
 extern "C-unwind" fn rdma_get_cm_event(channel: Ptr<Channel>, out: Out<'_, Ptr<Event>>) -> c_int {
-    let mut place = None;
-    if or_minus_one("get_cm_event", || out.place().map(|out| place = Some(out))) != 0 {
-        return -1;
-    }
-    place.zip(next_event(channel)).map(|(place, event)| place.write(event)).map_or(-1, |_| 0)
+    let Some(out) = checked("get_cm_event", || out.place()) else { return -1 };
+    let Some(event) = next_event(channel) else { return -1 };
+    out.write(event);
+    0
 }
 
 unsafe extern "C" fn rdma_ack_cm_event(event: Ptr<Event>) -> c_int {

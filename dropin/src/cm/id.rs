@@ -44,12 +44,8 @@ impl Library {
         (space, qp_type): (PortSpace, QpType),
     ) -> Result<Ptr<Id>> {
         let synchronous = channel.optional().is_none();
-        let channel = if synchronous { self.create_channel()? } else { channel };
-        let handle =
-            self.cm.create_id(channel.get()?.handle, space, qp_type).inspect_err(|_| {
-                // SAFETY: a synchronous id's channel is its own.
-                synchronous.then(|| unsafe { self.destroy_channel(channel) });
-            })?;
+        let (handle, channel) =
+            self.on_channel(channel, |cm, on| cm.create_id(on, space, qp_type))?;
         let (channel, ps, qp_type_c) = (channel.raw(), space as u32, qp_type as u32);
         let c = rdma_cm_id { channel, context, ps, qp_type: qp_type_c, ..Default::default() };
         Ok(self.enter(
@@ -95,12 +91,11 @@ impl Library {
     /// Moves an id to `channel`, or if that is null to one of its own.
     fn migrate(&mut self, id: &Id, channel: Ptr<Channel>) -> Result<()> {
         let (was, will_be) = (self.record(id.handle)?.synchronous, channel.optional().is_none());
-        if was && will_be {
+        let old = follow!(Channel, get!(id.channel));
+        if was && (will_be || channel.raw::<c_void>() == old.raw()) {
             return Err(invalid("the id is synchronous already"));
         }
-        let channel = if will_be { self.create_channel()? } else { channel };
-        self.cm.migrate_id(id.handle, channel.get()?.handle)?;
-        let old = follow!(Channel, get!(id.channel));
+        let ((), channel) = self.on_channel(channel, |cm, to| cm.migrate_id(id.handle, to))?;
         set!(id.channel = channel.raw());
         self.record(id.handle)?.synchronous = will_be;
         // SAFETY: a synchronous id's channel is its own.

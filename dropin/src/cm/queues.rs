@@ -51,7 +51,8 @@ fn destroy_cqs(id: &Id) {
         set!(id.recv_cq = null_mut());
         set!(id.recv_cq_channel = null_mut());
     }
-    if send_cq != recv_cq {
+    // A CQ that was refused leaves its channel behind.
+    if send_cq.is_null() || send_cq != recv_cq {
         destroy(send_cq, get!(id.send_cq_channel));
     }
     set!(id.send_cq = null_mut());

@@ -11,8 +11,7 @@ use super::cq::Cq;
 use super::qp::Qp;
 use super::rss::Wq;
 use super::srq::Srq;
-use crate::boundary::or_minus_one;
-use crate::events::{Taken, Unacked, take_blocking};
+use crate::events::{Taken, Unacked, checked, take_blocking};
 use crate::object::{Out, Ptr};
 use crate::report;
 
@@ -24,8 +23,10 @@ extern "C-unwind" fn ibv_get_async_event(
     context: Ptr<Context>,
     out: Out<'_, ibv_async_event>,
 ) -> c_int {
-    let event = take_blocking("get_async_event", || take(context.get()?));
-    event.map_or(-1, |event| or_minus_one("get_async_event", || out.set(event)))
+    let Some(out) = checked("get_async_event", || out.place()) else { return -1 };
+    let Some(event) = take_blocking("get_async_event", || take(context.get()?)) else { return -1 };
+    out.write(event);
+    0
 }
 
 fn take(context: &Context) -> Result<Taken<ibv_async_event>> {

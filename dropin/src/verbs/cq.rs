@@ -11,7 +11,7 @@ use softverbs_api::raw::*;
 use super::context::Context;
 use super::session::Item;
 use crate::boundary::{invalid, or_errno, or_minus_one, or_null, unsigned};
-use crate::events::{Taken, Unacked, descriptor, take_blocking};
+use crate::events::{Taken, Unacked, checked, descriptor, take_blocking};
 use crate::object::{Object, Out, Ptr};
 
 export! {
@@ -158,10 +158,14 @@ extern "C-unwind" fn ibv_get_cq_event(
     cq_out: Out<'_, Ptr<Cq>>,
     context_out: Out<'_, *mut c_void>,
 ) -> c_int {
+    let places = checked("get_cq_event", || Ok((cq_out.place()?, context_out.place()?)));
+    let Some((cq_out, context_out)) = places else { return -1 };
     let Some(cq) = take_blocking("get_cq_event", || take(channel.get()?)) else { return -1 };
     or_minus_one("get_cq_event", || {
         let this = cq.get()?;
-        cq_out.set(cq).and(context_out.set(get!(this.cq_context)))
+        cq_out.write(cq);
+        context_out.write(get!(this.cq_context));
+        Ok(())
     })
 }
 
