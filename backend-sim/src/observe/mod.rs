@@ -3,6 +3,7 @@
 mod capture;
 mod journal;
 mod ladder;
+mod readback;
 
 pub(crate) use capture::Capture;
 pub(crate) use journal::{Change, Fate, Journal};
