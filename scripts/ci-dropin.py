@@ -201,6 +201,9 @@ def interface() -> None:
         ("batches", "", "longer than the send queue(.|\n)*not made with SEND"),
         ("newer_calls", "", "REJECTED(.|\n)*no rsockets"),
         ("null_pointers", "", "modify_qp: a pointer to ibv_qp_attr is null"),
+        ("null_results", "", "get_cq_event: a pointer for a result is null"),
+        ("refused_migration", "", "migrate_id"),
+        ("refused_qp", "", "create_qp"),
         ("bad_write", "", "wr_id 0x7: .* offset 124 passes the end of the 128 B"),
         ("bad_write", "--quiet", r"\A\Z"),
         ("flood", "", r"\A(.*dealloc_pd.*\n){20,30}.*too many.*\n(.*\n){0,30}\Z"),
@@ -213,6 +216,9 @@ def interface() -> None:
         with case(f"{name} {options}".strip()):
             output = run(f"./api {name}", options)
             require(re.search(said, output), f"no {said!r} in\n{output}")
+    compile_c("fork")
+    with case("fork beside busy threads"):
+        run("./fork busy")
 
 
 def crowd() -> None:

@@ -98,6 +98,8 @@ impl fmt::Display for Backend {
 /// | `SOFTVERBS_SEED` | the seed of a `virtual` network | 0 |
 /// | `SOFTVERBS_PCAP` | a file to append the emulator's packets to | none |
 ///
+/// Under `softverbs run` the emulator also takes that command's devices, MTU, faults and capture.
+///
 /// ```
 /// let host = softverbs::from_env()?;
 /// assert!(!host.devices()?.is_empty());
@@ -113,6 +115,8 @@ pub fn from_env() -> Result<Host> {
         addresses: variable("SOFTVERBS_ADDR", addresses)?.unwrap_or_default(),
         network: variable("SOFTVERBS_NETWORK", |id| Ok(id.to_owned()))?,
         pcap: env::var_os("SOFTVERBS_PCAP").filter(|path| !path.is_empty()),
+        #[cfg(feature = "sim")]
+        launch: softverbs_sim::Launch::from_env()?,
     })
 }
 
@@ -123,6 +127,8 @@ struct Placement {
     addresses: Vec<std::net::IpAddr>,
     network: Option<String>,
     pcap: Option<std::ffi::OsString>,
+    #[cfg(feature = "sim")]
+    launch: softverbs_sim::Launch,
 }
 
 /// The parsed value of an environment variable, unless it is unset or empty.
@@ -151,14 +157,29 @@ mod emulated {
 
     use super::Placement;
 
-    fn config(addresses: &[IpAddr]) -> HostConfig {
-        addresses.iter().copied().fold(HostConfig::new(), HostConfig::address)
+    /// The devices of `softverbs run`, unless the program was given other addresses since.
+    fn config(addresses: &[IpAddr], placement: &Placement) -> HostConfig {
+        let launch = &placement.launch;
+        match launch.devices.first() {
+            Some(first) if *first == placement.addresses && launch.devices.len() > 1 => {
+                launch.host(&launch.devices)
+            }
+            _ => launch.host(&[addresses.to_vec()]),
+        }
     }
 
-    fn capture(network: &Network, placement: &Placement) -> Result<()> {
-        let Some(path) = &placement.pcap else { return Ok(()) };
+    /// Starts the faults and the capture.
+    fn prepare(network: &Network, Placement { pcap, launch, .. }: &Placement) -> Result<()> {
+        if let Some(fault) = launch.fault.clone() {
+            network.inject(fault)?;
+        }
+        let (source, path) = match (pcap, &launch.pcap) {
+            (Some(path), _) => ("SOFTVERBS_PCAP", path.as_os_str()),
+            (_, Some(path)) => ("softverbs run --pcap", path.as_os_str()),
+            _ => return Ok(()),
+        };
         let file = File::options().create(true).append(true).open(path).map_err(|error| {
-            let why = format!("SOFTVERBS_PCAP: cannot open {}", path.display());
+            let why = format!("{source}: cannot open {}", path.display());
             Error::from_errno(error.raw_os_error().unwrap_or_default(), why)
         })?;
         network.capture(file)
@@ -171,8 +192,8 @@ mod emulated {
                 .map_err(|error| super::blame("SOFTVERBS_NETWORK", &error))?,
             None => Network::builder().well_known()?,
         };
-        capture(&network, placement)?;
-        network.host_with(config(&placement.addresses))
+        prepare(&network, placement)?;
+        network.host_with(config(&placement.addresses, placement))
     }
 
     /// A network whose hosts cannot share an address, so that each is made once and kept.
@@ -188,7 +209,7 @@ mod emulated {
 
         fn host(&mut self, placement: &Placement) -> Result<Host> {
             if self.hosts.is_empty() {
-                capture(&self.network, placement)?;
+                prepare(&self.network, placement)?;
             }
             let addresses = &placement.addresses[..];
             let addresses =
@@ -196,7 +217,7 @@ mod emulated {
             if let Some((_, host)) = self.hosts.iter().find(|(known, _)| known == addresses) {
                 return Ok(host.clone());
             }
-            let host = self.network.host_with(config(addresses))?;
+            let host = self.network.host_with(config(addresses, placement))?;
             self.hosts.push((addresses.to_vec(), host.clone()));
             Ok(host)
         }

@@ -2,14 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::{Duration, Instant};
 
 use softverbs_api::raw::Waitable;
 use softverbs_api::{Error, Result};
 
 use crate::boundary::{guard, last_errno, or_null};
-use crate::object::lock;
 use crate::report;
 
 // Declared here because a thread that is cancelled in one unwinds.
@@ -65,43 +64,51 @@ pub fn take_blocking<T: Copy>(
 }
 
 /// Counts the events of one object that the program has taken and not acknowledged.
+///
+/// It has no lock, which a wait would have to hold against a fork.
 #[derive(Default)]
-pub struct Unacked {
-    count: Mutex<i64>,
-    settled: Condvar,
-}
+pub struct Unacked(AtomicI32);
 
 impl Unacked {
     /// How long another thread gets to acknowledge before the wait is reported.
     const PATIENCE: Duration = Duration::from_secs(1);
 
     pub fn taken(&self) {
-        *lock(&self.count) += 1;
+        self.0.fetch_add(1, Ordering::Relaxed);
     }
 
     pub fn acknowledged(&self, events: u32) {
-        let mut count = lock(&self.count);
-        *count -= i64::from(events);
-        if *count == 0 {
-            self.settled.notify_all();
+        let (word, events) = (self.0.as_ptr(), events as i32);
+        if self.0.fetch_sub(events, Ordering::Release) == events {
+            let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
+            // SAFETY: a waiter may have freed the word by now, but waking uses only its address.
+            unsafe { libc::syscall(libc::SYS_futex, word, wake, c_int::MAX) };
         }
     }
 
     /// Blocks, as the C libraries do, until the program has acknowledged exactly what it took.
     pub fn settle(&self, call: &str, ack: &str) {
-        let open = |count: &mut i64| *count != 0;
-        let waited = self.settled.wait_timeout_while(lock(&self.count), Self::PATIENCE, open);
-        let (count, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        match *count {
-            0 => return,
-            n @ 1.. => report::say(format_args!(
-                "{call} is blocked until {ack} acknowledges {n} more of the events that were taken"
-            )),
-            n => report::say(format_args!(
-                "{call} is blocked for ever: {ack} acknowledged {} more than were taken",
-                -n
-            )),
+        let mut unreported = Some(Instant::now());
+        while let count @ (..=-1 | 1..) = self.0.load(Ordering::Acquire) {
+            match unreported.take_if(|since| since.elapsed() >= Self::PATIENCE) {
+                None => self.wait_while(count),
+                Some(_) if count > 0 => report::say(format_args!(
+                    "{call} is blocked until {ack} acknowledges {count} more of the events that \
+                     were taken"
+                )),
+                Some(_) => report::say(format_args!(
+                    "{call} is blocked for ever: {ack} acknowledged {} more than were taken",
+                    count.unsigned_abs()
+                )),
+            }
         }
-        drop(self.settled.wait_while(count, open));
+    }
+
+    /// Sleeps if the count is still `count`, until it is settled or the patience is spent.
+    fn wait_while(&self, count: i32) {
+        let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
+        let limit = libc::timespec { tv_sec: Self::PATIENCE.as_secs() as _, tv_nsec: 0 };
+        // SAFETY: the word and the limit are live.
+        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), wait, count, &raw const limit) };
     }
 }

@@ -22,6 +22,7 @@ mod object;
 mod boundary;
 mod cm;
 mod events;
+mod fork;
 mod names;
 mod paths;
 mod report;

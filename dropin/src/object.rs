@@ -3,7 +3,6 @@
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use softverbs_api::Result;
 
@@ -146,11 +145,6 @@ pub fn given<T>(argument: Option<T>) -> Result<T> {
 fn null<T>() -> softverbs_api::Error {
     let name = std::any::type_name::<T>().rsplit([':', ' ', '&']).next().unwrap_or_default();
     invalid(format!("a pointer to {name} is null"))
-}
-
-/// Locks a mutex. A panic that poisoned it was already reported as a failed call.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A copy of a C string.

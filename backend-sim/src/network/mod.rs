@@ -4,6 +4,7 @@ mod builder;
 mod config;
 mod faults;
 mod host;
+mod launch;
 mod leaks;
 mod simulation;
 
@@ -19,6 +20,7 @@ use softverbs_api::{Host, Mtu, Result};
 pub use builder::NetworkBuilder;
 pub use config::{DeviceConfig, HostConfig};
 pub use host::SimHost;
+pub use launch::Launch;
 pub use simulation::{Simulation, simulate};
 
 use crate::engine::{self, Engine, EngineConfig};

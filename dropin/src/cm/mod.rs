@@ -10,14 +10,15 @@ mod queues;
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use softverbs_abi::c::ibv_qp_init_attr;
 use softverbs_api::Result;
 use softverbs_api::raw::{Cm, CmIdHandle, ManagedId, XrcdDesc};
 
 use crate::boundary::{invalid, or_null};
-use crate::object::{Out, Ptr, lock};
+use crate::fork::{Locked, NoFork, lock, once};
+use crate::object::{Out, Ptr};
 use crate::report;
 use crate::settings::provider;
 use crate::verbs::context::{self, Context};
@@ -67,14 +68,14 @@ unsafe impl Send for Record {}
 
 static LIBRARY: OnceLock<Mutex<Library>> = OnceLock::new();
 
-fn library() -> Result<MutexGuard<'static, Library>> {
+fn library() -> Result<Locked<'static, Library>> {
     if let Some(library) = LIBRARY.get() {
         return Ok(lock(library));
     }
     let (cm, process) = (provider()?.cm()?, std::process::id());
     let fresh =
         Library { cm, adapters: Vec::new(), ids: HashMap::new(), closed: VecDeque::new(), process };
-    Ok(lock(LIBRARY.get_or_init(|| Mutex::new(fresh))))
+    Ok(lock(once(&LIBRARY, || Mutex::new(fresh))))
 }
 
 impl Library {
@@ -132,6 +133,7 @@ unsafe extern "C" fn rdma_free_devices(list: *mut Ptr<Context>) {
 
 /// Says how many ids the process leaves behind.
 pub fn report_leaks() {
+    let _no_fork = NoFork::new();
     let Some(Ok(library)) = LIBRARY.get().map(Mutex::try_lock) else { return };
     if library.process == std::process::id() && !library.ids.is_empty() {
         report::say(format_args!("leaked at exit: {} CM id", library.ids.len()));

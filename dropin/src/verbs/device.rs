@@ -8,6 +8,7 @@ use softverbs_abi::convert::write_text;
 use softverbs_api::{DeviceInfo, Result};
 
 use crate::boundary::or_null;
+use crate::fork::once;
 use crate::object::{Object, Out, Ptr};
 use crate::settings::provider;
 
@@ -32,7 +33,7 @@ pub type Device = Object<Padded, DeviceState>;
 pub fn devices() -> Result<&'static [Ptr<Device>]> {
     static DEVICES: OnceLock<Result<Vec<Ptr<Device>>>> = OnceLock::new();
     let list = || Ok(provider()?.devices()?.into_iter().zip(0..).map(describe).collect());
-    DEVICES.get_or_init(list).as_deref().map_err(Clone::clone)
+    once(&DEVICES, list).as_deref().map_err(Clone::clone)
 }
 
 fn describe((info, index): (DeviceInfo, c_int)) -> Ptr<Device> {

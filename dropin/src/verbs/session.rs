@@ -1,7 +1,7 @@
 //! What the kernel keeps for an open device, and so what imported contexts share with the original.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use softverbs_api::raw::*;
 use softverbs_api::{Result, WcStatus};
@@ -13,7 +13,8 @@ use super::rss::Wq;
 use super::srq::Srq;
 use super::watch::Watch;
 use crate::boundary::invalid;
-use crate::object::{Ptr, lock};
+use crate::fork::{Locked, lock};
+use crate::object::Ptr;
 use crate::report;
 use crate::settings::{provider, settings};
 
@@ -108,7 +109,7 @@ impl Session {
         found.ok_or_else(|| invalid("it is not the cmd_fd of a context open in this process"))
     }
 
-    pub fn books(&self) -> MutexGuard<'_, Books> {
+    pub fn books(&self) -> Locked<'_, Books> {
         lock(&self.books)
     }
 

@@ -11,7 +11,7 @@ use softverbs_api::{SendFlags, WcOpcode, WcStatus};
 
 use super::qp::Qp;
 use super::session::{Item, Session};
-use crate::object::lock;
+use crate::fork::lock;
 use crate::report;
 
 /// The requests in each send queue, by QP number. A queue's size bounds them.
