@@ -9,8 +9,11 @@
 //! `SOFTVERBS_BACKEND` picks the backend; the default is the emulator on UDP.
 
 #![forbid(unsafe_code)]
+// `println!` panics when the reader of a pipe has gone.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
 
 use std::error::Error;
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -23,35 +26,56 @@ const ROUNDS: usize = 1000;
 const SIZE: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn main() -> ExitCode {
-    let args: Vec<String> = std::env::args().skip(1).collect();
-    let outcome = run(&args.iter().map(String::as_str).collect::<Vec<_>>());
-    outcome
-        .inspect_err(|error| eprintln!("pingpong: {error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+enum Role {
+    Both,
+    Server(u16),
+    Client(SocketAddr),
 }
 
-fn run(args: &[&str]) -> Result {
+fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args_os().skip(1).map(|arg| arg.display().to_string()).collect();
+    let (error, status) = match role(&args.iter().map(String::as_str).collect::<Vec<_>>()).map(run)
+    {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) => (error, 1),
+        Err(usage) => (usage, 2),
+    };
+    if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+        let _ = writeln!(io::stderr(), "pingpong: {error}");
+    }
+    ExitCode::from(status)
+}
+
+fn role(args: &[&str]) -> Result<Role> {
+    Ok(match *args {
+        [] => Role::Both,
+        ["server"] => Role::Server(7471),
+        ["server", port] => {
+            Role::Server(port.parse().map_err(|_| format!("{port:?} is not a port number"))?)
+        }
+        ["client", addr] => {
+            Role::Client(addr.parse().map_err(|_| format!("{addr:?} is not ADDRESS:PORT"))?)
+        }
+        _ => return Err("usage: pingpong [server [PORT] | client ADDRESS:PORT]".into()),
+    })
+}
+
+fn run(role: Role) -> Result {
     let host = softverbs::from_env()?;
-    match *args {
-        [] => {
+    match role {
+        Role::Both => {
             let listener = host.listen((host.ip()?, 0))?;
             let addr = listener.local_addr();
             let server = host.spawn("server", move || serve(&listener))?;
             client(&host, addr)?;
             server.join()?
         }
-        ["server"] => run(&["server", "7471"]),
-        ["server", port] => {
-            let port = port.parse().map_err(|_| format!("{port:?} is not a port number"))?;
+        Role::Server(port) => {
             let listener = host.listen((host.ip()?, port))?;
-            println!("listening on {}", listener.local_addr());
+            writeln!(io::stdout(), "listening on {}", listener.local_addr())?;
             serve(&listener)
         }
-        ["client", addr] => {
-            client(&host, addr.parse().map_err(|_| format!("{addr:?} is not ADDRESS:PORT"))?)
-        }
-        _ => Err("usage: pingpong [server [PORT] | client ADDRESS:PORT]".into()),
+        Role::Client(addr) => client(&host, addr),
     }
 }
 
@@ -76,7 +100,7 @@ fn serve(listener: &Listener) -> Result {
     if !table.to_vec()?.chunks(SIZE).eq((0..ROUNDS).map(pattern)) {
         return Err("the table does not hold what the client should have written".into());
     }
-    println!("the server verified {ROUNDS} writes from {}", client.peer_addr());
+    writeln!(io::stdout(), "the server verified {ROUNDS} writes from {}", client.peer_addr())?;
     Ok(())
 }
 
@@ -85,7 +109,7 @@ fn client(host: &Host, addr: SocketAddr) -> Result {
     let table = RemoteAddr::from_bytes(server.private_data()).ok_or("the server named no table")?;
     let row = |round: usize| table.offset((round * SIZE) as u64);
     let (backend, device) = (host.provider().backend(), server.pd().context().name());
-    println!("connected to {addr} through {device} on the {backend} backend");
+    writeln!(io::stdout(), "connected to {addr} through {device} on the {backend} backend")?;
 
     measure(host, "send + echo", |round| echo(&server, round))?;
     measure(host, "write", |round| Ok(server.write(pattern(round), row(round))?))?;
@@ -118,12 +142,15 @@ fn measure(host: &Host, name: &str, step: impl Fn(usize) -> Result) -> Result {
     }
     times.sort();
     let (median, tail) = (times[ROUNDS / 2], times[ROUNDS * 99 / 100]);
-    println!("{name:>11}: {ROUNDS} x {SIZE} B, round trip {median:.1?} (99% within {tail:.1?})");
+    writeln!(
+        io::stdout(),
+        "{name:>11}: {ROUNDS} x {SIZE} B, round trip {median:.1?} (99% within {tail:.1?})"
+    )?;
     Ok(())
 }
 
 #[cfg(feature = "sim")]
 #[test]
 fn both_ends_verify_every_round() -> Result {
-    run(&[])
+    run(Role::Both)
 }

@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use softverbs::{Backend, GidType, LinkLayer};
+use softverbs::{Backend, ErrorKind, GidType, LinkLayer};
 
-use crate::Exit;
+use crate::{Exit, blame_input};
 
 /// List the emulator's devices and this machine's real ones
 ///
@@ -19,9 +19,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Exit {
+    // The environment's addresses are for the backend that it chooses.
+    let chosen = Backend::from_env().map_err(blame_input)?;
     let mut out = io::stdout().lock();
     for backend in args.backend.map_or(vec![Backend::Udp, Backend::Hw], |only| vec![only]) {
-        match describe(backend) {
+        let host = if backend == chosen { softverbs::from_env() } else { backend.open() };
+        if let Err(error) = &host
+            && error.kind() == ErrorKind::InvalidInput
+        {
+            return Err(blame_input(error.clone()));
+        }
+        match host.and_then(|host| describe(backend, &host)) {
             Ok(lines) => writeln!(out, "{}", lines.join("\n"))?,
             Err(error) if args.backend.is_some() => return Err(error.into()),
             Err(error) => writeln!(out, "no device on backend {backend}: {}", error.explanation())?,
@@ -30,14 +38,11 @@ pub fn run(args: &Args) -> Exit {
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe(backend: Backend) -> softverbs::Result<Vec<String>> {
-    // The environment's addresses are for the backend that it chooses.
-    let chosen = Backend::from_env() == Ok(backend);
-    let host = if chosen { softverbs::from_env()? } else { backend.open()? };
+fn describe(backend: Backend, host: &softverbs::Host) -> softverbs::Result<Vec<String>> {
     let mut lines = Vec::new();
     for device in host.devices()? {
         lines.push(format!("{}  backend {backend}, GUID {:016x}", device.name, device.guid));
-        match ports(&host, &device.name) {
+        match ports(host, &device.name) {
             Ok(ports) => lines.extend(ports),
             Err(error) => lines.push(format!("  cannot be queried: {error}")),
         }

@@ -9,7 +9,7 @@ use softverbs::Backend;
 use softverbs::sim::Network;
 use softverbs_model::{Case, Failure, Report, Subject};
 
-use crate::Exit;
+use crate::{Exit, Usage};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,6 +19,7 @@ Examples:
 
 Exit status: 0 if every run agreed; 1 if one did not, or there is no device; 2 for bad usage.";
 
+const DEFAULT_RUNS: u64 = 1000;
 /// The most runs spent on shrinking. In real time one that fails may take ten seconds.
 const SIMULATED_SHRINKS: usize = 20_000;
 const REAL_SHRINKS: usize = 40;
@@ -33,12 +34,12 @@ const LISTED: usize = 16;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The first seed
-    #[arg(short, long, default_value_t = 0, value_name = "S")]
-    seed: u64,
-    /// How many seeds to run
-    #[arg(short, long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    runs: u64,
+    /// The first seed [default: $SOFTVERBS_SEED, or else 0]
+    #[arg(short, long, value_name = "S")]
+    seed: Option<u64>,
+    /// How many seeds to run [default: 1 if the seed is $SOFTVERBS_SEED, or else 1000]
+    #[arg(short, long, value_name = "N", value_parser = runs)]
+    runs: Option<u64>,
     /// What to run on
     #[arg(short, long, default_value = "virtual", value_parser = crate::backends())]
     backend: Backend,
@@ -47,12 +48,22 @@ pub struct Args {
     device: Option<String>,
 }
 
+fn runs(text: &str) -> Result<u64, &'static str> {
+    text.parse().ok().filter(|runs| *runs > 0).ok_or("use a whole number, 1 or more")
+}
+
 pub fn run(args: &Args) -> Exit {
-    let last =
-        args.seed.checked_add(args.runs - 1).ok_or("the last seed would be over 2^64 - 1")?;
+    // As in `simulate`, the variable replays one seed.
+    let (first, runs) = match args.seed {
+        Some(seed) => (seed, DEFAULT_RUNS),
+        None => crate::seed_from_env()?.map_or((0, DEFAULT_RUNS), |seed| (seed, 1)),
+    };
+    let runs = args.runs.unwrap_or(runs);
+    let too_far = || Usage("the last seed would be over 2^64 - 1; lower --seed or --runs".into());
+    let last = first.checked_add(runs - 1).ok_or_else(too_far)?;
     let (subject, mut out) = (subject(args)?, io::stdout().lock());
-    let (mut report, mut progress) = (Report::default(), Progress::new(args.runs));
-    for seed in args.seed..=last {
+    let (mut report, mut progress) = (Report::default(), Progress::new(runs));
+    for seed in first..=last {
         let case = Case::from_seed(seed, &subject);
         match case.run(&subject) {
             Ok(run) => report.extend(&run),
@@ -65,11 +76,7 @@ pub fn run(args: &Args) -> Exit {
         progress.advance();
     }
     drop(progress);
-    writeln!(
-        out,
-        "seeds {} to {last} agree with the model on backend {}",
-        args.seed, args.backend
-    )?;
+    writeln!(out, "seeds {first} to {last} agree with the model on backend {}", args.backend)?;
     for tally in report.coverage.tallies() {
         let (reached, all) = (tally.reached.len(), tally.reached.len() + tally.missed.len());
         write!(out, "{:<20} {reached:3} of {all:3}", tally.title)?;
@@ -94,7 +101,7 @@ fn subject(args: &Args) -> Result<Subject, Box<dyn std::error::Error>> {
     let pair = |network: Network| Ok::<_, softverbs::Error>([network.host()?, network.host()?]);
     let [a, b] = match args.backend {
         Backend::Virtual if args.device.is_some() => {
-            return Err("--device is not for backend virtual".into());
+            return Err(Usage("--device needs a --backend other than virtual".into()).into());
         }
         Backend::Virtual => return Ok(Subject::simulated()),
         Backend::Udp => pair(Network::udp()?)?,

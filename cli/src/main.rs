@@ -7,15 +7,49 @@ mod fuzz;
 mod run;
 mod selftest;
 
+use std::fmt;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser};
-use softverbs::Backend;
+use softverbs::sim::Simulation;
+use softverbs::{Backend, ErrorKind};
 
-/// How a subcommand ends. An error is printed, and the exit status is then 1.
+/// How a subcommand ends. An error is printed, and the exit status is then 1, or 2 for [`Usage`].
 type Exit = Result<ExitCode, Box<dyn std::error::Error>>;
+
+/// A mistake in the arguments or the `SOFTVERBS_*` variables that the parser cannot see.
+#[derive(Debug)]
+struct Usage(String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// The error of a call whose only input is the user's: [`Usage`], if it refused that input.
+fn blame_input(error: softverbs::Error) -> Box<dyn std::error::Error> {
+    match error.kind() {
+        ErrorKind::InvalidInput => Usage(error.explanation().into()).into(),
+        _ => error.into(),
+    }
+}
+
+/// The seed in `SOFTVERBS_SEED`, unless that is unset or empty.
+fn seed_from_env() -> Result<Option<u64>, Box<dyn std::error::Error>> {
+    let is_set = std::env::var_os("SOFTVERBS_SEED").is_some_and(|seed| !seed.is_empty());
+    let simulation = is_set.then(Simulation::from_env).transpose().map_err(blame_input)?;
+    Ok(simulation.map(|simulation| simulation.seed()))
+}
+
+/// Writes a line on standard error. Unlike `eprintln!`, it does not panic if nobody reads that.
+fn complain(message: impl fmt::Display) {
+    let _ = writeln!(io::stderr(), "softverbs: {message}");
+}
 
 /// RDMA programming that needs no RDMA hardware: a RoCEv2 emulator, and real devices.
 #[derive(Parser)]
@@ -66,8 +100,8 @@ fn main() -> ExitCode {
     exit.unwrap_or_else(|error| {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
         if kind != Some(io::ErrorKind::BrokenPipe) {
-            eprintln!("softverbs: {error}");
+            complain(&error);
         }
-        ExitCode::FAILURE
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })
 }

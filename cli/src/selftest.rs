@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use softverbs::Backend;
 use softverbs_conformance::{Case, Outcome, Rig, cases};
 
-use crate::Exit;
+use crate::{Exit, Usage, blame_input};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -41,8 +41,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Exit {
-    let backend = args.backend.map_or_else(Backend::from_env, Ok)?;
-    let chosen = choose(&args.filter, args.slow || backend == Backend::Virtual)?;
+    let backend = args.backend.map_or_else(Backend::from_env, Ok).map_err(blame_input)?;
+    if backend == Backend::Virtual {
+        crate::seed_from_env()?;
+    }
+    let chosen = choose(&args.filter, args.slow || backend == Backend::Virtual).map_err(Usage)?;
     let mut out = io::stdout().lock();
     if args.list {
         chosen.iter().try_for_each(|case| writeln!(out, "{}", case.name()))?;

@@ -1,5 +1,8 @@
-//! `selftest`, `devices`, `bench` and `completions`, as a user runs them.
+//! `selftest`, `devices`, `bench`, `fuzz` and `completions`, as a user runs them.
 
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 /// The exit status, the standard output and the standard error of `softverbs` with these words.
@@ -9,7 +12,10 @@ fn softverbs(words: &str) -> (i32, String, String) {
 
 fn softverbs_with(words: &str, variables: &[(&str, &str)]) -> (i32, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_softverbs"));
-    command.args(words.split_whitespace()).env_remove("SOFTVERBS_BACKEND");
+    command
+        .args(words.split_whitespace())
+        .env_remove("SOFTVERBS_BACKEND")
+        .env_remove("SOFTVERBS_SEED");
     let output = command.envs(variables.iter().copied()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
@@ -56,9 +62,9 @@ fn selftest_fails_without_its_device() {
 #[test]
 fn a_filter_that_matches_nothing_is_an_error() {
     let (status, _, error) = softverbs("selftest verbs::ah no_such_case");
-    assert!(status == 1 && error.contains("\"no_such_case\" matches no case"), "{error}");
+    assert!(status == 2 && error.contains("\"no_such_case\" matches no case"), "{error}");
     let (status, _, error) = softverbs("selftest cm::slow");
-    assert!(status == 1 && error.contains("add --slow"), "{error}");
+    assert!(status == 2 && error.contains("add --slow"), "{error}");
 }
 
 #[test]
@@ -127,4 +133,51 @@ fn bench_skips_what_lacks_its_program_and_names_the_rows() {
 fn devices_shows_the_address_that_a_program_would_get() {
     let (status, out, _) = softverbs_with("devices -b udp", &[("SOFTVERBS_ADDR", "127.0.0.9")]);
     assert!(status == 0 && out.contains("::ffff:127.0.0.9"), "{out}");
+}
+
+#[test]
+fn bad_usage_that_the_parser_cannot_see_has_its_status_too() {
+    for (words, variable, said) in [
+        ("fuzz --runs 0", None, "1 or more"),
+        ("fuzz --seed 18446744073709551615 --runs 2", None, "the last seed"),
+        ("fuzz --device sim0", None, "--device"),
+        ("fuzz", Some(("SOFTVERBS_SEED", "x")), "SOFTVERBS_SEED"),
+        ("selftest -b virtual", Some(("SOFTVERBS_SEED", "x")), "SOFTVERBS_SEED"),
+        ("selftest", Some(("SOFTVERBS_BACKEND", "tcp")), "SOFTVERBS_BACKEND"),
+        ("devices", Some(("SOFTVERBS_BACKEND", "tcp")), "SOFTVERBS_BACKEND"),
+        ("devices", Some(("SOFTVERBS_ADDR", "host")), "SOFTVERBS_ADDR"),
+        ("devices", Some(("SOFTVERBS_NETWORK", "lab")), "SOFTVERBS_NETWORK"),
+    ] {
+        let (status, out, error) = softverbs_with(words, variable.as_slice());
+        assert!(status == 2 && out.is_empty() && error.contains(said), "{words}: {status} {error}");
+    }
+}
+
+#[test]
+fn fuzz_replays_the_seed_in_the_variable_unless_options_say_otherwise() {
+    for (options, seeds) in [("", "7 to 7"), ("--runs 2", "7 to 8"), ("-s 3 -r 1", "3 to 3")] {
+        let out = softverbs_with(&format!("fuzz {options}"), &[("SOFTVERBS_SEED", "7")]).1;
+        assert!(out.starts_with(&format!("seeds {seeds} agree")), "{options}: {out}");
+    }
+}
+
+#[test]
+fn output_that_nobody_reads_is_no_panic() {
+    for (words, expected) in [
+        ("devices", 1),
+        ("selftest --list", 1),
+        ("selftest no_such_case", 2),
+        ("fuzz --runs 1", 1),
+        ("completions bash", 1),
+        #[cfg(dropin)]
+        ("run --network lab true", 2),
+    ] {
+        // A socket, since a child that another test is starting may still hold a pipe's other end.
+        let (closed, _peer) = UnixStream::pair().unwrap();
+        closed.shutdown(Shutdown::Write).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_softverbs"));
+        command.stdout(OwnedFd::from(closed.try_clone().unwrap())).stderr(OwnedFd::from(closed));
+        let status = command.args(words.split(' ')).status().unwrap();
+        assert_eq!(status.code(), Some(expected), "{words}");
+    }
 }

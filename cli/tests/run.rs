@@ -1,9 +1,11 @@
-//! `softverbs run`, with no program but the shell and the command itself.
+//! `softverbs run`, with no program but the shell, the command itself and this test.
 
 #![cfg(dropin)]
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+use std::{env, fs};
 
 const SOFTVERBS: &str = env!("CARGO_BIN_EXE_softverbs");
 
@@ -69,20 +71,90 @@ fn an_isolated_network_is_inherited_and_no_other_run_gets_it() {
 
 #[test]
 fn a_bad_value_is_named() {
-    for (options, named) in [
-        ("--loss 120%", "'120%' for '--loss"),
-        ("--delay 50", "'50' for '--delay"),
-        ("--addr 127.0.0.1,host", "\"host\""),
-        ("--addr 203.0.113.77", "203.0.113.77"),
-        ("--addr 127.0.0.5 --addr 127.0.0.5", "127.0.0.5"),
-        ("--devices 0", "'0' for '--devices"),
-        ("--mtu 1500", "'1500' for '--mtu"),
-        ("--network lab", "\"lab\""),
-        ("--pcap /no/such/dir/x.pcap", "/no/such/dir/x.pcap"),
+    for (options, named, status) in [
+        ("--loss 120%", "'120%' for '--loss", 2),
+        ("--delay 50", "'50' for '--delay", 2),
+        ("--addr 127.0.0.1,host", "\"host\"", 2),
+        ("--addr 203.0.113.77", "203.0.113.77", 125),
+        ("--addr 127.0.0.5 --addr 127.0.0.5", "127.0.0.5", 2),
+        ("--devices 0", "'0' for '--devices", 2),
+        ("--mtu 1500", "'1500' for '--mtu", 2),
+        ("--network lab", "\"lab\"", 2),
+        ("--pcap /no/such/dir/x.pcap", "/no/such/dir/x.pcap", 125),
     ] {
         let output = run(options, &["echo", "started"]);
         let said = String::from_utf8_lossy(&output.stderr);
-        assert!(!output.status.success() && output.stdout.is_empty(), "{options}");
+        assert!(output.status.code() == Some(status) && output.stdout.is_empty(), "{output:?}");
         assert!(said.contains(named), "{options}: {said}");
     }
+}
+
+#[test]
+fn a_rust_program_has_the_devices_of_the_run_until_it_is_given_others() {
+    let both = shell("--devices 2 --mtu 512", r#""$SOFTVERBS" devices -b udp"#);
+    assert!(["sim1", "127.0.0.2", "MTU 512"].iter().all(|fact| both.contains(fact)), "{both}");
+    let own = shell("--devices 2", r#"SOFTVERBS_ADDR=127.0.0.2 "$SOFTVERBS" devices -b udp"#);
+    assert!(own.contains("127.0.0.2") && !own.contains("sim1"), "{own}");
+}
+
+/// The role of a copy of this test: `server`, or the address of one.
+const ROLE: &str = "ROLE_IN_TEST";
+const DELAY: Duration = Duration::from_millis(5);
+const PATIENCE: Duration = Duration::from_secs(60);
+const MESSAGES: u8 = 10;
+
+#[test]
+fn two_rust_processes_get_the_faults_and_share_a_capture() -> Result<(), Box<dyn std::error::Error>>
+{
+    let this = || {
+        let name = "two_rust_processes_get_the_faults_and_share_a_capture";
+        env::current_exe().map(|path| [path.display().to_string(), name.into()])
+    };
+    let message = |number| [&b"in the capture "[..], &[number]].concat();
+    match env::var(ROLE).as_deref() {
+        Ok("server") => {
+            let host = softverbs::from_env()?;
+            let listener = host.listen((host.ip()?, 0))?;
+            let ([program, name], address) = (this()?, listener.local_addr().to_string());
+            let mut client = Command::new(program).arg(name).env(ROLE, address).spawn()?;
+            let connection = listener.request(PATIENCE)?.accept([])?;
+            for number in 0..MESSAGES {
+                assert_eq!(connection.recv(PATIENCE)?, message(number));
+                connection.send(b"next")?;
+            }
+            assert!(client.wait()?.success());
+        }
+        Ok(address) => {
+            let connection =
+                softverbs::from_env()?.connect(address.parse::<std::net::SocketAddr>()?)?;
+            for number in 0..MESSAGES {
+                let start = Instant::now();
+                connection.send(message(number))?;
+                connection.recv(PATIENCE)?;
+                assert!(start.elapsed() >= 2 * DELAY, "a round trip took {:?}", start.elapsed());
+            }
+        }
+        // On `hw` the drop-in is the emulator.
+        Err(_) => {
+            for backend in ["udp", "hw"] {
+                let path = format!(
+                    "{}/{backend}-{}.pcap",
+                    env!("CARGO_TARGET_TMPDIR"),
+                    std::process::id()
+                );
+                let options = format!("--isolate --delay {DELAY:?} --pcap {path}");
+                let variables = [format!("{ROLE}=server"), format!("SOFTVERBS_BACKEND={backend}")];
+                let [program, name] = this()?;
+                let output = run(&options, &["env", &variables[0], &variables[1], &program, &name]);
+                assert!(output.status.success(), "{backend}: {output:?}");
+                let capture = fs::read(&path)?;
+                fs::remove_file(path)?;
+                // A busy machine may make a message go again, but hardly all of them.
+                let copies =
+                    |number| capture.windows(16).filter(|it| *it == message(number)).count();
+                assert_eq!((0..MESSAGES).map(copies).min(), Some(1), "{backend}");
+            }
+        }
+    }
+    Ok(())
 }

@@ -19,7 +19,7 @@ use std::{env, io};
 use softverbs::Mtu;
 use softverbs::sim::{DeviceConfig, HostConfig, Network};
 
-use crate::Exit;
+use crate::{Exit, Usage, blame_input, complain};
 
 /// The status when the program was not started, as `env` and `timeout` have it.
 const NOT_STARTED: u8 = 125;
@@ -100,26 +100,28 @@ fn mtu(bytes: &str) -> Result<Mtu, &'static str> {
 /// Returns only if the program could not be started.
 pub fn run(args: &Args) -> Exit {
     let (error, status) = match start(args) {
+        Err(error) if error.is::<Usage>() => return Err(error),
         Err(error) => (error.to_string(), NOT_STARTED),
         Ok(error) => {
             let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
             (format!("cannot run {}: {error}", args.command[0].display()), status)
         }
     };
-    eprintln!("softverbs: {error}");
+    complain(error);
     Ok(ExitCode::from(status))
 }
 
 /// Becomes the program, or gives the reason why `exec` failed.
 fn start(args: &Args) -> Result<io::Error, Box<dyn std::error::Error>> {
-    let (network, devices) = (args.network()?, args.devices()?);
+    let (network, devices) = (args.network().map_err(blame_input)?, args.devices().map_err(Usage)?);
     // The same host as each process will make, so that a mistake shows here and once.
     let device = |Addresses(ips): &Addresses| {
         let device = ips.iter().copied().fold(DeviceConfig::new(), DeviceConfig::address);
         args.mtu.into_iter().fold(device, DeviceConfig::mtu)
     };
     let host = network
-        .host_with(devices.iter().map(device).fold(HostConfig::new(), HostConfig::device))?;
+        .host_with(devices.iter().map(device).fold(HostConfig::new(), HostConfig::device))
+        .map_err(blame_input)?;
     let cache = cache::Cache::open()?;
     let (libraries, tree) = (cache.libraries()?, cache.unpack("tree", &tree::files(&host)?)?);
     drop(host);
