@@ -223,6 +223,39 @@ fn reads_before_a_refused_request_are_answered_unless_the_program_stops_the_qp()
 }
 
 #[test]
+fn a_qp_that_has_failed_raises_no_event_for_a_read_whose_region_then_goes() {
+    let mut bench = Bench::new();
+    let (a, b) = bench.pair(16, None);
+    bench.read(a);
+    bench.post(a, SendOp::Send, 1);
+    bench.carry();
+    assert_eq!(bench.statuses(b), [S::LOC_LEN_ERR]);
+    let mr = bench.mr.handle;
+    bench.call(|device, owner| device.dereg_mr(owner, mr)).unwrap();
+    assert_eq!(bench.finish(), 0);
+    assert_eq!(bench.statuses(a), [S::REM_ACCESS_ERR, S::WR_FLUSH_ERR]);
+    assert_eq!(bench.call(Device::get_async_event).map(|event| event.kind), None);
+}
+
+#[test]
+fn a_forked_child_sends_no_answer_that_its_parent_owes() {
+    for fork_first in [false, true] {
+        let mut bench = Bench::new();
+        let (a, b) = bench.pair(16, None);
+        bench.post(a, SendOp::Send, 0);
+        bench.carry();
+        if fork_first {
+            bench.engine.after_fork();
+            bench.destroy(b);
+        } else {
+            bench.destroy(b);
+            bench.engine.after_fork();
+        }
+        assert_eq!(bench.carry(), []);
+    }
+}
+
+#[test]
 fn srq_slots_that_an_overrun_took_return_when_their_qp_goes() {
     for stop in &STOPS[1..] {
         let mut bench = Bench::new();

@@ -142,6 +142,7 @@ impl Device {
     }
 
     pub fn after_fork(&mut self) {
+        self.shared.last_answers.clear();
         for index in self.qps.indexes() {
             self.qps[index].silence(&mut self.shared);
         }

@@ -1,6 +1,6 @@
 //! What a reliable responder sends: ACKs, NAKs, read responses and the results of atomics.
 
-use softverbs_api::{Access, RemoteAddr, WcStatus};
+use softverbs_api::{Access, QpState, RemoteAddr, WcStatus};
 
 use super::Qp;
 use super::requester::QUANTUM;
@@ -254,8 +254,8 @@ impl Qp {
         self.responder.responses[0] = Response { psn, answer, sent: 0, ..read };
         dev.counters.naks_sent += 1;
         // A repeat may be a stray from long ago, which must not bring the QP down. If the requester
-        // does still wait for it, the NAK fails that side.
-        if read.repeat {
+        // does still wait for it, the NAK fails that side. Nor does a QP fail twice.
+        if read.repeat || self.state == QpState::Error {
             dev.witness.note_refusal((self.route.src, self.id.num, psn), violation.0);
         } else {
             self.responder.responses.truncate(1);
