@@ -12,11 +12,16 @@ use crate::{Access, Error, ErrorKind, Pd, Result};
 /// Memory starts on a page, so that no part of its address shows in what peers see.
 const PAGE: usize = 4096;
 
+/// From this size, the system's allocator gives pages that nobody has touched.
+const LARGE: usize = 128 << 10;
+
 /// Zeroed memory that extends to a multiple of 8 bytes.
 #[derive(Debug)]
 pub(super) struct Pages {
     pub ptr: NonNull<u8>,
-    layout: Layout,
+    size: usize,
+    /// The block from the allocator that it lies in.
+    block: (NonNull<u8>, Layout),
 }
 
 // SAFETY: it is plain memory. The types that hand it out uphold the rules for access.
@@ -26,11 +31,16 @@ unsafe impl Sync for Pages {}
 
 impl Pages {
     fn new(len: usize) -> Result<Self> {
-        let size = len.max(1).checked_next_multiple_of(8);
-        let layout = size.and_then(|size| Layout::from_size_align(size, PAGE).ok());
-        let pages = layout.and_then(|layout| {
+        let pages = len.max(1).checked_next_multiple_of(8).and_then(|size| {
+            // An allocator that must align a block writes its zeros, and so brings in every page,
+            // even of an on-demand region. A large block is aligned here instead.
+            let (slack, align) = if size < LARGE { (0, PAGE) } else { (PAGE, 1) };
+            let layout = Layout::from_size_align(size.checked_add(slack)?, align).ok()?;
             // SAFETY: the size is not zero.
-            Some(Self { ptr: NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?, layout })
+            let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+            // SAFETY: the block starts on a page, or has one to spare.
+            let ptr = unsafe { start.add(start.addr().get().wrapping_neg() % PAGE) };
+            Some(Self { ptr, size, block: (start, layout) })
         });
         pages.ok_or_else(|| {
             let why = format!("{len} bytes cannot be allocated");
@@ -39,14 +49,14 @@ impl Pages {
     }
 
     pub fn size(&self) -> usize {
-        self.layout.size()
+        self.size
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: it was allocated with this layout.
-        unsafe { alloc::dealloc(self.ptr.as_ptr(), self.layout) }
+        unsafe { alloc::dealloc(self.block.0.as_ptr(), self.block.1) }
     }
 }
 
