@@ -161,17 +161,21 @@ fn threads_on_both_hosts_send_at_once() -> Result<()> {
 
 #[test]
 fn posts_that_wait_for_the_next_poll_leave_without_one() -> Result<()> {
-    let network = Network::udp()?;
-    let (a, b) = connected(&network.host()?, &network.host()?)?;
-    let message = a.pd.buf_from(b"batched")?.freeze();
-    (0..8).try_for_each(|tag| b.qp.post_recv(tag, b.pd.alloc_buf(64)?).map_err(Error::from))?;
-    for _ in 0..1000 {
-        assert!(a.cq.poll()?.is_none());
-    }
-    (0..8).try_for_each(|_| a.qp.post_send(SendRequest::send(&message)))?;
-    for tag in 0..8 {
-        let received = b.cq.wait(PATIENCE)?;
-        assert_eq!((received.tag(), &received.into_buf()?[..]), (tag, &b"batched"[..]));
+    // Polls earn the lease, and so do enough posts.
+    for (polls, len) in [(1000, 7), (1000, 20_000), (0, 7), (0, 20_000)] {
+        let network = Network::udp()?;
+        let (a, b) = connected(&network.host()?, &network.host()?)?;
+        let message = a.pd.buf_from(pattern(len))?.freeze();
+        (0..50)
+            .try_for_each(|tag| b.qp.post_recv(tag, b.pd.alloc_buf(len)?).map_err(Error::from))?;
+        for _ in 0..polls {
+            assert!(a.cq.poll()?.is_none());
+        }
+        (0..50).try_for_each(|_| a.qp.post_send(SendRequest::send(&message)))?;
+        for tag in 0..50 {
+            let received = b.cq.wait(PATIENCE)?;
+            assert!((received.tag(), &received.into_buf()?[..]) == (tag, &message[..]));
+        }
     }
     Ok(())
 }

@@ -14,20 +14,29 @@ fn capture(network: &Network, name: &str) -> Result<PathBuf> {
     network.capture(File::create(&path).unwrap()).map(|()| path)
 }
 
-/// The name of each packet in a capture, with a mark if its ICRC is wrong. Repeats count once.
-fn names(path: &Path) -> Vec<String> {
+/// The packets of a capture.
+fn packets(path: &Path) -> Vec<(Envelope, Vec<u8>)> {
     let file = fs::read(path).unwrap();
-    let (mut rest, mut names) = (&file[24..], Vec::new());
+    let (mut rest, mut packets) = (&file[24..], Vec::new());
     while let Some((record, after)) = rest.split_first_chunk::<16>() {
         let datagram;
         (datagram, rest) =
             after.split_at(u32::from_le_bytes(record[8..12].try_into().unwrap()) as usize);
         let (envelope, bytes) = Envelope::parse(datagram).unwrap();
         assert_eq!(envelope.dst_port, 4791);
-        let packet = Packet::parse(bytes).unwrap();
+        packets.push((envelope, bytes.to_vec()));
+    }
+    packets
+}
+
+/// The name of each packet in a capture, with a mark if its ICRC is wrong. Repeats count once.
+fn names(path: &Path) -> Vec<String> {
+    let mut names = Vec::new();
+    for (envelope, bytes) in packets(path) {
+        let packet = Packet::parse(&bytes).unwrap();
         let opcode = format!("{:?}", packet.headers.bth.opcode);
         let name = Mad::from_packet(&packet).map_or(opcode, |mad| mad.message.name().into());
-        let name = if icrc::verify(&envelope, bytes) { name } else { name + "!" };
+        let name = if icrc::verify(&envelope, &bytes) { name } else { name + "!" };
         names.extend((!names.contains(&name)).then_some(name));
     }
     names
@@ -118,4 +127,34 @@ fn the_ladder_shows_packets_their_fates_and_state_changes() -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[test]
+fn long_messages_that_leave_together_ask_for_one_ack_in_real_time() -> Result<()> {
+    let (memory, simulation) = (Network::memory(), Simulation::new(0));
+    for (network, expected) in [(&memory, &[5][..]), (&*simulation, &[1, 3, 5])] {
+        let context = network.host()?.open_default()?;
+        let (pd, cq) = (context.alloc_pd()?, context.create_cq(8)?);
+        let init = QpInit::new(QpType::Rc, &cq, QpCap::new(4, 1));
+        let (a, b) = (pd.create_qp(&init)?, pd.create_qp(&init)?);
+        a.connect(&b.endpoint()?)?;
+        b.connect(&a.endpoint()?)?;
+        let to = pd.alloc_shared(8192, Access::READ_WRITE_ATOMIC)?;
+        // The last request fails before it sends, so it cannot ask for the others.
+        let sources = [&pd, &pd, &pd, &context.alloc_pd()?].map(|pd| pd.alloc_buf(8192).unwrap());
+        let path = capture(network, &format!("asks-{}", expected.len()))?;
+        a.post_send_list(&mut sources.map(|buf| SendRequest::write(buf, to.remote())).into())?;
+
+        let statuses = [(); 4].map(|()| cq.wait(PATIENCE).unwrap().status());
+        assert_eq!(statuses[..3], [WcStatus::SUCCESS; 3]);
+        assert_eq!(statuses[3], WcStatus::LOC_PROT_ERR);
+        let asks = |(nth, (_, bytes)): (usize, &(Envelope, Vec<u8>))| {
+            Packet::parse(bytes).unwrap().headers.bth.ack_request.then_some(nth)
+        };
+        assert_eq!(
+            Vec::from_iter(packets(&path)[..6].iter().enumerate().filter_map(asks)),
+            expected
+        );
+    }
+    Ok(())
 }
