@@ -144,3 +144,36 @@ fn every_type_is_send_and_sync() {
     check::<(SendRequest<'_>, Completion, CqInit, QpInit, ParentDomainInit)>();
     check::<(EventChannel, CmId, Event, Listener, ConnRequest, Connection, ConnOptions)>();
 }
+
+#[test]
+fn a_refused_list_keeps_the_buffers_of_all_that_was_not_posted() -> Result<()> {
+    let (pd, cq, a, b) = looped()?;
+    let (pool, depth) = (pd.alloc_pool(256, 8)?, a.cap().max_send_wr as usize);
+    let to = pd.alloc_shared(8, Access::READ_WRITE_ATOMIC)?;
+    let write = |tag| Ok(SendRequest::write(pool.get()?, to.remote()).tag(tag as u64));
+    let mut list = (0..depth + 2).map(write).collect::<Result<Vec<_>>>()?;
+
+    // The safe layer refuses the last, so none is posted.
+    list.push(SendRequest::read(pool.get()?, to.remote()).imm(1));
+    assert_eq!(a.post_send_list(&mut list).unwrap_err().index(), 0);
+    assert_eq!(list.pop().unwrap().into_buffers().len(), 1);
+    // The device refuses the last two, and then one of them alone.
+    assert_eq!(a.post_send_list(&mut list).unwrap_err().index(), depth);
+    let refused = a.post_send(list.pop().unwrap()).unwrap_err().into_inner();
+    list.push(refused);
+    assert_eq!(pool.available(), 256 - depth - 2);
+    for tag in 0..depth + 2 {
+        if tag == depth {
+            a.post_send_list(&mut list)?;
+        }
+        let completion = cq.poll()?.expect("a completion");
+        assert_eq!((completion.tag(), completion.into_buf()?.len()), (tag as u64, 8));
+    }
+
+    let depth = b.cap().max_recv_wr as usize;
+    let receives = (0..=depth).map(|tag| Ok((tag as u64, pool.get()?.into())));
+    let mut list = receives.collect::<Result<Vec<_>>>()?;
+    assert_eq!(b.post_recv_list(&mut list).unwrap_err().index(), depth);
+    assert_eq!((list[0].0, list[0].1.len(), b.reset()?.len()), (depth as u64, 1, depth));
+    Ok(())
+}

@@ -259,7 +259,7 @@ impl CmId {
             return Err(invalid!("create_qp", "the PD is of {name}, not of this host's {device}"));
         }
         let (qp, mut state) = (pd.create_qp(init)?, self.0.state.lock());
-        let own = OwnQp::new(context.raw().clone(), qp.handle(), qp.qp_num(), init.srq.is_some());
+        let own = OwnQp::new(context.shared_raw(), qp.handle(), qp.qp_num(), init.srq.is_some());
         state.managed.adopt_qp(own)?;
         Ok(state.qp.insert(qp).clone())
     }
@@ -289,7 +289,7 @@ impl CmId {
     #[doc(alias = "rdma_connect")]
     pub fn connect(&self, param: &ConnParam) -> Result<()> {
         let context = self.limits("connect")?;
-        self.0.state.lock().managed.connect(&**context.raw(), Some(param))?;
+        self.0.state.lock().managed.connect(context.raw(), Some(param))?;
         self.complete("connect")
     }
 
@@ -297,7 +297,7 @@ impl CmId {
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, param: &ConnParam) -> Result<()> {
         let context = self.limits("accept")?;
-        self.0.state.lock().managed.accept(&**context.raw(), Some(param))?;
+        self.0.state.lock().managed.accept(context.raw(), Some(param))?;
         let datagram = self.0.state.lock().managed.qp_type() == QpType::Ud;
         if datagram { Ok(()) } else { self.complete("accept") }
     }

@@ -80,6 +80,7 @@ impl Host {
         self.0.watches_send_buffers.store(on, Ordering::Relaxed);
     }
 
+    #[inline]
     pub(crate) fn watches_send_buffers(&self) -> bool {
         self.0.watches_send_buffers.load(Ordering::Relaxed)
     }

@@ -6,7 +6,7 @@ use std::{mem, slice, vec};
 use smallvec::SmallVec;
 
 use super::region::Region;
-use super::{Buf, FrozenBuf, SharedRegion};
+use super::{Buf, FrozenBuf, SharedRegion, aside};
 use crate::raw::Sge;
 use crate::{Context, Result};
 
@@ -48,7 +48,17 @@ enum List {
     #[default]
     Empty,
     One(Buffer),
+    /// Two or more.
     Many(Vec<Buffer>),
+}
+
+impl From<Vec<Buffer>> for List {
+    fn from(mut buffers: Vec<Buffer>) -> Self {
+        match buffers.len() {
+            0 | 1 => buffers.pop().map_or(Self::Empty, Self::One),
+            _ => Self::Many(buffers),
+        }
+    }
 }
 
 /// Buffers that a receive, read or atomic may fill: any but a [`FrozenBuf`].
@@ -80,14 +90,16 @@ impl Buffer {
 }
 
 impl Buffers {
+    /// Its [`Buf`], if that is all that it has.
     #[inline(always)]
     pub(crate) fn into_lone_buf(self) -> Option<Buf> {
-        let buffer = match self.0 {
-            List::One(buffer) => buffer,
-            List::Many(mut buffers) if buffers.len() == 1 => buffers.pop()?,
-            _ => return None,
-        };
-        if let Buffer::Unique(buf) = buffer { Some(buf) } else { None }
+        match self.0 {
+            List::One(Buffer::Unique(buf)) => Some(buf),
+            other => {
+                drop(aside(other));
+                None
+            }
+        }
     }
 
     /// Whether the program might still write one of them.
@@ -115,7 +127,7 @@ impl Buffers {
             List::One(buffer) => Some(buffer),
             List::Many(mut buffers) => {
                 let last = buffers.pop();
-                self.0 = List::Many(buffers);
+                self.0 = buffers.into();
                 last
             }
         }
@@ -139,14 +151,12 @@ impl Buffers {
     }
 
     /// Deals `len` received bytes out to the buffers.
-    #[inline]
-    pub(crate) fn received(&mut self, mut len: u32) {
-        for buffer in self.iter_mut() {
-            match buffer {
-                Buffer::Unique(buf) => len = buf.received(len),
-                Buffer::Shared(shared) => len = len.saturating_sub(shared.len() as u32),
-                Buffer::Frozen(_) => {}
-            }
+    #[inline(always)]
+    pub(crate) fn received(&mut self, len: u32) {
+        match &mut self.0 {
+            List::One(Buffer::Unique(buf)) => _ = buf.received(len),
+            List::Many(buffers) => deal(buffers, len),
+            _ => {}
         }
     }
 
@@ -164,6 +174,16 @@ impl Buffers {
             out = &mut out[len..];
         }
         Ok(out.is_empty())
+    }
+}
+
+fn deal(buffers: &mut [Buffer], mut len: u32) {
+    for buffer in buffers {
+        match buffer {
+            Buffer::Unique(buf) => len = buf.received(len),
+            Buffer::Shared(shared) => len = len.saturating_sub(shared.len() as u32),
+            Buffer::Frozen(_) => {}
+        }
     }
 }
 
@@ -212,7 +232,7 @@ impl IntoIterator for Buffers {
 
 impl<T: Into<Buffer>> FromIterator<T> for Buffers {
     fn from_iter<I: IntoIterator<Item = T>>(buffers: I) -> Self {
-        Self(List::Many(buffers.into_iter().map(Into::into).collect()))
+        Self(Vec::from_iter(buffers.into_iter().map(Into::into)).into())
     }
 }
 

@@ -38,3 +38,12 @@ fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     }
     Ok(start as usize..end as usize)
 }
+
+/// Moves `value` to a new place, for a rare path that passes it by address. The usual path can then
+/// keep it in registers.
+#[inline(always)]
+pub(crate) fn aside<T>(value: T) -> T {
+    let value = std::mem::ManuallyDrop::new(value);
+    // SAFETY: the original is never used or dropped.
+    unsafe { std::ptr::read(&*value) }
+}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ledger::Rider;
+use super::book::Rider;
 use super::{Completion, Pd, destroyed};
 use crate::raw::{AhHandle, reply_address};
 use crate::{AhAttr, GRH_LEN, Result};
@@ -34,7 +34,7 @@ impl Pd {
         if !received.result()?.opcode.is_recv() || !received.buffers().copy_front(&mut grh)? {
             return Err(invalid!("create_ah_from_wc", "the completion holds no datagram"));
         }
-        self.create_ah(&reply_address(&**self.context().raw(), port, received.wc(), &grh)?)
+        self.create_ah(&reply_address(self.context().raw(), port, received.wc(), &grh)?)
     }
 }
 

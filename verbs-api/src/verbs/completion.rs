@@ -1,7 +1,11 @@
 //! Completions: how a request ended, and the buffers that it gives back.
 
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
 use super::Context;
-use super::ledger::Recent;
+use super::book::{Entry, Held, Rider};
+use crate::memory::aside;
 use crate::raw::Wc;
 use crate::{Buf, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
 
@@ -40,23 +44,25 @@ pub struct Success {
 }
 
 impl Completion {
-    /// Takes the request of `wc` from its ledger; `None` if its QP was reset or destroyed since.
+    /// The end of the request of `wc`, which has just left its ledger.
     #[inline(always)]
-    pub(super) fn retire(
+    pub(super) fn new(
         context: &Context,
         wc: &Wc,
         timestamps: bool,
-        recent: &mut Recent,
-    ) -> Option<Self> {
-        let (tag, mut buffers) = context.ledgers().retire(wc, recent)?;
-        let mut error = None;
-        match (wc.status, wc.opcode) {
-            (WcStatus::SUCCESS, WcOpcode::RECV) => buffers.received(wc.byte_len),
-            (WcStatus::SUCCESS, WcOpcode::RECV_RDMA_WITH_IMM) => buffers.received(0),
-            (WcStatus::SUCCESS, _) => {}
-            _ => error = Some(failure(context, wc)),
+        entry: ManuallyDrop<Entry>,
+    ) -> Self {
+        let Entry { tag, buffers, held } = ManuallyDrop::into_inner(entry);
+        let (mut buffers, mut error) = (ManuallyDrop::new(buffers), None);
+        if wc.status != WcStatus::SUCCESS {
+            error = Some(failure(context, wc, held));
+        } else if let Some(rider) = held {
+            release(rider);
+        } else if wc.opcode.is_recv() {
+            buffers.received(if wc.opcode == WcOpcode::RECV { wc.byte_len } else { 0 });
         }
-        Some(Self { wc: Wc { wr_id: tag, ..*wc }, timestamps, error, buffers })
+        let buffers = ManuallyDrop::into_inner(buffers);
+        Self { wc: Wc { wr_id: tag, ..*wc }, timestamps, error, buffers }
     }
 
     pub(super) fn wc(&self) -> &Wc {
@@ -123,19 +129,34 @@ impl Completion {
     /// # Errors
     ///
     /// That of [`result`](Self::result), or `InvalidInput` if the request had other buffers.
-    #[inline]
+    #[inline(always)]
     pub fn into_buf(self) -> Result<Buf> {
-        match self.error {
-            Some(error) => Err(error),
-            None => self.buffers.into_lone_buf().ok_or_else(|| {
-                Error::new(ErrorKind::InvalidInput, "the request did not hold just one Buf")
-            }),
+        let Self { error, buffers, .. } = self;
+        match (error, buffers.into_lone_buf()) {
+            (None, Some(buf)) => Ok(buf),
+            (None, None) => Err(no_buf()),
+            (Some(error), buf) => {
+                drop(aside(buf));
+                Err(error)
+            }
         }
     }
 }
 
 #[cold]
-fn failure(context: &Context, wc: &Wc) -> Error {
+fn no_buf() -> Error {
+    Error::new(ErrorKind::InvalidInput, "the request did not hold just one Buf")
+}
+
+/// Lets go of what rode with a send that has succeeded.
+#[inline(never)]
+fn release(rider: Arc<dyn Rider>) {
+    rider.succeeded();
+}
+
+#[cold]
+#[inline(never)]
+fn failure(context: &Context, wc: &Wc, _held: Held) -> Error {
     let kind = ErrorKind::Completion(wc.status);
     match context.raw().explain(wc) {
         Some(cause) => Error::new(kind, cause),

@@ -1,6 +1,7 @@
 //! An open device.
 
 use std::net::IpAddr;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::ledger::Ledgers;
@@ -15,10 +16,18 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     host: Host,
     name: String,
-    verbs: Arc<dyn Verbs>,
+    verbs: Device,
     events: Arc<dyn Waitable>,
     ledgers: Ledgers,
 }
+
+/// The backend's device, with the address that an `Arc<dyn _>` would work out anew for each call.
+struct Device(Arc<dyn Verbs>, NonNull<dyn Verbs>);
+
+// SAFETY: the pointer stands for a reference to what the `Arc` has, which is `Send` and `Sync`.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
 
 object!(Context: name);
 
@@ -28,6 +37,7 @@ impl Host {
     pub fn open(&self, name: &str) -> Result<Context> {
         let verbs = self.provider().open(name)?;
         let (host, name, events) = (self.clone(), name.to_owned(), verbs.async_waitable()?);
+        let verbs = Device(verbs.clone(), NonNull::from(&*verbs));
         Ok(Context(Arc::new(Inner { host, name, verbs, events, ledgers: Ledgers::default() })))
     }
 
@@ -51,6 +61,7 @@ impl Host {
 
 impl Context {
     /// The machine that the device is in.
+    #[inline]
     pub fn host(&self) -> &Host {
         &self.0.host
     }
@@ -119,12 +130,17 @@ impl Context {
     /// Do not destroy, re-register, reset, post to or poll anything that the safe layer made. Poll
     /// your own requests from CQs of your own.
     pub unsafe fn verbs(&self) -> &Arc<dyn Verbs> {
-        &self.0.verbs
+        &self.0.verbs.0
     }
 
     #[inline]
-    pub(crate) fn raw(&self) -> &Arc<dyn Verbs> {
-        &self.0.verbs
+    pub(crate) fn raw(&self) -> &dyn Verbs {
+        // SAFETY: the `Arc` beside it keeps the device alive.
+        unsafe { self.0.verbs.1.as_ref() }
+    }
+
+    pub(crate) fn shared_raw(&self) -> Arc<dyn Verbs> {
+        self.0.verbs.0.clone()
     }
 
     pub(crate) fn provider(&self) -> &dyn Provider {

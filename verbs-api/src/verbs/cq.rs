@@ -1,10 +1,11 @@
 //! Completion queues.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::ledger::Recent;
 use super::{CompChannel, Completion, Context, Pd, destroyed};
@@ -64,9 +65,10 @@ pub(super) struct Inner {
     entries: AtomicU32,
     channel: CompChannel,
     init: CqInit,
-    /// Held from a poll until its requests are retired, which must happen in the CQ's order. Where
-    /// threads take turns it is not needed, and a poll that yields must not hold it.
-    order: Option<Mutex<Recent>>,
+    /// Held from a poll until its requests are retired, which must happen in the CQ's order.
+    order: Mutex<Recent>,
+    /// Whether only one thread runs at a time. An empty poll then yields, so it must not hold `order`.
+    takes_turns: bool,
     baton: Baton,
 }
 
@@ -92,7 +94,8 @@ impl Context {
             entries: info.entries.into(),
             channel,
             init,
-            order: (!self.provider().takes_turns()).then(Mutex::default),
+            order: Mutex::default(),
+            takes_turns: self.provider().takes_turns(),
             baton: Baton::default(),
         });
         cq.channel.0.cqs.lock().insert(info.handle, Arc::downgrade(&cq));
@@ -103,37 +106,41 @@ impl Context {
 impl Cq {
     /// Takes the next completion, if there is one.
     #[doc(alias = "ibv_poll_cq", alias = "ibv_start_poll")]
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
-        let cq = &*self.0;
-        let (mut order, mut spare) = (cq.order.as_ref().map(Mutex::lock), None);
-        let mut wc = [Wc::default()];
-        while cq.context.raw().poll_cq(cq.handle, &mut wc)? != 0 {
-            let recent = order.as_deref_mut().unwrap_or_else(|| spare.get_or_insert_default());
-            if let found @ Some(_) =
-                Completion::retire(&cq.context, &wc[0], cq.init.timestamps, recent)
-            {
-                return Ok(found);
-            }
+        let (cq, mut wcs) = (&*self.0, [Wc::default()]);
+        loop {
+            let Some((_, mut order)) = cq.take(&mut wcs)? else { return Ok(None) };
+            let ([wc], ticket) = (&wcs, wcs[0].wr_id);
+            let Some(mut book) = order.book(&cq.context, ticket) else { continue };
+            let Some(entry) = book.retire(ticket).map(ManuallyDrop::new) else { continue };
+            drop(book);
+            drop(order);
+            return Ok(Some(Completion::new(&cq.context, wc, cq.init.timestamps, entry)));
         }
-        Ok(None)
+    }
+
+    /// [`poll`](Self::poll), where a call is better than a copy of it.
+    #[inline(never)]
+    pub(crate) fn look(&self) -> Result<Option<Completion>> {
+        self.poll()
     }
 
     /// Appends up to `max` completions to `out`, and gives their number.
     pub fn poll_many(&self, out: &mut Vec<Completion>, max: usize) -> Result<usize> {
-        let cq = &*self.0;
-        let (mut order, mut spare) = (cq.order.as_ref().map(Mutex::lock), Recent::default());
-        let recent = order.as_deref_mut().unwrap_or(&mut spare);
-        let (mut wcs, before) = ([Wc::default(); BATCH], out.len());
+        let (cq, mut wcs, before) = (&*self.0, [Wc::default(); BATCH], out.len());
         loop {
             let wanted = BATCH.min(max - (out.len() - before));
-            let taken = cq.context.raw().poll_cq(cq.handle, &mut wcs[..wanted])?;
-            let retire = |wc| Completion::retire(&cq.context, wc, cq.init.timestamps, recent);
-            out.extend(wcs[..taken].iter().filter_map(retire));
+            let Some((taken, mut order)) = cq.take(&mut wcs[..wanted])? else { break };
+            out.extend(wcs[..taken].iter().filter_map(|wc| {
+                let entry = ManuallyDrop::new(order.book(&cq.context, wc.wr_id)?.retire(wc.wr_id)?);
+                Some(Completion::new(&cq.context, wc, cq.init.timestamps, entry))
+            }));
             if taken < wanted || out.len() - before == max {
-                return Ok(out.len() - before);
+                break;
             }
         }
+        Ok(out.len() - before)
     }
 
     /// Takes the next completion, waiting up to `timeout`, or for ever with `None`.
@@ -148,7 +155,7 @@ impl Cq {
         if self.0.init.channel.is_some() {
             return Err(invalid!("poll_cq", "the CQ shares its channel: wait on the channel"));
         }
-        let outcome = self.wait_until(deadline, None, "a completion", |_| self.poll()).await;
+        let outcome = self.wait_until(deadline, None, "a completion", |_| self.look()).await;
         outcome.map_err(|error| self.explain(error))
     }
 
@@ -171,7 +178,7 @@ impl Cq {
         mut look: impl FnMut(bool) -> Result<Option<T>>,
     ) -> Result<T> {
         let (cq, provider) = (&*self.0, self.0.context.provider());
-        let spins = cq.order.is_some() && deadline.mode() == Mode::Blocking;
+        let spins = !cq.takes_turns && deadline.mode() == Mode::Blocking;
         let mut spin = Deadline::new(provider, Some(SPIN));
         loop {
             if let Some(found) = look(false)? {
@@ -230,6 +237,21 @@ impl Cq {
     /// Its name in [`Context::verbs`].
     pub fn handle(&self) -> CqHandle {
         self.0.handle
+    }
+}
+
+impl Inner {
+    /// Polls the device. If it has completions, gives their number and the right to retire them.
+    #[inline(always)]
+    fn take(&self, wcs: &mut [Wc]) -> Result<Option<(usize, MutexGuard<'_, Recent>)>> {
+        let mut poll = || self.context.raw().poll_cq(self.handle, wcs);
+        if self.takes_turns {
+            let taken = poll()?;
+            Ok((taken > 0).then(|| (taken, self.order.lock())))
+        } else {
+            let (order, taken) = (self.order.lock(), poll()?);
+            Ok((taken > 0).then_some((taken, order)))
+        }
     }
 }
 

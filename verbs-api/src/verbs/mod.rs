@@ -5,6 +5,7 @@
 //! device may still touch is leaked.
 
 mod ah;
+mod book;
 mod comp_channel;
 mod completion;
 mod context;

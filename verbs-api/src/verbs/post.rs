@@ -1,19 +1,22 @@
 //! Posting: from requests to the device, and into the ledger.
 //!
-//! A ledger stays locked from taking a ticket until its request is recorded. That keeps the ledger in
-//! the device's order, and holds off a poller that sees the completion first.
+//! A request enters the ledger before the device sees it, and is withdrawn if that refuses it. So a
+//! post that panics, as when the emulator calls a `tracing` subscriber that does, frees nothing that
+//! the device may have. The ledger stays locked meanwhile, which keeps it in the device's order.
 //!
-//! A post may panic after the device has its requests, as when the emulator calls a `tracing`
-//! subscriber that does. So those requests are recorded too, and only then does the panic go on.
+//! The usual request, with one buffer, is posted by code that is inlined into the caller. Any other
+//! goes the way of a list.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::{fmt, slice, thread};
+use std::fmt;
+use std::mem::{self, ManuallyDrop};
 
+use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::ledger::{Entry, Held, Ledger};
+use super::book::{Book, Entry, Held};
+use super::ledger::Ledger;
 use super::{Context, Qp, SendRequest};
-use crate::memory::{Sges, Use};
+use crate::memory::{Sges, Use, aside};
 use crate::raw::{BadWr, RecvWr, SendWr, Sge};
 use crate::{Buffers, Error, Result, Writable};
 
@@ -70,73 +73,89 @@ fn first(error: Error) -> BadWr {
     BadWr { index: 0, error }
 }
 
-/// The scatter/gather entries of a list, back to back.
+/// A send or a receive, as a member of a list.
+trait Request {
+    /// Checks what the device cannot, and appends its scatter/gather entries.
+    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()>;
+
+    /// Moves its buffers into an entry for the ledger.
+    fn take_entry(&mut self, context: &Context) -> Entry;
+
+    fn buffers_mut(&mut self) -> &mut Buffers;
+}
+
+impl Request for SendRequest<'_> {
+    #[inline]
+    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        self.describe(context, sges)
+    }
+
+    #[inline]
+    fn take_entry(&mut self, context: &Context) -> Entry {
+        self.take_entry(context)
+    }
+
+    fn buffers_mut(&mut self) -> &mut Buffers {
+        &mut self.buffers
+    }
+}
+
+impl Request for (u64, Buffers) {
+    #[inline]
+    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        self.1.describe(context, Use::Receive, sges)
+    }
+
+    #[inline]
+    fn take_entry(&mut self, _: &Context) -> Entry {
+        Entry { tag: self.0, buffers: mem::take(&mut self.1), held: None }
+    }
+
+    fn buffers_mut(&mut self) -> &mut Buffers {
+        &mut self.1
+    }
+}
+
+/// What the device needs to know of a list besides the requests.
 #[derive(Default)]
 struct Described {
+    /// The scatter/gather entries, back to back.
     sges: Sges,
-    ends: SmallVec<[usize; LIST]>,
+    /// Each request's ticket, and where its entries end.
+    requests: SmallVec<[(u64, usize); LIST]>,
 }
 
 impl Described {
-    /// Describes each request. If one fails, none will be posted, so the error names it.
-    fn fill<T>(&mut self, list: &[T], each: impl Fn(&T, &mut Sges) -> Result<()>) -> Result<()> {
-        for (index, request) in list.iter().enumerate() {
-            each(request, &mut self.sges).map_err(|error| {
-                let why =
-                    format!("none was posted, for in request {index} {}", error.explanation());
-                error.explained(why)
-            })?;
-            self.ends.push(self.sges.len());
-        }
-        Ok(())
-    }
-
-    fn get(&self, index: usize) -> &[Sge] {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
-        &self.sges[start..self.ends[index]]
-    }
-}
-
-/// The outcome of a post, or its panic.
-struct Attempt<T, E>(thread::Result<Result<T, E>>);
-
-impl<T, E> Attempt<T, E> {
-    #[inline(always)]
-    fn new(post: impl FnOnce() -> Result<T, E>) -> Self {
-        Self(catch_unwind(AssertUnwindSafe(post)))
-    }
-
-    /// Why it was refused. Unless it was, the device may have all its requests.
-    #[inline(always)]
-    fn refusal(&self) -> Option<&E> {
-        self.0.as_ref().ok()?.as_ref().err()
-    }
-
-    /// Call this once what the device may have is in the ledger.
-    #[inline(always)]
-    fn finish(self) -> Result<T, E> {
-        self.0.unwrap_or_else(|panic| resume_unwind(panic))
-    }
-}
-
-impl Attempt<(), BadWr> {
-    /// How many of `len` requests the device may have.
-    fn taken(&self, len: usize) -> usize {
-        self.refusal().map_or(len, |bad| bad.index.min(len))
-    }
-
-    /// Hands `request` to `record`, or back if it was refused.
-    #[inline(always)]
-    fn settle<R>(self, request: R, record: impl FnOnce(R)) -> Result<(), PostError<R>> {
-        if let Ok(Err(bad)) = self.0 {
-            return Err(PostError::new(bad, request));
-        }
-        record(request);
-        self.0.map_or_else(|panic| resume_unwind(panic), |_| Ok(()))
+    fn iter(&self) -> impl Iterator<Item = (u64, &[Sge])> {
+        let mut start = 0;
+        let entries = move |end| &self.sges[mem::replace(&mut start, end)..end];
+        self.requests.iter().map(|it| it.0).zip(self.requests.iter().map(|it| it.1).map(entries))
     }
 }
 
 impl Ledger {
+    /// Posts a request with one buffer, if `post` takes it under the ticket it is given. If not,
+    /// `rebuild` makes what the caller gets back.
+    #[inline(always)]
+    fn post_one<R>(
+        &self,
+        entry: Entry,
+        post: impl FnOnce(u64) -> Result<(), BadWr>,
+        rebuild: impl FnOnce(Buffers) -> R,
+    ) -> Result<(), PostError<R>> {
+        let (mut entry, mut book) = (ManuallyDrop::new(entry), self.lock());
+        // SAFETY: it is taken once: by `enter` if that succeeds, and else below.
+        let mut take = || unsafe { ManuallyDrop::take(&mut entry) };
+        let (bad, buffers) = match book.enter(&mut take) {
+            Ok(ticket) => match post(ticket) {
+                Ok(()) => return Ok(()),
+                Err(bad) => (bad, book.withdraw(ticket)),
+            },
+            Err(error) => (first(error), take().buffers),
+        };
+        Err(refuse(book, bad, rebuild(buffers)))
+    }
+
     /// Records a request with no buffers of ours, if `post` takes it under the ticket it is given.
     pub(super) fn record<T>(
         &self,
@@ -145,13 +164,62 @@ impl Ledger {
         post: impl FnOnce(u64) -> Result<T>,
     ) -> Result<T> {
         let mut book = self.lock();
-        book.admit(1)?;
-        let attempt = Attempt::new(|| post(book.ticket(0)));
-        if attempt.refusal().is_none() {
-            book.push(Entry { tag, buffers: Buffers::default(), held });
-        }
-        attempt.finish()
+        let ticket = book.enter(|| Entry { tag, buffers: Buffers::default(), held })?;
+        post(ticket).inspect_err(|_| drop(book.withdraw(ticket)))
     }
+
+    /// Posts `list` through `post`. The requests that are posted lose their buffers to the ledger.
+    fn post_all<R: Request>(
+        &self,
+        context: &Context,
+        list: &mut [R],
+        post: impl FnOnce(&[R], &Described) -> Result<(), BadWr>,
+    ) -> Result<(), BadWr> {
+        let (mut described, mut book) = (Described::default(), self.lock());
+        let several = list.len() > 1;
+        let entered = list.iter_mut().enumerate().try_for_each(|(index, request)| {
+            let checked = request.describe(context, &mut described.sges);
+            let ticket = checked.and_then(|()| book.enter(|| request.take_entry(context)));
+            let ticket =
+                ticket.map_err(|error| if several { blame(index, error) } else { error })?;
+            described.requests.push((ticket, described.sges.len()));
+            Ok(())
+        });
+        entered.map_err(first).and_then(|()| post(list, &described)).inspect_err(|bad| {
+            for (request, (ticket, _)) in
+                list.iter_mut().zip(&described.requests).skip(bad.index).rev()
+            {
+                *request.buffers_mut() = book.withdraw(*ticket);
+            }
+        })
+    }
+}
+
+/// Takes the lock too, so that a post that succeeds shares no code with one that fails.
+#[cold]
+#[inline(never)]
+fn refuse<R>(_book: MutexGuard<'_, Book>, bad: BadWr, returned: R) -> PostError<R> {
+    PostError::new(bad, returned)
+}
+
+/// Names the request for whose sake none of a list was posted.
+#[cold]
+fn blame(index: usize, error: Error) -> Error {
+    let why = format!("none was posted, for in request {index} {}", error.explanation());
+    error.explained(why)
+}
+
+/// Posts the requests of `list`, and leaves in it those that were refused. A panic leaves none.
+fn drain_posted<R>(
+    list: &mut Vec<R>,
+    post: impl FnOnce(&mut [R]) -> Result<(), BadWr>,
+) -> Result<(), PostError> {
+    let mut requests = mem::take(list);
+    let result = post(&mut requests);
+    let posted = result.as_ref().map_or_else(|bad| bad.index, |()| usize::MAX);
+    requests.drain(..posted.min(requests.len()));
+    *list = requests;
+    result.map_err(|bad| PostError::new(bad, ()))
 }
 
 /// A QP's own receive queue, or an SRQ.
@@ -163,42 +231,35 @@ pub(super) trait RecvQueue {
     /// As for [`Verbs::post_recv`](crate::raw::Verbs::post_recv).
     unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr>;
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self, tag: u64, buffers: Buffers) -> Result<(), PostError<Buffers>> {
         let (context, ledger) = self.parts();
-        let (lone, mut many) = (buffers.lone_sge(context, Use::Receive), None);
-        let described = match &lone {
-            Some(sge) => Ok(slice::from_ref(sge)),
-            None => {
-                let sges = many.insert(Sges::new());
-                buffers.describe(context, Use::Receive, sges).map(|()| &sges[..])
-            }
+        let Some(sge) = buffers.lone_sge(context, Use::Receive) else {
+            return self.receive_as_list((tag, aside(buffers)));
         };
-        let mut book = ledger.lock();
-        let checked = book.admit(1).and(described);
-        let attempt = Attempt::new(|| {
-            let sges = checked.map_err(first)?;
-            // SAFETY: the buffers are unique or shared, and the ledger owns them from here on.
-            unsafe { self.submit(&[RecvWr::new(book.ticket(0), sges)]) }
-        });
-        attempt.settle(buffers, |buffers| book.push(Entry { tag, buffers, held: None }))
+        // SAFETY: the buffer is unique or shared, and the ledger owns it.
+        let post = |ticket| unsafe { self.submit(&[RecvWr::new(ticket, &[sge])]) };
+        ledger.post_one(Entry { tag, buffers, held: None }, post, |buffers| buffers)
+    }
+
+    #[inline(never)]
+    fn receive_as_list(&self, mut request: (u64, Buffers)) -> Result<(), PostError<Buffers>> {
+        let posted = self.receive_all(std::slice::from_mut(&mut request));
+        posted.map_err(|bad| PostError::new(bad, request.1))
     }
 
     fn receive_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
+        drain_posted(list, |list| self.receive_all(list))
+    }
+
+    fn receive_all(&self, list: &mut [(u64, Buffers)]) -> Result<(), BadWr> {
         let (context, ledger) = self.parts();
-        let (mut described, mut book) = (Described::default(), ledger.lock());
-        described
-            .fill(list, |(_, buffers), sges| buffers.describe(context, Use::Receive, sges))
-            .and(book.admit(list.len()))
-            .map_err(|error| PostError::new(first(error), ()))?;
-        let mut wrs = SmallVec::<[_; LIST]>::new();
-        wrs.extend((0..list.len()).map(|at| RecvWr::new(book.ticket(at), described.get(at))));
-        // SAFETY: the buffers are unique or shared, and the ledger owns those taken from here on.
-        let attempt = Attempt::new(|| unsafe { self.submit(&wrs) });
-        for (tag, buffers) in list.drain(..attempt.taken(wrs.len())) {
-            book.push(Entry { tag, buffers, held: None });
-        }
-        attempt.finish().map_err(|bad| PostError::new(bad, ()))
+        ledger.post_all(context, list, |_, described| {
+            let mut wrs = SmallVec::<[_; LIST]>::new();
+            wrs.extend(described.iter().map(|(ticket, sges)| RecvWr::new(ticket, sges)));
+            // SAFETY: the buffers are unique or shared, and the ledger owns them.
+            unsafe { self.submit(&wrs) }
+        })
     }
 
     /// # Safety
@@ -227,68 +288,56 @@ impl RecvQueue for Qp {
 impl Qp {
     /// Posts to the send queue. A refusal gives the request back.
     #[doc(alias = "ibv_post_send", alias = "ibv_wr_complete")]
-    #[inline]
+    #[inline(always)]
     pub fn post_send<'a>(
         &self,
         request: SendRequest<'a>,
     ) -> Result<(), PostError<SendRequest<'a>>> {
         let Some(sge) = request.lone_sge(self.context()) else {
-            return self.describe_and_send(request);
+            return self.send_as_list(aside(request));
         };
-        self.send_described(request, &[sge])
+        let SendRequest { work, buffers, ah } = request;
+        mem::forget(ah); // There is none.
+        let sges = [sge];
+        // SAFETY: the ledger owns the buffer, one that the request fills is not frozen, and inline
+        // data is borrowed for the call.
+        let post = |ticket| unsafe {
+            self.context().raw().post_send(self.handle(), &[work.to_raw(ticket, &sges)])
+        };
+        let rebuild = |buffers| SendRequest { work, buffers, ah: None };
+        self.0.sends.post_one(work.entry(buffers), post, rebuild)
     }
 
     #[inline(never)]
-    fn describe_and_send<'a>(
+    fn send_as_list<'a>(
         &self,
-        request: SendRequest<'a>,
+        mut request: SendRequest<'a>,
     ) -> Result<(), PostError<SendRequest<'a>>> {
-        let mut sges = Sges::new();
-        match request.describe(self.context(), &mut sges) {
-            Ok(()) => self.send_described(request, &sges),
-            Err(error) => Err(PostError::new(first(error), request)),
-        }
-    }
-
-    #[inline(always)]
-    fn send_described<'a>(
-        &self,
-        request: SendRequest<'a>,
-        sges: &[Sge],
-    ) -> Result<(), PostError<SendRequest<'a>>> {
-        let mut book = self.0.sends.lock();
-        let attempt = Attempt::new(|| {
-            book.admit(1).map_err(first)?;
-            let wr = request.to_raw(book.ticket(0), sges);
-            // SAFETY: the ledger owns the buffers from here on, one that the request fills is not
-            // frozen, and inline data is borrowed for the call.
-            unsafe { self.context().raw().post_send(self.handle(), slice::from_ref(&wr)) }
-        });
-        attempt.settle(request, |request| book.push(request.into_entry()))
+        let posted = self.send_all(std::slice::from_mut(&mut request));
+        posted.map_err(|bad| PostError::new(bad, request))
     }
 
     /// Posts several requests with one doorbell, and takes them out of `list`. After a refusal the
     /// list holds those that were not posted.
     pub fn post_send_list(&self, list: &mut Vec<SendRequest<'_>>) -> Result<(), PostError> {
-        let (mut described, mut book) = (Described::default(), self.0.sends.lock());
-        described
-            .fill(list, |request, sges| request.describe(self.context(), sges))
-            .and(book.admit(list.len()))
-            .map_err(|error| PostError::new(first(error), ()))?;
-        let mut wrs = SmallVec::<[_; LIST]>::new();
-        let numbered = list.iter().enumerate();
-        wrs.extend(numbered.map(|(at, it)| it.to_raw(book.ticket(at), described.get(at))));
-        // SAFETY: as in `post_send`, for each request that is taken.
-        let attempt =
-            Attempt::new(|| unsafe { self.context().raw().post_send(self.handle(), &wrs) });
-        list.drain(..attempt.taken(wrs.len())).for_each(|it| book.push(it.into_entry()));
-        attempt.finish().map_err(|bad| PostError::new(bad, ()))
+        drain_posted(list, |list| self.send_all(list))
+    }
+
+    fn send_all(&self, list: &mut [SendRequest<'_>]) -> Result<(), BadWr> {
+        self.0.sends.post_all(self.context(), list, |list, described| {
+            let (mut wrs, pairs) =
+                (SmallVec::<[_; LIST]>::new(), list.iter().zip(described.iter()));
+            wrs.extend(pairs.map(|(request, (ticket, sges))| request.work.to_raw(ticket, sges)));
+            // SAFETY: the ledger owns the buffers, one that a request fills is not frozen, and
+            // inline data is borrowed for the call.
+            unsafe { self.context().raw().post_send(self.handle(), &wrs) }
+        })
     }
 
     /// Posts a receive, whose completion will carry `tag`. A [`Buf`](crate::Buf) offers its whole
     /// capacity; an array or `Vec` of buffers scatters. A refusal gives them back.
     #[doc(alias = "ibv_post_recv")]
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
         self.receive(tag, into.into())
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::book::Book;
 use super::ledger::Ledger;
 use super::{Context, Cq, Pd, Srq, destroyed};
 use crate::raw::{QpDesc, QpHandle, QpInfo};
@@ -94,8 +95,8 @@ impl Qp {
             context: context.clone(),
             info,
             qp_type,
-            sends: Ledger::ordered(context, info.cap.max_send_wr),
-            receives: Ledger::loose(context, info.cap.max_recv_wr),
+            sends: Ledger::new(context, Book::ordered(info.cap.max_send_wr)),
+            receives: Ledger::new(context, Book::loose(info.cap.max_recv_wr)),
             groups: Mutex::default(),
             _parents: parents,
         }))

@@ -1,6 +1,8 @@
 //! Send-queue requests.
 
-use super::ledger::Entry;
+use std::mem;
+
+use super::book::Entry;
 use super::watch::Watch;
 use super::{Ah, Context};
 use crate::memory::{Sges, Use};
@@ -15,13 +17,19 @@ use crate::{Buffers, RemoteAddr, Result, SendFlags, Writable};
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
 pub struct SendRequest<'a> {
+    pub(super) work: Work<'a>,
+    pub(super) buffers: Buffers,
+    pub(super) ah: Option<Ah>,
+}
+
+/// All of a request that it does not own.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work<'a> {
     op: SendOp,
-    buffers: Buffers,
     inline: &'a [u8],
     tag: u64,
     flags: SendFlags,
     target: Target,
-    ah: Option<Ah>,
     /// Whether it was given an immediate or an rkey that its operation cannot carry.
     overloaded: bool,
 }
@@ -30,17 +38,20 @@ impl<'a> SendRequest<'a> {
     #[inline]
     fn new(op: SendOp, buffers: Buffers) -> Self {
         let (flags, target) = (SendFlags::SIGNALED, Target::Connected);
-        Self { op, buffers, inline: &[], tag: 0, flags, target, ah: None, overloaded: false }
+        let work = Work { op, inline: &[], tag: 0, flags, target, overloaded: false };
+        Self { work, buffers, ah: None }
     }
 
     #[inline]
     fn inlined(op: SendOp, inline: &'a [u8]) -> Self {
-        Self { inline, ..Self::new(op, Buffers::default()) }.with(SendFlags::INLINE)
+        let mut this = Self::new(op, Buffers::default());
+        this.work.inline = inline;
+        this.with(SendFlags::INLINE)
     }
 
     #[inline]
     fn with(mut self, flag: SendFlags) -> Self {
-        self.flags |= flag;
+        self.work.flags |= flag;
         self
     }
 
@@ -77,11 +88,13 @@ impl<'a> SendRequest<'a> {
 
     /// Replaces the peer's aligned `u64` with `swap` if it equals `compare`. The 8 bytes of `old`
     /// get the value that it had, in this machine's byte order.
+    #[inline]
     pub fn compare_swap(old: impl Writable, at: RemoteAddr, compare: u64, swap: u64) -> Self {
         Self::new(SendOp::CompareSwap { remote: at, compare, swap }, old.into())
     }
 
     /// Adds to the peer's aligned `u64`. The 8 bytes of `old` get the value that it had.
+    #[inline]
     pub fn fetch_add(old: impl Writable, at: RemoteAddr, add: u64) -> Self {
         Self::new(SendOp::FetchAdd(at, add), old.into())
     }
@@ -95,25 +108,27 @@ impl<'a> SendRequest<'a> {
     #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(mut self, tag: u64) -> Self {
-        self.tag = tag;
+        self.work.tag = tag;
         self
     }
 
     /// Has a send or a write deliver an immediate. Such a write consumes a receive of the peer's.
+    #[inline]
     pub fn imm(mut self, value: u32) -> Self {
-        match self.op {
-            SendOp::Send => self.op = SendOp::SendWithImm(value),
-            SendOp::Write(to) => self.op = SendOp::WriteWithImm(to, value),
-            _ => self.overloaded = true,
+        match self.work.op {
+            SendOp::Send => self.work.op = SendOp::SendWithImm(value),
+            SendOp::Write(to) => self.work.op = SendOp::WriteWithImm(to, value),
+            _ => self.work.overloaded = true,
         }
         self
     }
 
     /// Has a send invalidate the rkey of a type 2 window of the peer's.
+    #[inline]
     pub fn invalidate(mut self, rkey: u32) -> Self {
-        match self.op {
-            SendOp::Send => self.op = SendOp::SendWithInv(rkey),
-            _ => self.overloaded = true,
+        match self.work.op {
+            SendOp::Send => self.work.op = SendOp::SendWithInv(rkey),
+            _ => self.work.overloaded = true,
         }
         self
     }
@@ -124,16 +139,18 @@ impl<'a> SendRequest<'a> {
     /// buffers are dropped then, which returns them to their pool.
     #[inline]
     pub fn signaled(mut self, signaled: bool) -> Self {
-        self.flags.set(SendFlags::SIGNALED, signaled);
+        self.work.flags.set(SendFlags::SIGNALED, signaled);
         self
     }
 
     /// Has it start only when earlier reads and atomics have completed.
+    #[inline]
     pub fn fence(self) -> Self {
         self.with(SendFlags::FENCE)
     }
 
     /// Has it wake a receiver that waits for solicited completions only.
+    #[inline]
     pub fn solicited(self) -> Self {
         self.with(SendFlags::SOLICITED)
     }
@@ -141,7 +158,7 @@ impl<'a> SendRequest<'a> {
     /// Addresses a UD send.
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn to(mut self, ah: &Ah, qp_num: u32, qkey: u32) -> Self {
-        self.target = Target::Ud { ah: ah.handle(), qp_num, qkey };
+        self.work.target = Target::Ud { ah: ah.handle(), qp_num, qkey };
         self.ah = Some(ah.clone());
         self
     }
@@ -149,7 +166,7 @@ impl<'a> SendRequest<'a> {
     /// Addresses an XRC request to the SRQ with this number.
     #[doc(alias = "ibv_wr_set_xrc_srqn")]
     pub fn to_srq(mut self, srq_num: u32) -> Self {
-        self.target = Target::XrcSrq(srq_num);
+        self.work.target = Target::XrcSrq(srq_num);
         self
     }
 
@@ -161,7 +178,7 @@ impl<'a> SendRequest<'a> {
     /// Checks what the device cannot, and appends its scatter/gather entries.
     #[inline]
     pub(super) fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
-        if self.overloaded {
+        if self.work.overloaded {
             let why = "only a send carries an rkey to invalidate, and only a send or a write an \
                        immediate; none carries two";
             return Err(invalid!("post_send", "{why}"));
@@ -169,47 +186,66 @@ impl<'a> SendRequest<'a> {
         if let Some(ah) = &self.ah {
             context.owns(ah.0.pd.context(), "address handle", "post_send")?;
         }
-        if !self.inline.is_empty() {
-            // Drivers count inline bytes in a C `int`, so a longer length could pass their check.
-            let len = self.inline.len();
-            let length = i32::try_from(len)
-                .map_err(|_| invalid!("post_send", "no device takes {len} B inline"))?
-                as u32;
-            let addr = self.inline.as_ptr().expose_provenance() as u64;
-            sges.push(Sge { addr, length, lkey: 0 });
+        if !self.work.inline.is_empty() {
+            let len = self.work.inline.len();
+            let too_long = || invalid!("post_send", "no device takes {len} B inline");
+            sges.push(self.work.inline_sge().ok_or_else(too_long)?);
         }
-        self.buffers.describe(context, self.usage(), sges)
+        self.buffers.describe(context, self.work.usage(), sges)
     }
 
-    /// As [`Buffers::lone_sge`], for a request that needs no other check.
+    /// As [`Buffers::lone_sge`], for a request that needs no other check and no rider.
     #[inline(always)]
     pub(super) fn lone_sge(&self, context: &Context) -> Option<Sge> {
-        let plain = !self.overloaded && self.ah.is_none();
-        self.buffers.lone_sge(context, self.usage()).filter(|_| plain)
+        let plain = !self.work.overloaded && self.ah.is_none() && !self.is_watched(context);
+        match self.work.inline {
+            _ if !plain => None,
+            [] => self.buffers.lone_sge(context, self.work.usage()),
+            _ => self.work.inline_sge(),
+        }
+    }
+
+    #[inline(always)]
+    fn is_watched(&self, context: &Context) -> bool {
+        self.work.usage() == Use::Source
+            && self.buffers.may_change()
+            && context.host().watches_send_buffers()
+    }
+
+    /// Moves its buffers into an entry for the ledger.
+    #[inline]
+    pub(super) fn take_entry(&mut self, context: &Context) -> Entry {
+        let mut held = self.ah.clone().map(|ah| ah.0 as _);
+        if self.is_watched(context) {
+            held = Watch::around(self.work.tag, &self.buffers, held);
+        }
+        Entry { held, ..self.work.entry(mem::take(&mut self.buffers)) }
+    }
+}
+
+impl Work<'_> {
+    #[inline(always)]
+    fn inline_sge(&self) -> Option<Sge> {
+        // Drivers count inline bytes in a C `int`, so a longer length could pass their check.
+        let length = i32::try_from(self.inline.len()).ok()? as u32;
+        Some(Sge { addr: self.inline.as_ptr().expose_provenance() as u64, length, lkey: 0 })
     }
 
     #[inline(always)]
     fn usage(&self) -> Use {
-        if self.fills() { Use::Fill } else { Use::Source }
+        match self.op {
+            SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..) => Use::Fill,
+            _ => Use::Source,
+        }
     }
 
-    #[inline]
-    fn fills(&self) -> bool {
-        matches!(self.op, SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..))
-    }
-
-    #[inline]
-    pub(super) fn to_raw<'s>(&self, ticket: u64, sges: &'s [Sge]) -> SendWr<'s> {
+    #[inline(always)]
+    pub(super) fn to_raw(self, ticket: u64, sges: &[Sge]) -> SendWr<'_> {
         SendWr { wr_id: ticket, op: self.op, sges, flags: self.flags, target: self.target }
     }
 
     #[inline(always)]
-    pub(super) fn into_entry(self) -> Entry {
-        let (fills, Self { tag, buffers, ah, .. }) = (self.fills(), self);
-        let mut held = ah.map(|ah| ah.0 as _);
-        if !fills && buffers.may_change() {
-            held = Watch::around(tag, &buffers, held);
-        }
-        Entry { tag, buffers, held }
+    pub(super) fn entry(&self, buffers: Buffers) -> Entry {
+        Entry { tag: self.tag, buffers, held: None }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::book::Book;
 use super::ledger::Ledger;
 use super::post::RecvQueue;
 use super::{Context, Cq, Pd, PostError, Xrcd, destroyed};
@@ -38,13 +39,13 @@ impl Srq {
         let mut desc = SrqDesc::new(pd.handle(), attr);
         desc.xrc = xrc.as_ref().map(|(xrcd, cq)| (xrcd.handle(), cq.handle()));
         let info = pd.context().raw().create_srq(&desc)?;
-        let ledger = Ledger::loose(pd.context(), info.attr.max_wr);
+        let ledger = Ledger::new(pd.context(), Book::loose(info.attr.max_wr));
         Ok(Self(Arc::new(Inner { pd: pd.clone(), info, ledger, _xrc: xrc })))
     }
 
     /// As [`Qp::post_recv`](super::Qp::post_recv).
     #[doc(alias = "ibv_post_srq_recv")]
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
         self.receive(tag, into.into())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ledger::{Held, Rider};
+use super::book::{Held, Rider};
 use crate::{Buffer, Buffers, SharedRegion};
 
 /// Rides in the ledger with its request, and warns if the bytes differ when that retires.
@@ -12,7 +12,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// Adds a watch to what a request holds, if the host has asked for that.
+    /// Adds a watch to what a request holds, if any of its buffers can change.
     pub fn around(tag: u64, buffers: &Buffers, held: Held) -> Held {
         match Self::new(tag, buffers) {
             Some(watch) => Some(Arc::new((watch, held))),
@@ -22,7 +22,7 @@ impl Watch {
 
     fn new(tag: u64, buffers: &Buffers) -> Option<Self> {
         let watched = buffers.iter().filter_map(|buffer| match buffer {
-            Buffer::Shared(it) if it.pd().context().host().watches_send_buffers() => Some(it),
+            Buffer::Shared(it) => Some(it),
             _ => None,
         });
         watched.clone().next()?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::ledger::Rider;
+use super::book::Rider;
 use super::{Pd, Qp, destroyed};
 use crate::raw::{MwBind, MwHandle, SendOp, SendWr};
 use crate::{Access, MwType, RemoteAddr, Result, SendFlags, SharedRegion};

@@ -143,7 +143,7 @@ impl Connection {
                 }
                 // Asked first: once it has ended, all that succeeded is already in the CQ.
                 let alive = self.alive();
-                cq.poll()?.map_or(alive.map(|()| None), |done| Ok(Some(done)))
+                cq.look()?.map_or(alive.map(|()| None), |done| Ok(Some(done)))
             })
             .await?;
         let Err(error) = done.result() else { return Ok(done) };
