@@ -217,8 +217,9 @@ def interface() -> None:
             output = run(f"./api {name}", options)
             require(re.search(said, output), f"no {said!r} in\n{output}")
     compile_c("fork")
-    with case("fork beside busy threads"):
-        run("./fork busy")
+    for name in ("busy", "first_call"):
+        with case(f"fork {name}"):
+            run(f"./fork {name}")
 
 
 def crowd() -> None:

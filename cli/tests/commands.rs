@@ -126,7 +126,7 @@ fn bench_skips_what_lacks_its_program_and_names_the_rows() {
     let (status, out, _) = softverbs_with("bench udp-rate-ucx", &[("PATH", "/nonexistent")]);
     assert!(status == 0 && out.contains("skipped: ucx_perftest is not installed"), "{out}");
     let (status, _, errors) = softverbs("bench nonsense");
-    assert!(status == 1 && errors.contains("udp-latency, "), "{errors}");
+    assert!(status == 2 && errors.contains("udp-latency, "), "{errors}");
 }
 
 #[test]
@@ -168,6 +168,7 @@ fn output_that_nobody_reads_is_no_panic() {
         ("selftest --list", 1),
         ("selftest no_such_case", 2),
         ("fuzz --runs 1", 1),
+        ("bench --rounds 1 --millis 1 virtual-setup", 1),
         ("completions bash", 1),
         #[cfg(dropin)]
         ("run --network lab true", 2),

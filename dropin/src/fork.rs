@@ -43,9 +43,18 @@ extern "C" fn before_fork() {
     enter(|| Hold::Whole { _guard: GATE.write().unwrap_or_else(PoisonError::into_inner) });
 }
 
-/// Has each fork take the gate. The last hook to be added runs first, so call this once the
-/// emulator has added its own.
-pub fn install_hooks() {
+/// Run as the library loads. No first call can then meet a fork half way, and the program's own
+/// hooks run before these, so it may hold its locks around calls.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = install_hooks;
+
+/// Has each fork take the gate.
+extern "C" fn install_hooks() {
+    // The last hook to be added runs first. The gate comes before the emulator's locks, and both
+    // before those of a replaced `malloc`, which adds its hooks at its first use.
+    drop(std::hint::black_box(Box::new(0u8)));
+    softverbs_sim::install_fork_hooks();
     // SAFETY: the hooks take no argument and do not unwind, and the library is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(leave), Some(leave)) };
 }

@@ -56,7 +56,7 @@ fn make_host() -> Result<Host> {
             }
         }
     }
-    network.host_with(launch.host(&launch.devices)).inspect(|_| crate::fork::install_hooks())
+    network.host_with(launch.host(&launch.devices))
 }
 
 fn variable(name: &str) -> String {

@@ -70,16 +70,29 @@ static void use_all(void)
 
 static void busy(void)
 {
-    use_all();
     CHECK(!pthread_atfork(take_own, release_own, release_own));
+    use_all();
     start(use_ids), start(use_objects), start(use_contexts), start(use_own_lock);
     for (int i = 0; i < FORKS; i++)
         in_child(use_all);
 }
 
+static void fork_during_first_call(void)
+{
+    start(use_ids);
+    for (int i = 0; i < 3; i++)
+        in_child(use_all);
+}
+
+static void first_call(void)
+{
+    for (int i = 0; i < FORKS / 4; i++)
+        in_child(fork_during_first_call);
+}
+
 int main(int argc, char **argv)
 {
-    CHECK(argc == 2 && !strcmp(argv[1], "busy"));
-    busy();
-    _exit(0);
+#define CASE(name) if (argc == 2 && !strcmp(argv[1], #name)) name(), _exit(0)
+    CASE(busy); CASE(first_call);
+    CHECK(!"a known case");
 }

@@ -28,7 +28,9 @@ thread_local! {
     static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
 }
 
-pub(super) fn register(core: &Arc<Core>) {
+/// Adds the hooks, unless that has been done. The first node does it, but a library whose own hooks
+/// must run before these cannot wait for that.
+pub fn install_fork_hooks() {
     static HOOKS: Once = Once::new();
     // SAFETY: the hooks take no argument and do not unwind. The C library forgets them if this code
     // is unloaded.
@@ -36,6 +38,10 @@ pub(super) fn register(core: &Arc<Core>) {
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
         libc::atexit(at_exit);
     });
+}
+
+pub(super) fn register(core: &Arc<Core>) {
+    install_fork_hooks();
     lock(&NODES).insert(Arc::as_ptr(core).addr(), core.clone());
 }
 

@@ -20,6 +20,7 @@ use smallvec::SmallVec;
 use softverbs_api::Result;
 use softverbs_api::raw::Waitable;
 
+pub use fork::install_fork_hooks;
 pub(crate) use provider::SimProvider;
 pub(crate) use real_time::RealTime;
 pub(crate) use simulated::{SimulatedTime, World};

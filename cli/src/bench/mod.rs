@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use self::report::Outcome;
 use self::rows::{ROWS, Row};
-use crate::Exit;
+use crate::{Exit, Usage, complain};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -67,10 +67,12 @@ fn measure(args: &Args) -> Result<ExitCode> {
     let rows: Vec<&Row> = ROWS.iter().filter(wanted).collect();
     if rows.is_empty() {
         let names: Vec<&str> = ROWS.iter().map(|row| row.name).collect();
-        return Err(format!("no row matches {filter:?}; the rows are {}", names.join(", ")).into());
+        return Err(
+            Usage(format!("no row matches {filter:?}; the rows are {}", names.join(", "))).into()
+        );
     }
     if cfg!(debug_assertions) {
-        eprintln!("softverbs: this is a debug build, whose figures mean nothing");
+        complain("this is a debug build, whose figures mean nothing");
     }
     let (mut out, mut results) = (io::stdout(), Vec::new());
     if !args.json {
