@@ -80,6 +80,7 @@ fn a_bad_value_is_named() {
         ("--devices 0", "'0' for '--devices", 2),
         ("--mtu 1500", "'1500' for '--mtu", 2),
         ("--network lab", "\"lab\"", 2),
+        ("--pcap /dev/stdout", "is a pipe", 2),
         ("--pcap /no/such/dir/x.pcap", "/no/such/dir/x.pcap", 125),
     ] {
         let output = run(options, &["echo", "started"]);

@@ -1,11 +1,14 @@
 //! The options that disturb and record the program's traffic.
 
 use std::fs::File;
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use softverbs::sim::{Conditions, Direction, Fault, Network};
+
+use crate::Usage;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -97,6 +100,12 @@ impl Args {
         }
         if let Some(path) = &self.pcap {
             let failed = |error| format!("--pcap: cannot write {}: {error}", path.display());
+            // Each process opens it anew, and would wait for a reader or repeat the header.
+            if path.metadata().is_ok_and(|it| it.file_type().is_fifo()) {
+                return Err(
+                    Usage(format!("--pcap: {} is a pipe; name a file", path.display())).into()
+                );
+            }
             // This writes the header. The program's processes append.
             network.capture(File::create(path).map_err(failed)?)?;
             command.env("SOFTVERBS_RUN_PCAP", std::path::absolute(path).map_err(failed)?);
