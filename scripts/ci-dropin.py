@@ -203,7 +203,7 @@ def interface() -> None:
         ("null_pointers", "", "modify_qp: a pointer to ibv_qp_attr is null"),
         ("null_results", "", "get_cq_event: a pointer for a result is null"),
         ("refused_migration", "", "migrate_id"),
-        ("refused_qp", "", "create_qp"),
+        ("refused_qp", "", "create_cq: .* entries"),
         ("bad_write", "", "wr_id 0x7: .* offset 124 passes the end of the 128 B"),
         ("bad_write", "--quiet", r"\A\Z"),
         ("flood", "", r"\A(.*dealloc_pd.*\n){20,30}.*too many.*\n(.*\n){0,30}\Z"),
