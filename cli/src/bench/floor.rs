@@ -61,8 +61,8 @@ pub fn udp_latency(span: Duration) -> Result<f64> {
 }
 
 /// The bytes per second that arrive when datagrams of `segment` bytes go in trains of these
-/// lengths, by turns.
-fn stream(span: Duration, segment: usize, trains: &[usize]) -> Result<f64> {
+/// lengths, by turns. The sender first shows each train to `prepare`.
+fn stream(span: Duration, segment: usize, trains: &[usize], prepare: fn(&[u8])) -> Result<f64> {
     /// Keeps the receiver's buffer from overflowing.
     const IN_FLIGHT: u64 = 128 << 10;
     let (near, far, received) = (socket()?, socket()?, AtomicU64::new(0));
@@ -77,6 +77,7 @@ fn stream(span: Duration, segment: usize, trains: &[usize]) -> Result<f64> {
         while start.elapsed() < span {
             if sent < received.load(Relaxed) + IN_FLIGHT {
                 let len = segment * lengths.next().unwrap_or(&1);
+                prepare(&train[..len]);
                 sent += near.send_to(&train[..len], to).unwrap_or(0) as u64;
             }
         }
@@ -86,17 +87,25 @@ fn stream(span: Duration, segment: usize, trains: &[usize]) -> Result<f64> {
 
 /// Gbit/s in the longest trains of full packets.
 pub fn udp_bandwidth(span: Duration) -> Result<f64> {
-    stream(span, 4112, &[15]).map(gbit)
+    stream(span, 4112, &[15], |_| ()).map(gbit)
 }
 
-/// The same in the two trains that a 64 KiB write needs, as its first packet is longer than the rest.
+/// The trains of a 64 KiB write, whose first packet is longer than the rest.
+const WRITE: [usize; 2] = [2, 14];
+
+/// Gbit/s in those trains.
 pub fn udp_bandwidth_in_two_trains(span: Duration) -> Result<f64> {
-    stream(span, 4112, &[2, 14]).map(gbit)
+    stream(span, 4112, &WRITE, |_| ()).map(gbit)
+}
+
+/// The same with a CRC of what is sent: the least that a RoCEv2 sender must do.
+pub fn udp_bandwidth_with_crc(span: Duration) -> Result<f64> {
+    stream(span, 4112, &WRITE, |train| _ = black_box(crc32fast::hash(train))).map(gbit)
 }
 
 /// Millions of small datagrams per second, one to a call.
 pub fn udp_rate(span: Duration) -> Result<f64> {
-    Ok(stream(span, 96, &[1])? / 96e6)
+    Ok(stream(span, 96, &[1], |_| ())? / 96e6)
 }
 
 /// Gbit/s of copying 1 MiB.
