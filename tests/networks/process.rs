@@ -131,7 +131,7 @@ fn echo(listener: Listener) -> Result<String> {
 fn receive_and_exit(host: &Host, peer: &Endpoint) -> Result<String> {
     let queue = Queue::new(host, QpType::Rc)?;
     queue.qp.connect(peer)?;
-    queue.qp.post_recv(0, queue.pd.alloc_buf(64)?)?;
+    queue.qp.post_recv(0, queue.pd.alloc_buf(8192)?)?;
     // Enough empty polls to take the lease, under which the ACK is held back.
     (0..1000).try_for_each(|_| queue.cq.poll().map(drop))?;
     println!("{REPLY}{}", hex(&queue.qp.endpoint()?.to_bytes()));

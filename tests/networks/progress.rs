@@ -60,6 +60,23 @@ fn a_receiver_that_exits_at_its_completion_does_not_fail_its_sender() -> Result<
 }
 
 #[test]
+fn a_receiver_that_exits_between_two_long_messages_acknowledges_the_first() -> Result<()> {
+    let network = Network::udp()?;
+    let (queue, mut receiver) =
+        (Queue::new(&network.host()?, QpType::Rc)?, Process::join(&network));
+    let own = queue.qp.endpoint()?;
+    let peer = endpoint(&receiver.ask(&format!("receive-and-exit {}", hex(&own.to_bytes()))));
+    queue.qp.bring_up(&own.qp_attr(&peer).timeout(17).retry_cnt(1))?;
+    // Each has two packets, and those of the second never arrive.
+    network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Send).nth(3).times(2)))?;
+    let message = queue.pd.buf_from(pattern(8192))?.freeze();
+    queue.qp.post_send_list(&mut vec![SendRequest::send(&message), SendRequest::send(&message)])?;
+    assert_eq!(queue.cq.wait(PATIENCE)?.status(), WcStatus::SUCCESS);
+    assert_eq!(network.unfired_faults(), []);
+    Ok(())
+}
+
+#[test]
 fn a_stopped_receiver_delays_its_sender_but_does_not_fail_it() -> Result<()> {
     let network = Network::udp()?;
     let host = network.host()?;

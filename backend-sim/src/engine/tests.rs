@@ -33,6 +33,10 @@ struct End {
 
 impl Bench {
     fn new() -> Self {
+        Self::with_clock(false)
+    }
+
+    fn with_clock(real_time: bool) -> Self {
         let mut engine = Engine::new(EngineConfig {
             devices: vec![DeviceConfig {
                 name: "sim0".into(),
@@ -42,7 +46,7 @@ impl Bench {
                 limits: Limits::default(),
             }],
             seed: 1,
-            real_time: false,
+            real_time,
             min_ack_timeout: Duration::ZERO,
             cm: CmTimeouts::default(),
             witness: Default::default(),
@@ -111,9 +115,14 @@ impl Bench {
 
     /// Carries one batch, and gives the operations of its packets.
     fn carry(&mut self) -> Vec<Operation> {
+        self.carry_first(usize::MAX)
+    }
+
+    /// As [`carry`](Self::carry), but the packets after the first `count` never arrive.
+    fn carry_first(&mut self, count: usize) -> Vec<Operation> {
         let mut out = Outbox::default();
         self.engine.poll_transmit(self.now, &mut out);
-        let packets = out.iter().map(|(envelope, bytes)| {
+        let packets = out.iter().take(count).map(|(envelope, bytes)| {
             self.engine.handle_packet(self.now, envelope, bytes);
             Packet::parse(bytes).unwrap().headers.bth.opcode.operation()
         });
@@ -186,6 +195,37 @@ fn a_stopped_qp_still_acknowledges_the_receive_that_it_completed() {
         stop(&mut bench, b);
         assert_eq!(bench.finish(), 0);
         assert_eq!(bench.statuses(a), [S::SUCCESS, S::RETRY_EXC_ERR][..=reads]);
+    }
+}
+
+#[test]
+fn a_stopped_qp_acknowledges_a_receive_between_an_atomic_and_a_read() {
+    for stop in STOPS {
+        let mut bench = Bench::new();
+        let (a, b) = bench.pair(16, None);
+        bench.post(a, SendOp::FetchAdd(RemoteAddr::new(bench.mr.iova, bench.mr.rkey), 1), 8);
+        bench.post(a, SendOp::Send, 0);
+        bench.read(a);
+        bench.carry();
+        assert_eq!(bench.statuses(b), [S::SUCCESS]);
+        stop(&mut bench, b);
+        assert_eq!(bench.finish(), 0);
+        assert_eq!(bench.statuses(a), [S::SUCCESS, S::SUCCESS, S::RETRY_EXC_ERR]);
+    }
+}
+
+#[test]
+fn a_stopped_qp_acknowledges_a_message_that_left_the_asking_to_the_next() {
+    for (stop, arrived) in STOPS.into_iter().flat_map(|stop| [(stop, 2), (stop, 3)]) {
+        let mut bench = Bench::with_clock(true);
+        let (a, b) = bench.pair(16, None);
+        let to = RemoteAddr::new(bench.mr.iova, bench.mr.rkey);
+        (0..2).for_each(|_| bench.post(a, SendOp::WriteWithImm(to, 0), 512));
+        bench.carry_first(arrived);
+        assert_eq!((bench.statuses(b), bench.carry()), (vec![S::SUCCESS], vec![]));
+        stop(&mut bench, b);
+        bench.finish();
+        assert_eq!(bench.statuses(a), [S::SUCCESS, S::RETRY_EXC_ERR]);
     }
 }
 

@@ -8,7 +8,7 @@ use softverbs_api::Result;
 use super::lease::Lease;
 use super::{Core, Errands};
 use crate::DropReason;
-use crate::engine::{Engine, Outbox};
+use crate::engine::{Device, Engine, Outbox};
 use crate::link::{Intake, Link, Sink};
 use crate::time::Time;
 use crate::wire::Envelope;
@@ -156,9 +156,18 @@ impl State {
         }
     }
 
-    /// Sends all that a poll or the link holds back, because the node is about to end.
+    /// Sends the ACKs that are owed and all that is held back, because the node is about to end.
     pub(super) fn send_last(&mut self, core: &Arc<Core>, now: Time, errands: &mut Errands) {
+        /// An ACK may wait behind several batches, but a long transfer must not hold up the end.
+        const MOST_BATCHES: usize = 64;
         self.send_held(core, now, errands);
+        self.engine.devices.iter_mut().for_each(Device::acknowledge_unasked);
+        for _ in 0..MOST_BATCHES {
+            if !self.attached || self.engine.devices.iter().all(|device| device.backlog().0 == 0) {
+                break;
+            }
+            self.settle(core, now, errands);
+        }
         self.link.flush(now, &mut Input(&mut self.engine, now), errands);
     }
 

@@ -148,6 +148,13 @@ impl Device {
         }
     }
 
+    /// Has each QP acknowledge all the messages that it has taken, because the process is ending.
+    pub fn acknowledge_unasked(&mut self) {
+        for index in self.qps.indexes() {
+            self.qps[index].acknowledge_unasked(&mut self.shared);
+        }
+    }
+
     /// Whether the port carries packets.
     pub fn is_up(&self) -> bool {
         self.port_up && !self.failed

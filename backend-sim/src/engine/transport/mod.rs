@@ -238,7 +238,7 @@ impl Qp {
 
     /// Stops all its work, on its own requests and on its peer's.
     pub fn fail(&mut self, dev: &mut Shared, why: &str) {
-        self.abandon_reads();
+        self.abandon_reads(dev);
         self.enter_error(dev, why);
     }
 

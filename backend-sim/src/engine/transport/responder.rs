@@ -31,6 +31,8 @@ pub(super) struct Responder {
     pub ack: Option<Psn>,
     /// The ACK that a queued response stands for. It is owed again if that response is given up.
     pub implied_ack: Option<Psn>,
+    /// A message has ended without asking for an ACK, and no answer has covered it since.
+    pub unasked: bool,
     /// The results of the latest atomics, which a repeat is answered from.
     pub atomics: VecDeque<(Psn, u64)>,
 }
@@ -134,8 +136,12 @@ impl Qp {
         responder.message = (!ends).then_some(Message { offset, ..message });
         responder.msn = (responder.msn + u32::from(ends)) & MASK_24;
         responder.expected += 1;
-        if bth.ack_request && self.is_reliable() {
-            self.send_ack(dev);
+        if self.is_reliable() {
+            if bth.ack_request {
+                self.send_ack(dev);
+            } else {
+                self.responder.unasked |= ends;
+            }
         }
         Ok(())
     }

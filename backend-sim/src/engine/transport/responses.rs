@@ -71,7 +71,15 @@ impl Qp {
     #[inline]
     pub(super) fn send_ack(&mut self, dev: &mut Shared) {
         self.responder.ack = Some(self.responder.expected().prev());
+        self.responder.unasked = false;
         self.schedule(dev);
+    }
+
+    /// Acknowledges the messages that left the asking to a later one, which may now never be taken.
+    pub fn acknowledge_unasked(&mut self, dev: &mut Shared) {
+        if self.responder.unasked {
+            self.send_ack(dev);
+        }
     }
 
     /// Refuses the expected PSN.
@@ -88,7 +96,8 @@ impl Qp {
     /// Queues the answer to the newest request, which stands for any ACK before it.
     pub(super) fn respond(&mut self, dev: &mut Shared, psn: Psn, answer: Answer) {
         let responder = &mut self.responder;
-        responder.implied_ack = responder.ack.take().or(responder.implied_ack);
+        let unasked = std::mem::take(&mut responder.unasked).then(|| psn.prev());
+        responder.implied_ack = unasked.or(responder.ack.take()).or(responder.implied_ack);
         responder.responses.push_back(Response {
             psn,
             answer,
@@ -183,17 +192,18 @@ impl Qp {
 
     /// Gives up the reads that are not answered in full, so that no more memory is read. The other
     /// answers stay: they tell of what has happened, and a NIC would have sent them by now.
-    pub(super) fn abandon_reads(&mut self) {
+    pub(super) fn abandon_reads(&mut self, dev: &mut Shared) {
+        self.acknowledge_unasked(dev);
         let responder = &mut self.responder;
         responder.responses.retain(|response| !matches!(response.answer, Answer::Read { .. }));
-        if responder.responses.is_empty() {
-            responder.ack = responder.ack.or(responder.implied_ack.take());
-        }
+        let last = responder.responses.back();
+        let uncovered = |psn: &mut Psn| last.is_none_or(|last| psn.is_after(last.psn));
+        responder.ack = responder.ack.or(responder.implied_ack.take_if(uncovered));
     }
 
     /// Leaves those other answers to the device, as the QP is about to forget its peer.
     pub(super) fn hand_over_answers(&mut self, dev: &mut Shared) {
-        self.abandon_reads();
+        self.abandon_reads(dev);
         if !self.silent {
             let queued = self.responder.responses.iter().map(|it| self.response_headers(it));
             let ack = self.responder.ack.map(|psn| self.ack_headers(psn));
