@@ -86,6 +86,7 @@ impl fmt::Display for QpState {
 /// The most payload in one packet.
 #[doc(alias = "ibv_mtu")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Mtu {
     /// 256 bytes.
     #[default]

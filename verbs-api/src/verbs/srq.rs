@@ -12,7 +12,8 @@ use crate::{Buffers, Result, SrqAttr, Writable};
 /// A receive queue that many QPs draw from. Each receive completes on the CQ of the QP that took it.
 ///
 /// Before you reset or drop such a QP, move it to Error, wait for `QP_LAST_WQE_REACHED` and empty its
-/// CQ. Otherwise the receives that it had taken may stay with the SRQ until that is dropped.
+/// CQ. Otherwise the receives that it had taken may stay with the SRQ until that is dropped. So do
+/// those whose completions were lost when a CQ overran.
 #[doc(alias = "ibv_srq")]
 #[derive(Clone)]
 pub struct Srq(Arc<Inner>);
