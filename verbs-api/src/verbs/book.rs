@@ -113,7 +113,7 @@ impl Book {
         match &mut self.order {
             Order::Posted { first, .. } => {
                 self.entries.resize_with((2 * len).max(1), || None);
-                for ticket in (*first as usize..).take(len) {
+                for ticket in ((*first & SLOT_MASK) as usize..).take(len) {
                     self.entries.swap(ticket % len, ticket % (2 * len));
                 }
             }

@@ -80,7 +80,10 @@ impl Sender {
     fn flush(&mut self, place: &mut Place, buffer: &mut [u8], sink: &mut dyn Sink) {
         let Some(first) = self.trains.first() else { return };
         let (socket, mut at) = (&mut place.unicast[self.source], 0);
-        socket.follow_hop_limit(first.hop_limit);
+        // The portable form cannot give the other datagrams their own.
+        if cfg!(linux_io) {
+            socket.follow_hop_limit(first.hop_limit);
+        }
         while at < self.trains.len() {
             let error = match os::send(socket, buffer, &self.trains[at..]) {
                 Ok(sent) => {
