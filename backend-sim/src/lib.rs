@@ -29,9 +29,10 @@ pub use cm::{CmState, CmStats, CmTimeouts};
 pub use counters::{Counters, DropReason};
 pub use fault::{Action, Conditions, Direction, Fault, PacketKind, Rule};
 pub use limits::Limits;
-// Shared with the drop-in and `softverbs::from_env`: no part of the stable API.
 pub use network::{
     DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost, Simulation, simulate,
 };
+
+// Shared with the drop-in and `softverbs::from_env`: no part of the stable API.
 #[doc(hidden)]
 pub use {network::Launch, node::install_fork_hooks};

@@ -243,18 +243,24 @@ fn a_stopped_qp_still_sends_the_nak_that_it_failed_with() {
     }
 }
 
+/// A pair whose second QP has refused a send, and has yet to answer the read before it.
+fn refused_behind_a_read() -> (Bench, End, End) {
+    let mut bench = Bench::new();
+    let (a, b) = bench.pair(16, None);
+    bench.read(a);
+    bench.post(a, SendOp::Send, 1);
+    bench.carry();
+    assert_eq!(bench.statuses(b), [S::LOC_LEN_ERR]);
+    (bench, a, b)
+}
+
 #[test]
 fn reads_before_a_refused_request_are_answered_unless_the_program_stops_the_qp() {
     for (stopped, responses, statuses) in [
         (false, 200, [S::SUCCESS, S::REM_INV_REQ_ERR]),
         (true, 0, [S::RETRY_EXC_ERR, S::WR_FLUSH_ERR]),
     ] {
-        let mut bench = Bench::new();
-        let (a, b) = bench.pair(16, None);
-        bench.read(a);
-        bench.post(a, SendOp::Send, 1);
-        bench.carry();
-        assert_eq!(bench.statuses(b), [S::LOC_LEN_ERR]);
+        let (mut bench, a, b) = refused_behind_a_read();
         if stopped {
             bench.move_to(b, QpState::Error);
         }
@@ -264,12 +270,7 @@ fn reads_before_a_refused_request_are_answered_unless_the_program_stops_the_qp()
 
 #[test]
 fn a_qp_that_has_failed_raises_no_event_for_a_read_whose_region_then_goes() {
-    let mut bench = Bench::new();
-    let (a, b) = bench.pair(16, None);
-    bench.read(a);
-    bench.post(a, SendOp::Send, 1);
-    bench.carry();
-    assert_eq!(bench.statuses(b), [S::LOC_LEN_ERR]);
+    let (mut bench, a, _) = refused_behind_a_read();
     let mr = bench.mr.handle;
     bench.call(|device, owner| device.dereg_mr(owner, mr)).unwrap();
     assert_eq!(bench.finish(), 0);

@@ -23,7 +23,8 @@ pub struct Launch {
     pub pcap: Option<PathBuf>,
     /// The addresses of each device. Where there is none, the network chooses.
     pub devices: Vec<Vec<IpAddr>>,
-    mtu: Option<Mtu>,
+    /// The active MTU of each device.
+    pub mtu: Option<Mtu>,
 }
 
 impl Launch {

@@ -17,7 +17,7 @@ use std::process::{Command, ExitCode};
 use std::{env, io};
 
 use softverbs::Mtu;
-use softverbs::sim::{DeviceConfig, HostConfig, Network};
+use softverbs::sim::{Launch, Network};
 
 use crate::{Exit, Usage, blame_input, complain};
 
@@ -115,13 +115,9 @@ pub fn run(args: &Args) -> Exit {
 fn start(args: &Args) -> Result<io::Error, Box<dyn std::error::Error>> {
     let (network, devices) = (args.network().map_err(blame_input)?, args.devices().map_err(Usage)?);
     // The same host as each process will make, so that a mistake shows here and once.
-    let device = |Addresses(ips): &Addresses| {
-        let device = ips.iter().copied().fold(DeviceConfig::new(), DeviceConfig::address);
-        args.mtu.into_iter().fold(device, DeviceConfig::mtu)
-    };
-    let host = network
-        .host_with(devices.iter().map(device).fold(HostConfig::new(), HostConfig::device))
-        .map_err(blame_input)?;
+    let addresses: Vec<_> = devices.iter().map(|Addresses(ips)| ips.clone()).collect();
+    let config = Launch { mtu: args.mtu, ..Launch::default() }.host(&addresses);
+    let host = network.host_with(config).map_err(blame_input)?;
     let cache = cache::Cache::open()?;
     let (libraries, tree) = (cache.libraries()?, cache.unpack("tree", &tree::files(&host)?)?);
     drop(host);

@@ -45,6 +45,9 @@ pub struct Success {
 
 impl Completion {
     /// The end of the request of `wc`, which has just left its ledger.
+    ///
+    /// What an unwinding call would drop must lie in memory, so `ManuallyDrop` keeps the buffers in
+    /// registers. A panic meanwhile leaks them.
     #[inline(always)]
     pub(super) fn new(
         context: &Context,

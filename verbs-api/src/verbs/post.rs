@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 
 use super::book::{Book, Entry, Held};
 use super::ledger::Ledger;
+use super::request::Request;
 use super::{Context, Qp, SendRequest};
 use crate::memory::{Sges, Use, aside};
 use crate::raw::{BadWr, RecvWr, SendWr, Sge};
@@ -73,49 +74,6 @@ fn first(error: Error) -> BadWr {
     BadWr { index: 0, error }
 }
 
-/// A send or a receive, as a member of a list.
-trait Request {
-    /// Checks what the device cannot, and appends its scatter/gather entries.
-    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()>;
-
-    /// Moves its buffers into an entry for the ledger.
-    fn take_entry(&mut self, context: &Context) -> Entry;
-
-    fn buffers_mut(&mut self) -> &mut Buffers;
-}
-
-impl Request for SendRequest<'_> {
-    #[inline]
-    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
-        self.describe(context, sges)
-    }
-
-    #[inline]
-    fn take_entry(&mut self, context: &Context) -> Entry {
-        self.take_entry(context)
-    }
-
-    fn buffers_mut(&mut self) -> &mut Buffers {
-        &mut self.buffers
-    }
-}
-
-impl Request for (u64, Buffers) {
-    #[inline]
-    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
-        self.1.describe(context, Use::Receive, sges)
-    }
-
-    #[inline]
-    fn take_entry(&mut self, _: &Context) -> Entry {
-        Entry { tag: self.0, buffers: mem::take(&mut self.1), held: None }
-    }
-
-    fn buffers_mut(&mut self) -> &mut Buffers {
-        &mut self.1
-    }
-}
-
 /// What the device needs to know of a list besides the requests.
 #[derive(Default)]
 struct Described {
@@ -128,8 +86,9 @@ struct Described {
 impl Described {
     fn iter(&self) -> impl Iterator<Item = (u64, &[Sge])> {
         let mut start = 0;
-        let entries = move |end| &self.sges[mem::replace(&mut start, end)..end];
-        self.requests.iter().map(|it| it.0).zip(self.requests.iter().map(|it| it.1).map(entries))
+        let with_entries =
+            move |&(ticket, end)| (ticket, &self.sges[mem::replace(&mut start, end)..end]);
+        self.requests.iter().map(with_entries)
     }
 }
 
@@ -216,8 +175,10 @@ fn drain_posted<R>(
 ) -> Result<(), PostError> {
     let mut requests = mem::take(list);
     let result = post(&mut requests);
-    let posted = result.as_ref().map_or_else(|bad| bad.index, |()| usize::MAX);
-    requests.drain(..posted.min(requests.len()));
+    match &result {
+        Ok(()) => requests.clear(),
+        Err(bad) => drop(requests.drain(..bad.index.min(requests.len()))),
+    }
     *list = requests;
     result.map_err(|bad| PostError::new(bad, ()))
 }

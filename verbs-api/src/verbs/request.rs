@@ -1,4 +1,4 @@
-//! Send-queue requests.
+//! Send-queue requests, and what a list needs of those and of receives.
 
 use std::mem;
 
@@ -175,25 +175,6 @@ impl<'a> SendRequest<'a> {
         self.buffers
     }
 
-    /// Checks what the device cannot, and appends its scatter/gather entries.
-    #[inline]
-    pub(super) fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
-        if self.work.overloaded {
-            let why = "only a send carries an rkey to invalidate, and only a send or a write an \
-                       immediate; none carries two";
-            return Err(invalid!("post_send", "{why}"));
-        }
-        if let Some(ah) = &self.ah {
-            context.owns(ah.0.pd.context(), "address handle", "post_send")?;
-        }
-        if !self.work.inline.is_empty() {
-            let len = self.work.inline.len();
-            let too_long = || invalid!("post_send", "no device takes {len} B inline");
-            sges.push(self.work.inline_sge().ok_or_else(too_long)?);
-        }
-        self.buffers.describe(context, self.work.usage(), sges)
-    }
-
     /// As [`Buffers::lone_sge`], for a request that needs no other check and no rider.
     #[inline(always)]
     pub(super) fn lone_sge(&self, context: &Context) -> Option<Sge> {
@@ -211,15 +192,65 @@ impl<'a> SendRequest<'a> {
             && self.buffers.may_change()
             && context.host().watches_send_buffers()
     }
+}
+
+/// A send or a receive, as a member of a list.
+pub(super) trait Request {
+    /// Checks what the device cannot, and appends its scatter/gather entries.
+    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()>;
 
     /// Moves its buffers into an entry for the ledger.
+    fn take_entry(&mut self, context: &Context) -> Entry;
+
+    fn buffers_mut(&mut self) -> &mut Buffers;
+}
+
+impl Request for SendRequest<'_> {
     #[inline]
-    pub(super) fn take_entry(&mut self, context: &Context) -> Entry {
+    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        if self.work.overloaded {
+            let why = "only a send carries an rkey to invalidate, and only a send or a write an \
+                       immediate; none carries two";
+            return Err(invalid!("post_send", "{why}"));
+        }
+        if let Some(ah) = &self.ah {
+            context.owns(ah.0.pd.context(), "address handle", "post_send")?;
+        }
+        if !self.work.inline.is_empty() {
+            let len = self.work.inline.len();
+            let too_long = || invalid!("post_send", "no device takes {len} B inline");
+            sges.push(self.work.inline_sge().ok_or_else(too_long)?);
+        }
+        self.buffers.describe(context, self.work.usage(), sges)
+    }
+
+    #[inline]
+    fn take_entry(&mut self, context: &Context) -> Entry {
         let mut held = self.ah.clone().map(|ah| ah.0 as _);
         if self.is_watched(context) {
             held = Watch::around(self.work.tag, &self.buffers, held);
         }
         Entry { held, ..self.work.entry(mem::take(&mut self.buffers)) }
+    }
+
+    fn buffers_mut(&mut self) -> &mut Buffers {
+        &mut self.buffers
+    }
+}
+
+impl Request for (u64, Buffers) {
+    #[inline]
+    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        self.1.describe(context, Use::Receive, sges)
+    }
+
+    #[inline]
+    fn take_entry(&mut self, _: &Context) -> Entry {
+        Entry { tag: self.0, buffers: mem::take(&mut self.1), held: None }
+    }
+
+    fn buffers_mut(&mut self) -> &mut Buffers {
+        &mut self.1
     }
 }
 

@@ -49,7 +49,7 @@ impl Train {
             && next.segment <= self.segment
             && len < limit * self.segment
             && len + next.segment <= Self::MAX_BYTES
-            && (len as u32).is_multiple_of(self.segment as u32);
+            && len.is_multiple_of(self.segment);
         if fits {
             self.bytes.end = next.bytes.end;
         }
