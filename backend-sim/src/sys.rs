@@ -10,6 +10,32 @@ use std::time::Duration;
 
 use softverbs_api::Error;
 
+use crate::time::Time;
+
+/// The system's monotonic clock, from some start. Each post and empty poll reads it, and `Instant`
+/// takes three times the instructions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Clock {
+    start: u64,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { start: Self { start: 0 }.now().0 }
+    }
+
+    #[inline]
+    pub fn now(self) -> Time {
+        // SAFETY: zeros are a valid `timespec`, and the call fills one in.
+        let time = unsafe {
+            let mut time: libc::timespec = std::mem::zeroed();
+            libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time);
+            time
+        };
+        Time((time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64).saturating_sub(self.start))
+    }
+}
+
 /// Turns the return value of a system call into a result.
 pub(crate) fn check(returned: c_int) -> io::Result<c_int> {
     if returned < 0 { Err(io::Error::last_os_error()) } else { Ok(returned) }

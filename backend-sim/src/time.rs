@@ -25,19 +25,28 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+        Self(self.0.saturating_add(nanos(span)))
     }
 }
 
 impl Sub for Time {
     type Output = Duration;
 
+    #[inline]
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 }
 
-/// The specification's encoding of a timeout: 4.096 µs × 2 to the power `code`, which has 5 bits.
-pub(crate) fn ib_timeout(code: u8) -> Duration {
-    Duration::from_nanos(4096 << (code & 31))
+/// The nanoseconds in `span`, or as many as fit.
+#[inline]
+pub(crate) fn nanos(span: Duration) -> u64 {
+    span.as_secs().saturating_mul(1_000_000_000).saturating_add(span.subsec_nanos().into())
+}
+
+/// The specification's encoding of a timeout, in nanoseconds: 4.096 µs × 2 to the power `code`,
+/// which has 5 bits.
+#[inline]
+pub(crate) fn ib_timeout(code: u8) -> u64 {
+    4096 << (code & 31)
 }

@@ -26,7 +26,7 @@ impl Surroundings for Outside<'_> {
     }
 
     fn reaches(&mut self, src: IpAddr, dst: IpAddr) -> bool {
-        let up = self.1.iter().any(|device| device.listens_to(src) && device.is_up());
+        let up = self.1.iter().any(|device| device.listens_to(&src) && device.is_up());
         up && self.0.reaches(src, dst)
     }
 }

@@ -13,12 +13,20 @@ macro_rules! require {
     ($condition:expr, else $kind:ident, $($why:tt)*) => {
         if !$condition {
             let kind = softverbs_api::ErrorKind::$kind;
-            return Err(softverbs_api::Error::new(kind, format!($($why)*)));
+            let error = move || softverbs_api::Error::new(kind, format!($($why)*));
+            return Err($crate::engine::errors::aside(error));
         }
     };
     ($condition:expr, $($why:tt)*) => {
         require!($condition, else InvalidInput, $($why)*)
     };
+}
+
+/// Runs `rare` out of line. A `move` closure keeps what it mentions out of the caller's memory too.
+#[cold]
+#[inline(never)]
+pub(crate) fn aside<T>(rare: impl FnOnce() -> T) -> T {
+    rare()
 }
 
 pub(crate) use {invalid, require};

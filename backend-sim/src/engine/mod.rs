@@ -85,21 +85,25 @@ impl Engine {
 
     /// Takes a packet whose ICRC the link has dealt with.
     pub fn handle_packet(&mut self, now: Time, from: &Envelope, bytes: &[u8]) {
-        let Ok(packet) = Packet::parse(bytes) else {
-            return self.count_drop(from, DropReason::Malformed);
-        };
+        if Packet::with(bytes, |packet| self.dispatch(now, from, packet, bytes.len())).is_err() {
+            self.count_drop(from, DropReason::Malformed);
+        }
+    }
+
+    #[inline(always)]
+    fn dispatch(&mut self, now: Time, from: &Envelope, packet: &Packet<'_>, len: usize) {
         let mut taken = false;
-        for device in self.devices.iter_mut().filter(|device| device.listens_to(from.dst)) {
+        for device in &mut self.devices {
+            if !device.listens_to(&from.dst) {
+                continue;
+            }
             taken = true;
-            if !device.admit(&packet, bytes.len()) {
+            if !device.admit(packet, len) {
                 continue;
             }
             if packet.headers.bth.dest_qp != GSI_QPN {
-                device.handle_packet(now, from, &packet, bytes.len());
-                continue;
-            }
-            let mad = Mad::from_packet(&packet).or(Err(DropReason::CmMalformed));
-            if let Err(reason) = mad.and_then(|mad| self.cm.handle_mad(now, from, &mad)) {
+                device.handle_packet(now, from, packet, len);
+            } else if let Err(reason) = handle_mad(&mut self.cm, now, from, packet) {
                 device.counters().count_drop(reason);
             }
         }
@@ -112,9 +116,10 @@ impl Engine {
     }
 
     /// Counts a dropped packet on the device that it came from or was for, or else on the first.
+    #[cold]
     pub fn count_drop(&mut self, packet: &Envelope, reason: DropReason) {
         let find = |address| self.devices.iter().position(|device| device.listens_to(address));
-        let index = find(packet.dst).or_else(|| find(packet.src)).unwrap_or(0);
+        let index = find(&packet.dst).or_else(|| find(&packet.src)).unwrap_or(0);
         self.devices[index].counters().count_drop(reason);
     }
 
@@ -130,7 +135,9 @@ impl Engine {
         if has_mads {
             self.transmit_mads(out, false);
         }
-        self.devices.iter_mut().for_each(|device| device.poll_transmit(now, out));
+        for device in &mut self.devices {
+            device.poll_transmit(now, out);
+        }
         if has_mads {
             self.transmit_mads(out, true);
         }
@@ -164,4 +171,14 @@ impl Engine {
     pub fn next_deadline(&self) -> Option<Time> {
         self.devices.iter().map(Device::next_deadline).fold(self.cm.next_deadline(), Time::earliest)
     }
+}
+
+#[cold]
+fn handle_mad(
+    cm: &mut Manager,
+    now: Time,
+    from: &Envelope,
+    packet: &Packet<'_>,
+) -> Result<(), DropReason> {
+    cm.handle_mad(now, from, &Mad::from_packet(packet).or(Err(DropReason::CmMalformed))?)
 }

@@ -4,17 +4,29 @@ use smallvec::SmallVec;
 use softverbs_api::Result;
 use softverbs_api::raw::{RecvWr, Sge};
 
-use super::errors::require;
+use super::errors::{aside, require};
 use super::memory::Domain;
 use super::ring::Ring;
 
 /// Short lists stay in their queue entry; longer ones allocate.
 pub(crate) type SgList = SmallVec<[Sge; 2]>;
 
+/// Copies a list; the usual one, of one entry, without a call.
+#[inline(always)]
+pub(crate) fn sg_list(sges: &[Sge]) -> SgList {
+    match *sges {
+        [sge] => SgList::from_buf_and_len([sge; 2], 1),
+        _ => aside(|| SgList::from_slice(sges)),
+    }
+}
+
 /// The bytes that a list covers, or `u32::MAX` if more, which is over every limit.
 #[inline]
 pub(crate) fn total_len(sges: &[Sge]) -> u32 {
-    sges.iter().fold(0, |sum, sge| sum.saturating_add(sge.length))
+    match sges {
+        [sge] => sge.length,
+        _ => aside(|| sges.iter().fold(0u32, |sum, sge| sum.saturating_add(sge.length))),
+    }
 }
 
 #[derive(Debug)]
@@ -48,7 +60,7 @@ impl RecvQueue {
             entries <= most as usize,
             "the list has {entries} entries, and the queue takes {most}"
         );
-        self.waiting.push(RecvWqe { wr_id: wr.wr_id, sges: SgList::from_slice(wr.sges) });
+        self.waiting.push(RecvWqe { wr_id: wr.wr_id, sges: sg_list(wr.sges) });
         self.occupied += 1;
         Ok(())
     }

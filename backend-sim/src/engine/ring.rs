@@ -104,12 +104,28 @@ impl<T> Ring<T> {
 
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
+        // SAFETY: the slot held an element, and no longer counts as holding one.
+        self.vacate().map(|slot| unsafe { slot.read() })
+    }
+
+    /// Drops the first element where it lies.
+    #[inline]
+    pub fn discard(&mut self) {
+        if let Some(slot) = self.vacate() {
+            // SAFETY: it held an element, and no longer counts as holding one.
+            unsafe { slot.drop_in_place() };
+        }
+    }
+
+    /// Counts the first element out, and gives its slot.
+    #[inline]
+    fn vacate(&mut self) -> Option<NonNull<T>> {
         self.len = self.len.checked_sub(1)?;
-        // SAFETY: the head held an element, and no longer counts as holding one.
-        let value = unsafe { self.slot(0).read() };
+        // SAFETY: the head is under the capacity.
+        let slot = unsafe { self.slots.add(self.head as usize) };
         // Starting over when empty keeps a large, lightly used ring in its first pages.
         self.head = if self.len == 0 || self.head + 1 == self.capacity { 0 } else { self.head + 1 };
-        Some(value)
+        Some(slot)
     }
 
     #[inline]

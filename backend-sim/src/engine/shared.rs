@@ -16,7 +16,7 @@ use super::table::{Owner, Table};
 use super::timers::Timers;
 use super::{DeviceConfig, EngineConfig, QPN_SLOT_SHIFT, Witness};
 use crate::Counters;
-use crate::time::Time;
+use crate::time::{Time, nanos};
 use crate::wire::{Envelope, Headers};
 
 #[derive(Debug)]
@@ -65,7 +65,8 @@ impl Numbering {
 pub(crate) struct Shared {
     pub config: DeviceConfig,
     pub real_time: bool,
-    pub min_ack_timeout: Duration,
+    /// In nanoseconds.
+    pub min_ack_timeout: u64,
     pub witness: Arc<Witness>,
     /// The time as of the driver's last call.
     pub now: Time,
@@ -99,7 +100,7 @@ impl Shared {
         Self {
             config,
             real_time: host.real_time,
-            min_ack_timeout: host.min_ack_timeout,
+            min_ack_timeout: nanos(host.min_ack_timeout),
             witness: host.witness.clone(),
             now: Time::ZERO,
             numbering: Numbering { slot: 0, offset: salt % Numbering::COUNT },
@@ -151,8 +152,13 @@ impl Shared {
         if self.completion_delay.is_zero() && self.late.is_empty() {
             self.deliver(cq, cqe);
         } else {
-            self.late.push_back((self.now + self.completion_delay, cq, cqe));
+            self.hold(cq, cqe);
         }
+    }
+
+    #[cold]
+    fn hold(&mut self, cq: u32, cqe: Cqe) {
+        self.late.push_back((self.now + self.completion_delay, cq, cqe));
     }
 
     /// Delivers the held completions that are due at `time`.
@@ -162,7 +168,7 @@ impl Shared {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, index: u32, mut cqe: Cqe) {
         let cq = &mut self.cqs[index];
         if cq.broken || cq.entries.is_full() {
@@ -173,11 +179,17 @@ impl Shared {
         }
         cq.entries.push(cqe);
         if cq.arm == Arm::Any || (cq.arm == Arm::Solicited && cqe.urgent) {
-            cq.arm = Arm::None;
-            if let Some(channel) = cq.channel {
-                let handle = CqHandle(self.cqs.handle(index));
-                self.channels[channel].events.push(handle, &mut self.counters.events_lost);
-            }
+            self.notify(index);
+        }
+    }
+
+    #[inline(never)]
+    fn notify(&mut self, index: u32) {
+        let cq = &mut self.cqs[index];
+        cq.arm = Arm::None;
+        if let Some(channel) = cq.channel {
+            let handle = CqHandle(self.cqs.handle(index));
+            self.channels[channel].events.push(handle, &mut self.counters.events_lost);
         }
     }
 

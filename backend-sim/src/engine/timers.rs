@@ -38,11 +38,16 @@ impl<K: Copy + Ord> Timers<K> {
     #[inline]
     pub fn set(&mut self, key: K, timer: &mut Timer, deadline: Time) {
         if timer.queued.is_none_or(|queued| deadline < queued) {
-            self.cancel(key, timer);
-            self.0.insert((deadline, key));
-            timer.queued = Some(deadline);
+            self.queue(key, timer, deadline);
         }
         timer.deadline = Some(deadline);
+    }
+
+    #[cold]
+    fn queue(&mut self, key: K, timer: &mut Timer, at: Time) {
+        self.cancel(key, timer);
+        self.0.insert((at, key));
+        timer.queued = Some(at);
     }
 
     /// Stops a timer and forgets it, as is needed before its object goes.

@@ -18,7 +18,8 @@ use crate::DropReason;
 use crate::engine::{Membership, Outbox, Silence};
 use crate::node::{Core, Errands};
 use crate::time::Time;
-use crate::wire::{Envelope, ICRC_LEN, icrc};
+use crate::wire::icrc::Flow;
+use crate::wire::{Envelope, ICRC_LEN};
 
 /// Marks a packet that is not sealed yet to arrive with a wrong ICRC, on any link.
 fn mark_damaged(packet: &mut [u8]) {
@@ -32,9 +33,9 @@ fn is_marked_damaged(packet: &[u8]) -> bool {
 
 /// Writes the ICRC of a packet that has none yet, and then does any damage that it is marked for.
 #[inline]
-pub(crate) fn seal(envelope: &Envelope, packet: &mut [u8]) {
+pub(crate) fn seal(flow: Flow, ip_id: u16, packet: &mut [u8]) {
     let damaged = is_marked_damaged(packet);
-    icrc::seal(envelope, packet);
+    flow.seal(ip_id, packet);
     if damaged && let Some(byte) = packet.iter_mut().nth_back(ICRC_LEN) {
         *byte ^= 1;
     }
@@ -93,8 +94,8 @@ pub(crate) trait Link: Send {
         false
     }
 
-    /// Sends a batch, and may leave an empty one in its place. A link that carries ICRCs seals each packet and completes its envelope, in
-    /// place. Nodes that the caller must run to finish the delivery are added to `errands`.
+    /// Sends a batch, and may leave an empty one in its place. A link that carries ICRCs seals each
+    /// packet in place. Nodes that the caller must run to finish the delivery are added to `errands`.
     fn send(&mut self, now: Time, batch: &mut Outbox, sink: &mut dyn Sink, errands: &mut Errands);
 
     /// Reports a bounded number of the packets that have arrived, without blocking.

@@ -163,7 +163,7 @@ impl Network {
         let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = match self.0.fabric {
             Fabric::Virtual(..) => Duration::ZERO,
-            _ => date.saturating_sub(self.0.epoch.elapsed()),
+            _ => date.saturating_sub(self.0.clock.now() - Time::ZERO),
         };
         self.0.controls.capture.start(file, epoch).map_err(|error| error.in_verb("capture"))
     }
@@ -175,13 +175,13 @@ impl Network {
 
     /// Starts to remember what [`ladder`](Self::ladder) shows. A simulation always does.
     pub fn record_ladder(&self) {
-        let epoch = self.0.epoch;
+        let clock = self.0.clock;
         self.0.controls.witness.journal.start(match &self.0.fabric {
             Fabric::Virtual(_, world) => {
                 let world = world.clone();
                 Box::new(move || world.now())
             }
-            _ => Box::new(move || Time::ZERO + epoch.elapsed()),
+            _ => Box::new(move || clock.now()),
         });
     }
 

@@ -13,7 +13,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use softverbs_api::{Host, Mtu, Result};
 
@@ -30,6 +30,7 @@ use crate::link::memory::{self, MemoryLink, Switch};
 use crate::link::tap::{Controls, Tap};
 use crate::link::udp::{Plan, Scope, UdpLink, Wire};
 use crate::node::{Node, RealTime, Runtime, SimProvider, SimulatedTime, World};
+use crate::sys::Clock;
 
 /// The floor under ACK timeouts in real time. Without it a busy machine invents retry errors.
 const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(50);
@@ -53,7 +54,7 @@ pub struct Network(Arc<Shared>);
 struct Shared {
     fabric: Fabric,
     ipv6: bool,
-    epoch: Instant,
+    clock: Clock,
     controls: Arc<Controls>,
     members: Mutex<Vec<faults::Member>>,
     /// How many addresses have been made up, on a link that can have any.
@@ -90,7 +91,7 @@ impl Network {
         Self(Arc::new(Shared {
             fabric,
             ipv6: options.ipv6,
-            epoch: Instant::now(),
+            clock: Clock::start(),
             controls,
             members,
             addresses,
@@ -159,7 +160,7 @@ impl Network {
         };
         let runtime: Arc<dyn Runtime> = match &self.0.fabric {
             Fabric::Virtual(_, world) => SimulatedTime::new(world, devices[0].addresses[0]),
-            fabric => RealTime::new(self.0.epoch, matches!(fabric, Fabric::Udp(_))),
+            fabric => RealTime::new(self.0.clock, matches!(fabric, Fabric::Udp(_))),
         };
         let addresses = devices.iter().flat_map(|device| &device.addresses);
         let bases = match &self.0.fabric {

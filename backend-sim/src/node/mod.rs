@@ -87,8 +87,13 @@ impl Errands {
     }
 
     /// Has each node receive and transmit, and then the nodes that it sent to, until all is quiet.
-    #[inline]
-    fn run(mut self, mut now: Time) {
+    #[inline(always)]
+    fn run(self, now: Time) {
+        // While empty it owns nothing, and dropping it would take a call.
+        if self.0.is_empty() { std::mem::forget(self) } else { self.run_all(now) }
+    }
+
+    fn run_all(mut self, mut now: Time) {
         /// A message and its ACK are so quick that they share the caller's reading of the clock.
         const FREE_HOPS: usize = 2;
         let mut hops = 0;

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use softverbs_api::Result;
 use softverbs_api::raw::Waitable;
@@ -15,7 +15,7 @@ use softverbs_api::raw::Waitable;
 use super::lease::Lease;
 use super::{Core, Runtime, State, wait};
 use crate::bell::Bell;
-use crate::sys::{self, failed, lock};
+use crate::sys::{self, Clock, failed, lock};
 use crate::time::Time;
 
 /// A poller gives up its core this often, in case the peer that it waits for needs it.
@@ -23,7 +23,7 @@ const POLLS_PER_YIELD: u32 = 128;
 
 pub(crate) struct RealTime {
     this: Weak<Self>,
-    epoch: Instant,
+    clock: Clock,
     /// Only a link with sockets has a use for one.
     lease: Option<Lease>,
     /// Taken under the node's lock, so a fork finds it held only if the node is being dropped.
@@ -37,9 +37,9 @@ struct Worker {
 }
 
 impl RealTime {
-    pub fn new(epoch: Instant, has_sockets: bool) -> Arc<Self> {
+    pub fn new(clock: Clock, has_sockets: bool) -> Arc<Self> {
         let lease = has_sockets.then(Lease::new);
-        Arc::new_cyclic(|this| Self { this: this.clone(), epoch, lease, worker: Mutex::new(None) })
+        Arc::new_cyclic(|this| Self { this: this.clone(), clock, lease, worker: Mutex::new(None) })
     }
 
     fn ring(&self) {
@@ -116,7 +116,7 @@ impl Runtime for RealTime {
     }
 
     fn now(&self) -> Time {
-        Time::ZERO + self.epoch.elapsed()
+        self.clock.now()
     }
 
     fn wake_at(&self, core: &Arc<Core>, _: Time) -> Result<()> {

@@ -11,6 +11,7 @@ use softverbs_api::Result;
 use super::readback::Readback;
 use crate::sys::{failed, lock};
 use crate::time::Time;
+use crate::wire::icrc::Flow;
 use crate::wire::{Envelope, ICRC_LEN, ROCE_PORT};
 
 /// Timestamps in nanoseconds; version 2.4; no zone; the longest record; link type "raw IP".
@@ -68,7 +69,7 @@ impl Capture {
         let prefix = [date.as_secs() as u32, date.subsec_nanos(), len, len].map(u32::to_le_bytes);
         let mut record = [prefix.as_flattened(), &headers, packet].concat();
         let start = record.len() - packet.len();
-        crate::link::seal(&envelope, &mut record[start..]);
+        crate::link::seal(Flow::of(&envelope), envelope.ip_id, &mut record[start..]);
         let mut readback = readback.as_mut().filter(|_| received);
         if readback.as_mut().is_some_and(|readback| readback.tick_off(&record)) {
             return;

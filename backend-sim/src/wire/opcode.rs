@@ -110,6 +110,7 @@ impl Layout {
 pub struct Opcode(u8);
 
 #[derive(Clone, Copy)]
+#[repr(align(8))]
 struct Row {
     transport: Transport,
     operation: Operation,
@@ -194,10 +195,14 @@ const fn row(code: u8) -> Option<Row> {
     Some(Row { transport, operation, position, layout, header_len: layout.header_len() as u8 })
 }
 
-static TABLE: [Option<Row>; 256] = {
-    let (mut table, mut code) = ([None; 256], 0);
+/// The row of a reserved opcode has no headers.
+static TABLE: [Row; 256] = {
+    let reserved = Row { header_len: 0, ..row(0).unwrap() };
+    let (mut table, mut code) = ([reserved; 256], 0);
     while code < table.len() {
-        table[code] = row(code as u8);
+        if let Some(row) = row(code as u8) {
+            table[code] = row;
+        }
         code += 1;
     }
     table
@@ -219,7 +224,7 @@ impl Opcode {
     /// The opcode with this value, unless it is reserved or unsupported.
     #[inline]
     pub fn from_u8(code: u8) -> Option<Self> {
-        TABLE[usize::from(code)].is_some().then_some(Self(code))
+        (TABLE[usize::from(code)].header_len > 0).then_some(Self(code))
     }
 
     #[inline]
@@ -276,7 +281,7 @@ impl Opcode {
 
     #[inline]
     fn row(self) -> &'static Row {
-        TABLE[usize::from(self.0)].as_ref().expect("an Opcode is made only from the table")
+        &TABLE[usize::from(self.0)]
     }
 
     #[inline]

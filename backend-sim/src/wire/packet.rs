@@ -132,8 +132,13 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Parses a UDP payload, from the BTH up to and including the ICRC, which it does not check.
-    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
+        Self::with(bytes, |packet| *packet)
+    }
+
+    /// Shows the [parsed](Self::parse) packet to `look`, which spares a copy of its headers.
+    #[inline(always)]
+    pub fn with<T>(bytes: &'a [u8], look: impl FnOnce(&Self) -> T) -> Result<T, ParseError> {
         let len = bytes.len();
         let truncated = |headers| ParseError::Truncated { len, needed: headers + ICRC_LEN };
         let bth = Bth::parse(bytes.first_chunk().ok_or(truncated(Bth::LEN))?)?;
@@ -150,8 +155,8 @@ impl<'a> Packet<'a> {
             return Err(ParseError::UnexpectedPayload(payload_len));
         }
 
-        let mut headers = Headers::from(bth);
-        let rest = &mut &bytes[Bth::LEN..];
+        let mut packet = Self { headers: bth.into(), payload: &bytes[header_len..][..payload_len] };
+        let (headers, rest) = (&mut packet.headers, &mut &bytes[Bth::LEN..]);
         if layout.has(Layout::DETH) {
             headers.deth = Deth::parse(&take(rest));
         }
@@ -176,7 +181,7 @@ impl<'a> Packet<'a> {
         if layout.has(Layout::IETH) {
             headers.invalidate_rkey = u32::from_be_bytes(take(rest));
         }
-        Ok(Self { headers, payload: &rest[..payload_len] })
+        Ok(look(&packet))
     }
 }
 

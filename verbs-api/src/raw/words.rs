@@ -19,7 +19,8 @@ pub fn load(words: &[AtomicU64], offset: usize, out: &mut [u8]) {
     }
     let (body, tail) = rest.as_chunks_mut::<8>();
     let (whole, after) = words[offset.div_ceil(8)..].split_at(body.len());
-    for (chunk, word) in body.iter_mut().zip(whole) {
+    let done = blocks::load(whole, body);
+    for (chunk, word) in body.iter_mut().zip(whole).skip(done) {
         *chunk = bytes(word);
     }
     if !tail.is_empty() {
@@ -41,7 +42,8 @@ pub fn store(words: &[AtomicU64], offset: usize, data: &[u8]) {
     let (body, tail) = rest.as_chunks::<8>();
     let (whole, after) = words[offset.div_ceil(8)..].split_at(body.len());
     if let Some((last, others)) = body.split_last() {
-        for (chunk, word) in others.iter().zip(whole) {
+        let done = blocks::store(whole, others);
+        for (chunk, word) in others.iter().zip(whole).skip(done) {
             word.store(u64::from_ne_bytes(*chunk), Ordering::Relaxed);
         }
         whole[others.len()].store(u64::from_ne_bytes(*last), Ordering::Release);
@@ -64,18 +66,82 @@ fn store_part(word: &AtomicU64, at: usize, data: &[u8]) {
     });
 }
 
+/// Copies of eight words at a time, which the compiler will not make of atomics. Each gives the
+/// number of words that it has copied.
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(miri)))]
+mod blocks {
+    use std::sync::atomic::AtomicU64;
+
+    #[inline]
+    pub fn load(words: &[AtomicU64], out: &mut [[u8; 8]]) -> usize {
+        let pairs = words.as_chunks::<8>().0.iter().zip(out.as_chunks_mut::<8>().0);
+        // SAFETY: both are 64 bytes long, and `to` is borrowed uniquely.
+        pairs.for_each(|(from, to)| unsafe { copy(from.as_ptr().cast(), to.as_mut_ptr().cast()) });
+        words.len().min(out.len()) & !7
+    }
+
+    #[inline]
+    pub fn store(words: &[AtomicU64], data: &[[u8; 8]]) -> usize {
+        let pairs = data.as_chunks::<8>().0.iter().zip(words.as_chunks::<8>().0);
+        // SAFETY: both are 64 bytes long, and atomics may be written through a shared reference.
+        pairs.for_each(|(from, to)| unsafe { copy(from.as_ptr().cast(), to.as_ptr() as _) });
+        words.len().min(data.len()) & !7
+    }
+
+    /// To the language this is eight relaxed loads and stores: the processor splits a move only
+    /// between aligned words.
+    ///
+    /// # Safety
+    ///
+    /// 64 bytes are readable at `from` and writable at `to`. What others use meanwhile is atomics.
+    #[inline(always)]
+    unsafe fn copy(from: *const u8, to: *mut u8) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            std::arch::asm!(
+                "movups {a}, [{from}]",
+                "movups {b}, [{from} + 16]",
+                "movups [{to}], {a}",
+                "movups [{to} + 16], {b}",
+                "movups {a}, [{from} + 32]",
+                "movups {b}, [{from} + 48]",
+                "movups [{to} + 32], {a}",
+                "movups [{to} + 48], {b}",
+                from = in(reg) from,
+                to = in(reg) to,
+                a = out(xmm_reg) _,
+                b = out(xmm_reg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+}
+
+#[cfg(not(all(target_arch = "x86_64", target_feature = "sse2", not(miri))))]
+mod blocks {
+    use std::sync::atomic::AtomicU64;
+
+    pub fn load(_: &[AtomicU64], _: &mut [[u8; 8]]) -> usize {
+        0
+    }
+
+    pub fn store(_: &[AtomicU64], _: &[[u8; 8]]) -> usize {
+        0
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn every_range_copies_exactly_its_bytes() {
-        for offset in 0..=32 {
-            for len in 0..=32 - offset {
-                let words = [const { AtomicU64::new(u64::MAX) }; 4];
+        for offset in 0..=160 {
+            for len in 0..=160 - offset {
+                let words = [const { AtomicU64::new(u64::MAX) }; 20];
                 let data: Vec<u8> = (0..len as u8).collect();
                 store(&words, offset, &data);
-                let (mut all, mut expected, mut back) = ([0; 32], [0xff; 32], vec![0; len]);
+                let (mut all, mut expected, mut back) = ([0; 160], [0xff; 160], vec![0; len]);
                 expected[offset..][..len].copy_from_slice(&data);
                 load(&words, 0, &mut all);
                 load(&words, offset, &mut back);

@@ -211,8 +211,15 @@ impl Device {
     }
 
     /// Fails the QPs that have completed on a CQ which overran.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self) {
+        if !self.shared.doomed.is_empty() {
+            self.fail_doomed();
+        }
+    }
+
+    #[cold]
+    fn fail_doomed(&mut self) {
         while let Some(index) = self.shared.doomed.pop() {
             if let Some(qp) = self
                 .qps
@@ -227,8 +234,13 @@ impl Device {
     }
 
     #[inline]
-    pub fn listens_to(&self, address: IpAddr) -> bool {
-        self.config().addresses.contains(&address) || self.groups.has(address)
+    pub fn listens_to(&self, address: &IpAddr) -> bool {
+        self.config().addresses.first() == Some(address) || self.also_listens_to(address)
+    }
+
+    #[inline(never)]
+    fn also_listens_to(&self, address: &IpAddr) -> bool {
+        self.config().addresses.contains(address) || self.groups.has(*address)
     }
 
     /// Counts an arrival and checks the port's state and the P_Key. False if it is dropped.
@@ -250,20 +262,24 @@ impl Device {
     pub fn handle_packet(&mut self, now: Time, from: &Envelope, packet: &Packet<'_>, len: usize) {
         self.set_time(now);
         if let Err(reason) = self.dispatch(from, packet, len) {
-            self.shared.counters.count_drop(reason);
-            let bth = &packet.headers.bth;
-            let unanswered = matches!(
-                reason,
-                DropReason::NoSuchQp
-                    | DropReason::QpNotReady
-                    | DropReason::WrongTransport
-                    | DropReason::WrongPeer
-            );
-            if unanswered && !bth.opcode.operation().is_response() {
-                self.shared.witness.note_drop((from.dst, bth.dest_qp, bth.psn), reason);
-            }
+            self.note_drop(from, &packet.headers.bth, reason);
         }
         self.settle();
+    }
+
+    #[cold]
+    fn note_drop(&mut self, from: &Envelope, bth: &Bth, reason: DropReason) {
+        self.shared.counters.count_drop(reason);
+        let unanswered = matches!(
+            reason,
+            DropReason::NoSuchQp
+                | DropReason::QpNotReady
+                | DropReason::WrongTransport
+                | DropReason::WrongPeer
+        );
+        if unanswered && !bth.opcode.operation().is_response() {
+            self.shared.witness.note_drop((from.dst, bth.dest_qp, bth.psn), reason);
+        }
     }
 
     #[inline]
@@ -340,6 +356,7 @@ impl Device {
         }
     }
 
+    #[inline(never)]
     fn serve_waiters(&mut self, index: u32, out: &mut Outbox) {
         let dev = &mut self.shared;
         while let Some(path) = dev.paths.table.get_mut(index) {

@@ -308,11 +308,8 @@ impl Device {
                 "the QP is in RESET; receives can be posted from INIT on"
             );
             require!(qp.id.srq.is_none(), "the QP takes its receives from an SRQ; post them there");
-            require!(
-                qp.id.recv_cq.is_some(),
-                "a QP of type {} has no receive queue",
-                qp.id.qp_type
-            );
+            let qp_type = qp.id.qp_type;
+            require!(qp.id.recv_cq.is_some(), "a QP of type {qp_type} has no receive queue");
             qp.rq.post(wr)
         });
         if qp.state == QpState::Error {

@@ -134,6 +134,7 @@ impl Qp {
     }
 
     /// Takes the read response or atomic acknowledgement that the oldest request waits for.
+    #[inline(never)]
     fn take_response(&mut self, dev: &mut Shared, packet: &Packet<'_>) -> Result<(), Failure> {
         let (wqe, opcode) = (&self.sq.wqes[0], packet.headers.bth.opcode);
         let offset = self.requester.unacked.since(wqe.psn) * self.mtu;
@@ -172,6 +173,7 @@ impl Qp {
         requester.timer.stop();
     }
 
+    #[cold]
     fn recover_from_loss(&mut self, dev: &mut Shared) {
         if !self.requester.rewound && !self.requester.rnr_wait {
             self.retry(dev, false);
@@ -197,7 +199,7 @@ impl Qp {
                     );
                 }
                 (None, true) => {
-                    let each = self.ack_timeout(dev);
+                    let each = Duration::from_nanos(self.ack_timeout(dev));
                     why += &format!(
                         " and {each:.0?} for each try: the peer is gone, cut off or not connected"
                     );
@@ -212,6 +214,7 @@ impl Qp {
         self.schedule(dev);
     }
 
+    #[cold]
     fn wait_for_receiver(&mut self, dev: &mut Shared, timer: u8) -> Result<(), Failure> {
         if self.requester.rnr_wait {
             return Ok(());

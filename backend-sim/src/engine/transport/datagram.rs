@@ -38,6 +38,7 @@ pub(crate) fn frame_group(local: IpAddr) -> IpAddr {
 }
 
 impl Qp {
+    #[inline(never)]
     pub(super) fn send_datagrams(&mut self, dev: &mut Shared, out: &mut Outbox) {
         let mut quantum = QUANTUM;
         while self.state == QpState::Rts && !self.sq.wqes.is_empty() {

@@ -158,6 +158,7 @@ impl Qp {
         }
     }
 
+    #[cold]
     fn run_local(&mut self, dev: &mut Shared) -> Result<(), Failure> {
         let id = &self.id;
         let result = match &self.sq.wqes[0].op {

@@ -8,6 +8,7 @@ use super::Qp;
 use super::receive::{Taken, success};
 use super::responses::{Answer, Response};
 use crate::DropReason;
+use crate::engine::errors::aside;
 use crate::engine::memory::{Domain, Violation};
 use crate::engine::shared::Shared;
 use crate::wire::{Layout, MASK_24, Nak, Operation, Packet, Psn, Syndrome};
@@ -82,7 +83,7 @@ impl From<Violation> for Refusal {
 macro_rules! invalid_unless {
     ($condition:expr, $($why:tt)*) => {
         if !$condition {
-            return Err(Refusal::Invalid(format!($($why)*)));
+            return Err(aside(move || Refusal::Invalid(format!($($why)*))));
         }
     };
 }
@@ -159,7 +160,9 @@ impl Qp {
                 len: reth.len,
             }),
             (Some(message), false) if message.operation == operation => Ok(message),
-            _ => Err(Refusal::Invalid(format!("has a packet {opcode} out of its message's order"))),
+            _ => Err(aside(move || {
+                Refusal::Invalid(format!("has a packet {opcode} out of its message's order"))
+            })),
         }
     }
 
@@ -283,6 +286,7 @@ impl Qp {
     }
 
     /// Carries out a read or an atomic, each of which holds a resource until it is answered.
+    #[inline(never)]
     fn execute_and_respond(
         &mut self,
         dev: &mut Shared,

@@ -83,6 +83,7 @@ impl Qp {
     }
 
     /// Refuses the expected PSN.
+    #[cold]
     pub(super) fn send_nak(&mut self, dev: &mut Shared, syndrome: Syndrome) {
         let is_rnr = matches!(syndrome, Syndrome::RnrNak { .. });
         let asks_for_retry = is_rnr || syndrome == Syndrome::Nak(Nak::PsnSequence);
@@ -109,6 +110,7 @@ impl Qp {
     }
 
     /// Answers a request that was carried out before. Only a read is carried out again.
+    #[cold]
     pub(super) fn answer_duplicate(
         &mut self,
         dev: &mut Shared,
@@ -240,6 +242,7 @@ impl Qp {
         headers
     }
 
+    #[inline(never)]
     fn send_response_packet(
         &self,
         dev: &Shared,

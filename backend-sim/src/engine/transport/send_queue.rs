@@ -10,7 +10,7 @@ use super::Qp;
 use crate::engine::cq::{Cqe, Frees};
 use crate::engine::errors::require;
 use crate::engine::memory::{Domain, Memory, Violation};
-use crate::engine::recv_queue::{SgList, total_len};
+use crate::engine::recv_queue::{SgList, sg_list, total_len};
 use crate::engine::ring::Ring;
 use crate::engine::shared::Shared;
 use crate::wire::{MASK_24, Psn};
@@ -206,7 +206,7 @@ impl Qp {
             }
             Data::Inline(bytes)
         } else {
-            Data::Listed(SgList::from_slice(wr.sges))
+            Data::Listed(sg_list(wr.sges))
         };
         let mut flags = wr.flags;
         flags.set(SendFlags::SIGNALED, self.id.sig_all || wr.flags.contains(SendFlags::SIGNALED));
@@ -232,12 +232,14 @@ impl Qp {
     /// Takes the oldest request off the queue, and reports it if it is signalled or failed.
     #[inline]
     pub(super) fn complete_send(&mut self, dev: &mut Shared, status: WcStatus, cause: u32) {
-        let (Some(wqe), Some(cq)) = (self.sq.wqes.pop(), self.id.send_cq) else { return };
+        let (Some(wqe), Some(cq)) = (self.sq.wqes.get(0), self.id.send_cq) else {
+            return self.sq.wqes.discard();
+        };
         self.sq.unreported += 1;
         let mut wc = Wc::default();
         if status == WcStatus::SUCCESS {
             if !wqe.flags.contains(SendFlags::SIGNALED) {
-                return;
+                return self.sq.wqes.discard();
             }
             wc.opcode = wqe.opcode();
             // The specification gives no length to the others, and hardware leaves it undefined.
@@ -246,6 +248,7 @@ impl Qp {
             }
         }
         (wc.wr_id, wc.status, wc.vendor_err, wc.qp_num) = (wqe.wr_id, status, cause, self.id.num);
+        self.sq.wqes.discard();
         let frees = Frees::Send(std::mem::take(&mut self.sq.unreported));
         dev.complete(cq, Cqe { wc, qp: self.id.index, frees, urgent: false });
     }

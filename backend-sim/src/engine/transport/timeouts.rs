@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Qp;
 use crate::engine::shared::{Actor, Shared};
 use crate::engine::{Silence, WhySilent};
-use crate::time::{Time, ib_timeout};
+use crate::time::{Time, ib_timeout, nanos};
 
 /// Retries taken early, on a real-time link that is losing packets.
 ///
@@ -40,13 +40,17 @@ impl Probes {
         self.taken = 0;
     }
 
-    fn delay(&self) -> Duration {
-        (self.usual_wait * 2 + Self::SLACK) * (1 << (3 * self.taken))
+    /// In nanoseconds.
+    #[cold]
+    fn delay(&self) -> u64 {
+        nanos((self.usual_wait * 2 + Self::SLACK) * (1 << (3 * self.taken)))
     }
 }
 
 impl Qp {
-    pub(super) fn ack_timeout(&self, dev: &Shared) -> Duration {
+    /// In nanoseconds.
+    #[inline]
+    pub(super) fn ack_timeout(&self, dev: &Shared) -> u64 {
         ib_timeout(self.attr.timeout.unwrap_or(0)).max(dev.min_ack_timeout)
     }
 
@@ -64,11 +68,11 @@ impl Qp {
                 && probes.delay() < wait / 4;
             probes.since = dev.now;
             // Senders that lost packets to one full socket must not all try again at one instant.
-            let spread =
-                Duration::from_nanos((wait.as_nanos() as u64 >> 8) * u64::from(self.id.num % 64));
+            let spread = (wait >> 8) * u64::from(self.id.num % 64);
             wait = if probes.armed { probes.delay() } else { wait + spread };
         }
-        dev.timers.set(Actor::Qp(self.id.index), &mut requester.timer, dev.now + wait);
+        let deadline = Time(dev.now.0.saturating_add(wait));
+        dev.timers.set(Actor::Qp(self.id.index), &mut requester.timer, deadline);
     }
 
     /// Looks at its timer, which the queue has found due.

@@ -10,6 +10,7 @@ mod os;
 mod place;
 mod plan;
 mod receive;
+mod route;
 mod send;
 mod slot;
 mod socket;

@@ -23,6 +23,8 @@ pub(super) struct Neighbours {
     pub lifelines: Lifelines,
     /// The ports of nodes that have ended, which the engine is yet to hear of.
     gone: Vec<SocketAddr>,
+    /// How many there have been. It wraps.
+    pub departures: u32,
     /// Whether the holder of a base port has ended since this was last cleared.
     pub door_freed: bool,
     /// The datagrams that this node's sockets have had no room for. It wraps.
@@ -33,13 +35,14 @@ pub(super) struct Neighbours {
 
 impl Neighbours {
     pub fn new(plan: Arc<Plan>, addresses: Vec<IpAddr>, slot: u8, lifelines: Lifelines) -> Self {
-        let (router, gone, door_freed, overflows, last_overflow) = Default::default();
+        let (router, gone, departures, door_freed, overflows, last_overflow) = Default::default();
         Self {
             plan,
             own: (addresses, slot),
             router,
             lifelines,
             gone,
+            departures,
             door_freed,
             overflows,
             last_overflow,
@@ -112,7 +115,9 @@ impl Neighbours {
 
     /// Finds out who has ended.
     pub fn look(&mut self) {
+        let known = self.gone.len();
         self.lifelines.serve(self.overflows, &mut self.gone);
+        self.departures = self.departures.wrapping_add((self.gone.len() - known) as u32);
         self.door_freed |= self.gone.iter().any(|port| port.port() == self.plan.base_port);
     }
 

@@ -1,24 +1,29 @@
 //! The way in: split trains, check each ICRC, and deliver the packet or relay it to its slot.
 
+use std::net::SocketAddr;
+
+use super::multicast::Subscription;
 use super::neighbours::Neighbours;
 use super::os::Inbox;
 use super::place::Place;
+use super::plan::Plan;
 use super::send::envelope_of;
-use super::slot::CmRoute;
+use super::slot::{CmRoute, slot_of_packet};
 use super::socket::{Received, Socket, Train};
 use super::tunnel;
 use crate::DropReason;
 use crate::link::{Intake, Sink};
-use crate::wire::{Envelope, Packet, icrc};
+use crate::wire::icrc::Flow;
+use crate::wire::{Envelope, Packet};
 
 pub(super) struct Receiver {
-    inbox: Inbox,
+    reader: Reader,
     wrapped: Vec<u8>,
 }
 
 impl Receiver {
     pub fn new() -> Self {
-        Self { inbox: Inbox::new(), wrapped: Vec::new() }
+        Self { reader: Reader { inbox: Inbox::new(), last: None }, wrapped: Vec::new() }
     }
 
     /// Receives until nothing is left, or for as long as the fullest socket buffer could last.
@@ -31,107 +36,176 @@ impl Receiver {
     }
 
     /// Takes one batch from each socket.
+    #[inline]
     pub fn receive(&mut self, place: &mut Place, sink: &mut dyn Sink) -> Intake {
         let Place { plan, slot, unicast, groups, neighbours, .. } = place;
-        let Self { inbox, wrapped } = self;
+        let mut sorter = Sorter { plan, slot: *slot, neighbours, wrapped: &mut self.wrapped };
         let mut intake = Intake::Nothing;
         for socket in unicast {
-            let door = plan.port_of(socket.ip(), 0);
-            let at_door = socket.local.port() == door.port();
-            intake =
-                intake.max(each_datagram(inbox, socket, sink, |socket, outer, datagram, sink| {
-                    let from_door = (outer.src, outer.src_port) == (door.ip(), door.port());
-                    let relayed = from_door.then(|| tunnel::unwrap(datagram)).flatten();
-                    let (mut envelope, packet) = relayed.unwrap_or((outer, datagram));
-                    if !verify(&mut envelope, packet, sink) {
-                        return;
-                    }
-                    let target =
-                        if at_door { neighbours.slot_for(door.ip(), packet) } else { *slot };
-                    if target == *slot || target == 0 {
-                        return deliver(neighbours, &envelope, packet, sink);
-                    }
-                    let mut to = socket.local;
-                    to.set_port(plan.port_of(door.ip(), target).port());
-                    tunnel::wrap(&envelope, packet, wrapped);
-                    if socket.inner.send_to(wrapped, &to.into()).is_err() {
-                        sink.dropped(&envelope, DropReason::NoRoute);
-                    }
-                }));
+            let found = self.reader.each_datagram(socket, sink, |socket, outer, datagram, sink| {
+                sorter.sort(socket, outer, datagram, sink);
+            });
+            intake = intake.max(found);
         }
         for subscription in &mut groups.0 {
-            let (carrier, members) = (subscription.interface.is_loopback(), &subscription.members);
-            let socket = &mut subscription.socket;
-            intake = intake.max(each_datagram(inbox, socket, sink, |_, outer, datagram, sink| {
-                let opened = match carrier {
-                    true => tunnel::unwrap(datagram).filter(|_| outer.src.is_loopback()),
-                    false => Some((outer, datagram)),
-                };
-                let Some((mut envelope, packet)) = opened else {
-                    return sink.dropped(&outer, DropReason::Malformed);
-                };
-                // The carrier brings every group of the network, where a switch would not.
-                let wanted = members.iter().any(|&(_, group)| group == envelope.dst);
-                if wanted && verify(&mut envelope, packet, sink) {
-                    sink.packet(&envelope, packet);
-                }
-            }));
+            intake = intake.max(self.receive_multicast(subscription, sink));
         }
         intake
     }
+
+    #[inline(never)]
+    fn receive_multicast(&mut self, from: &mut Subscription, sink: &mut dyn Sink) -> Intake {
+        let (carrier, members) = (from.interface.is_loopback(), &from.members);
+        self.reader.each_datagram(&mut from.socket, sink, |_, outer, datagram, sink| {
+            let opened = match carrier {
+                true => Arrival::unwrap(datagram).filter(|_| outer.envelope.src.is_loopback()),
+                false => Some((*outer, datagram)),
+            };
+            let Some((mut arrival, packet)) = opened else {
+                return sink.dropped(&outer.envelope, DropReason::Malformed);
+            };
+            // The carrier brings every group of the network, where a switch would not.
+            let wanted = members.iter().any(|&(_, group)| group == arrival.envelope.dst);
+            if wanted && arrival.verify(packet, sink) {
+                sink.packet(&arrival.envelope, packet);
+            }
+        })
+    }
 }
 
-/// Takes one batch from `socket` and gives `handle` each datagram, with its likely envelope.
-#[inline]
-fn each_datagram(
-    inbox: &mut Inbox,
-    socket: &mut Socket,
-    sink: &mut dyn Sink,
-    mut handle: impl FnMut(&Socket, Envelope, &[u8], &mut dyn Sink),
-) -> Intake {
-    let (trains, more) = inbox.receive(socket);
-    socket.quiet = trains.len() == 0;
-    if socket.quiet {
-        return Intake::Nothing;
-    }
-    for Received { from, traffic_class, hop_limit, bytes, segment, overflows } in trains {
-        let envelope = Envelope { traffic_class, hop_limit, ..envelope_of(from, socket.local) };
-        if let Some(total) = overflows {
-            let lost = total.wrapping_sub(std::mem::replace(&mut socket.overflows, total));
-            (0..lost.min(1 << 20)).for_each(|_| sink.dropped(&envelope, DropReason::Overflow));
-        }
-        if bytes.is_empty() {
-            sink.dropped(&envelope, DropReason::Malformed);
-        }
-        for (ip_id, datagram) in (0..=u16::MAX).zip(bytes.chunks(segment.max(1))) {
-            handle(socket, Envelope { ip_id, ..envelope }, datagram, sink);
-        }
-    }
-    if more { Intake::More } else { Intake::Drained }
+/// The likely envelope of a datagram, and its share in the ICRC.
+#[derive(Clone, Copy)]
+struct Arrival {
+    envelope: Envelope,
+    flow: Flow,
 }
 
-/// Checks the ICRC, and puts the true IPv4 ID in `envelope`. Reports a packet that fails.
-#[inline]
-fn verify(envelope: &mut Envelope, packet: &[u8], sink: &mut dyn Sink) -> bool {
-    // On loopback the ID is the place in a train, which leaves nearly all of the check.
-    let plausible = |&id: &u16| {
-        id == envelope.ip_id
-            || usize::from(id) < Train::MAX_DATAGRAMS
-            || !envelope.src.is_loopback()
-    };
-    if let Some(id) = icrc::recover_ip_id(envelope, packet).filter(plausible) {
-        envelope.ip_id = id;
-        return true;
+impl Arrival {
+    #[inline(never)]
+    fn new(envelope: Envelope) -> Self {
+        Self { envelope, flow: Flow::of(&envelope) }
     }
+
+    fn unwrap(datagram: &[u8]) -> Option<(Self, &[u8])> {
+        tunnel::unwrap(datagram).map(|(envelope, packet)| (Self::new(envelope), packet))
+    }
+
+    /// Checks the ICRC, and puts the true IPv4 ID in the envelope. Reports a packet that fails.
+    #[inline(always)]
+    fn verify(&mut self, packet: &[u8], sink: &mut dyn Sink) -> bool {
+        let envelope = &mut self.envelope;
+        // On loopback the ID is the place in a train, which leaves nearly all of the check.
+        let plausible = |&id: &u16| {
+            id == envelope.ip_id
+                || usize::from(id) < Train::MAX_DATAGRAMS
+                || !envelope.src.is_loopback()
+        };
+        let id = self.flow.recover_ip_id(envelope.ip_id, packet).filter(plausible);
+        match id {
+            Some(id) => envelope.ip_id = id,
+            None => refuse(envelope, packet, sink),
+        }
+        id.is_some()
+    }
+}
+
+#[cold]
+fn refuse(envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink) {
     let well_formed = Packet::parse(packet).is_ok();
     sink.dropped(envelope, if well_formed { DropReason::BadIcrc } else { DropReason::Malformed });
-    false
 }
 
-#[inline]
-fn deliver(neighbours: &mut Neighbours, envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink) {
-    if let Some(slot) = CmRoute::of(packet).and_then(CmRoute::new_peer) {
-        neighbours.meet(envelope.src, slot, sink);
+/// Turns what sockets hold into datagrams.
+struct Reader {
+    inbox: Inbox,
+    /// The two ends of the last train, which the next is likely to share, and what follows from them.
+    last: Option<(SocketAddr, SocketAddr, Arrival)>,
+}
+
+impl Reader {
+    /// Takes one batch from `socket`, and gives `handle` each datagram.
+    #[inline(always)]
+    fn each_datagram(
+        &mut self,
+        socket: &mut Socket,
+        sink: &mut dyn Sink,
+        mut handle: impl FnMut(&Socket, &mut Arrival, &[u8], &mut dyn Sink),
+    ) -> Intake {
+        let (trains, more) = self.inbox.receive(socket);
+        socket.quiet = trains.len() == 0;
+        if socket.quiet {
+            return Intake::Nothing;
+        }
+        for Received { from, traffic_class, hop_limit, bytes, segment, overflows } in trains {
+            let (.., arrival) = match &mut self.last {
+                Some(last) if last.0 == from && last.1 == socket.local => last,
+                last => {
+                    last.insert((from, socket.local, Arrival::new(envelope_of(from, socket.local))))
+                }
+            };
+            let envelope = &mut arrival.envelope;
+            (envelope.traffic_class, envelope.hop_limit) = (traffic_class, hop_limit);
+            if let Some(total) = overflows {
+                let lost = total.wrapping_sub(std::mem::replace(&mut socket.overflows, total));
+                (0..lost.min(1 << 20)).for_each(|_| sink.dropped(envelope, DropReason::Overflow));
+            }
+            // An empty datagram is one too.
+            let mut rest = bytes;
+            for ip_id in 0..u16::MAX {
+                let datagram;
+                (datagram, rest) = rest.split_at(segment.max(1).min(rest.len()));
+                arrival.envelope.ip_id = ip_id;
+                handle(socket, arrival, datagram, sink);
+                if rest.is_empty() {
+                    break;
+                }
+            }
+        }
+        if more { Intake::More } else { Intake::Drained }
     }
-    sink.packet(envelope, packet);
+}
+
+/// Tells this node's packets from those that only came in by its door.
+struct Sorter<'a> {
+    plan: &'a Plan,
+    slot: u8,
+    neighbours: &'a mut Neighbours,
+    wrapped: &'a mut Vec<u8>,
+}
+
+impl Sorter<'_> {
+    #[inline(always)]
+    fn sort(&mut self, socket: &Socket, outer: &mut Arrival, datagram: &[u8], sink: &mut dyn Sink) {
+        if slot_of_packet(datagram) != Some(self.slot) || tunnel::is_wrapped(datagram) {
+            self.sort_any(socket, outer, datagram, sink);
+        } else if outer.verify(datagram, sink) {
+            sink.packet(&outer.envelope, datagram);
+        }
+    }
+
+    /// Also takes CM messages, packets for other slots and packets that the door has relayed.
+    #[inline(never)]
+    fn sort_any(&mut self, socket: &Socket, outer: &Arrival, datagram: &[u8], sink: &mut dyn Sink) {
+        let door = self.plan.port_of(socket.ip(), 0);
+        let from_door = (outer.envelope.src, outer.envelope.src_port) == (door.ip(), door.port());
+        let relayed = from_door.then(|| Arrival::unwrap(datagram)).flatten();
+        let (mut arrival, packet) = relayed.unwrap_or((*outer, datagram));
+        if !arrival.verify(packet, sink) {
+            return;
+        }
+        let (envelope, at_door) = (&arrival.envelope, socket.local.port() == door.port());
+        let target = if at_door { self.neighbours.slot_for(door.ip(), packet) } else { self.slot };
+        if target == self.slot || target == 0 {
+            if let Some(slot) = CmRoute::of(packet).and_then(CmRoute::new_peer) {
+                self.neighbours.meet(envelope.src, slot, sink);
+            }
+            return sink.packet(envelope, packet);
+        }
+        let mut to = socket.local;
+        to.set_port(self.plan.port_of(door.ip(), target).port());
+        tunnel::wrap(envelope, packet, self.wrapped);
+        if socket.inner.send_to(self.wrapped, &to.into()).is_err() {
+            sink.dropped(envelope, DropReason::NoRoute);
+        }
+    }
 }

@@ -5,17 +5,20 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::place::Place;
 use super::plan::Plan;
+use super::route::Route;
 use super::socket::{Socket, Train};
 use super::{os, tunnel};
 use crate::DropReason;
 use crate::engine::Outbox;
 use crate::link::{self, Sink};
-use crate::wire::{Envelope, icrc};
+use crate::wire::Envelope;
+use crate::wire::icrc::Flow;
 
 pub(super) struct Sender {
-    /// Those not yet sent, which are all for the socket with the index `source`.
+    /// That of the last packet.
+    route: Option<Route>,
+    /// Those not yet sent, which all start at the socket of that route.
     trains: Vec<Train>,
-    source: usize,
     /// The most datagrams in a train: 1 where the system cannot split one.
     max_segments: usize,
     /// Sends to the network's multicast carrier. Made on first use.
@@ -27,96 +30,104 @@ impl Sender {
     pub fn new(place: &Place) -> Self {
         let segments = place.unicast.iter().all(|socket| os::can_segment(&socket.inner));
         let max_segments = if segments { Train::MAX_DATAGRAMS } else { 1 };
-        Self { trains: Vec::new(), source: 0, max_segments, carrier: None, wrapped: Vec::new() }
+        Self { route: None, trains: Vec::new(), max_segments, carrier: None, wrapped: Vec::new() }
     }
 
     pub fn send(&mut self, place: &mut Place, batch: &mut Outbox, sink: &mut dyn Sink) {
         let (packets, buffer) = batch.parts();
-        let mut end = 0;
+        // Whether the last train goes where the route does.
+        let (mut end, mut joinable) = (0, false);
         for (envelope, len) in packets {
             let bytes = end..end + *len;
             end = bytes.end;
-            let (src, dst) = (envelope.src, envelope.dst);
-            let source = place.locals.iter().position(|local| local.ip == src);
-            let Some(source) = source.filter(|_| place.plan.allows(src, dst)) else {
-                sink.dropped(envelope, DropReason::NoRoute);
-                continue;
+            let packet = &buffer[bytes.clone()];
+            let route = match &self.route {
+                Some(route) if route.serves(place, envelope, packet) => route,
+                _ => {
+                    let Some(route) = Route::find(place, envelope.src, envelope.dst, packet) else {
+                        sink.dropped(envelope, DropReason::NoRoute);
+                        continue;
+                    };
+                    if self.route.is_some_and(|old| old.source != route.source) {
+                        self.flush(place, buffer, sink);
+                    }
+                    joinable = self.trains.last().is_some_and(|last| last.to == route.to);
+                    self.route.insert(route)
+                }
             };
-            if source != self.source {
-                self.flush(place, buffer, sink);
-                self.source = source;
-            }
 
             let packet = &mut buffer[bytes.clone()];
-            let near = place.neighbours.is_local(dst);
-            let to = place
-                .plan
-                .port_of(dst, if near { place.neighbours.slot_for(dst, packet) } else { 0 });
-            envelope.src_port = place.unicast[source].local.port();
-            (envelope.dst_port, envelope.ip_id) = (to.port(), 0);
-            if dst.is_multicast() && src.is_loopback() {
-                link::seal(envelope, packet);
-                if self.send_to_carrier(&place.plan, envelope, packet).is_err() {
-                    sink.dropped(envelope, DropReason::NoRoute);
+            if route.by_carrier {
+                link::seal(route.flow, 0, packet);
+                let Envelope { src_port, dst_port, .. } = route.envelope;
+                let envelope = Envelope { src_port, dst_port, ip_id: 0, ..*envelope };
+                if self.send_to_carrier(&place.plan, &envelope, packet).is_err() {
+                    sink.dropped(&envelope, DropReason::NoRoute);
                 }
                 continue;
             }
-
-            let Envelope { traffic_class, hop_limit, .. } = *envelope;
-            let to = place.locals[source].scoped(to);
-            let next = Train { to, traffic_class, hop_limit, bytes, segment: *len };
-            if let Some(last) = self.trains.last_mut()
-                && last.couple(&next, self.max_segments)
-            {
-                envelope.ip_id = last.datagrams() as u16 - 1;
-            } else {
-                self.trains.push(next);
+            let last = self.trains.last_mut().filter(|_| joinable);
+            let ip_id = last.and_then(|last| last.couple(envelope, &bytes, self.max_segments));
+            link::seal(route.flow, ip_id.unwrap_or(0), packet);
+            if ip_id.is_none() {
+                self.trains.push(Train::new(route.to, envelope, bytes));
+                joinable = true;
             }
-            link::seal(envelope, packet);
         }
         self.flush(place, buffer, sink);
     }
 
+    #[inline]
     fn flush(&mut self, place: &mut Place, buffer: &mut [u8], sink: &mut dyn Sink) {
-        let Some(first) = self.trains.first() else { return };
-        let (socket, mut at) = (&mut place.unicast[self.source], 0);
+        let (Some(route), Some(first)) = (&self.route, self.trains.first()) else { return };
+        let (socket, mut at) = (&mut place.unicast[route.source], 0);
         // The portable form cannot give the other datagrams their own.
         if cfg!(linux_io) {
             socket.follow_hop_limit(first.hop_limit);
         }
         while at < self.trains.len() {
-            let error = match os::send(socket, buffer, &self.trains[at..]) {
-                Ok(sent) => {
-                    at += sent;
-                    continue;
-                }
-                Err(error) => error,
+            at += match os::send(socket, buffer, &self.trains[at..]) {
+                Ok(sent) => sent,
+                Err(error) => self.recover(&error, at, socket, buffer, sink),
             };
-            let train = self.trains[at].clone();
-            let envelope = envelope_of(socket.local, train.to);
-            let reason = match error.raw_os_error().unwrap_or(0) {
-                libc::EINTR => continue,
-                libc::EAGAIN if socket.wait_for_room() => continue,
-                // The route cannot split trains. Alone, each datagram has ID 0.
-                libc::EIO | libc::EINVAL if train.datagrams() > 1 => {
-                    self.max_segments = 1;
-                    for packet in buffer[train.bytes.clone()].chunks_mut(train.segment) {
-                        icrc::seal(&envelope, packet);
-                    }
-                    self.trains.splice(at..=at, train.uncoupled());
-                    continue;
-                }
-                libc::EAGAIN | libc::ENOBUFS => DropReason::Overflow,
-                libc::EMSGSIZE => DropReason::TooLong,
-                _ => DropReason::NoRoute,
-            };
-            tracing::debug!(%error, to = %train.to, "cannot send");
-            (0..train.datagrams()).for_each(|_| sink.dropped(&envelope, reason));
-            at += 1;
         }
         self.trains.clear();
     }
 
+    /// Deals with the failure of the train `at`, and gives the number of trains that are given up.
+    #[cold]
+    fn recover(
+        &mut self,
+        error: &io::Error,
+        at: usize,
+        socket: &Socket,
+        buffer: &mut [u8],
+        sink: &mut dyn Sink,
+    ) -> usize {
+        let train = self.trains[at].clone();
+        let envelope = envelope_of(socket.local, train.to);
+        let reason = match error.raw_os_error().unwrap_or(0) {
+            libc::EINTR => return 0,
+            libc::EAGAIN if socket.wait_for_room() => return 0,
+            // The route cannot split trains. Alone, each datagram has ID 0.
+            libc::EIO | libc::EINVAL if train.datagrams > 1 => {
+                self.max_segments = 1;
+                let packets = buffer[train.bytes.clone()].chunks_mut(train.segment);
+                let flow = Flow::of(&envelope);
+                (0..).zip(packets).for_each(|(ip_id, packet)| flow.renumber(ip_id, 0, packet));
+                self.trains.splice(at..=at, train.uncoupled());
+                return 0;
+            }
+            libc::EAGAIN | libc::ENOBUFS => DropReason::Overflow,
+            libc::EMSGSIZE => DropReason::TooLong,
+            _ => DropReason::NoRoute,
+        };
+        tracing::debug!(%error, to = %train.to, "cannot send");
+        (0..train.datagrams).for_each(|_| sink.dropped(&envelope, reason));
+        1
+    }
+
+    #[inline(never)]
     fn send_to_carrier(
         &mut self,
         plan: &Plan,

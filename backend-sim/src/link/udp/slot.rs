@@ -21,6 +21,12 @@ pub(super) fn slot_of_qp(qpn: u32) -> u8 {
     (qpn >> QPN_SLOT_SHIFT) as u8
 }
 
+/// The slot of the QP that `packet` is for; `None` if that is QP 1, which every slot has.
+#[inline]
+pub(super) fn slot_of_packet(packet: &[u8]) -> Option<u8> {
+    Bth::peek_dest_qp(packet).filter(|&qpn| qpn != GSI_QPN).map(slot_of_qp)
+}
+
 fn slot_of_id(id: u32) -> u8 {
     (id >> (32 - SLOT_BITS)) as u8
 }

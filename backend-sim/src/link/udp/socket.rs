@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use socket2::{Domain, Type};
 
 use super::os;
+use crate::wire::Envelope;
 
 /// Datagrams to one destination that lie back to back, all as long as the first but for the last.
 ///
@@ -21,6 +22,7 @@ pub(super) struct Train {
     pub bytes: Range<usize>,
     /// The length of its first datagram.
     pub segment: usize,
+    pub datagrams: usize,
 }
 
 impl Train {
@@ -29,31 +31,36 @@ impl Train {
     /// The most datagrams that every kernel with GSO accepts in one.
     pub const MAX_DATAGRAMS: usize = 64;
 
+    /// A train of the one datagram at `bytes`.
+    #[inline]
+    pub fn new(to: SocketAddr, envelope: &Envelope, bytes: Range<usize>) -> Self {
+        let Envelope { traffic_class, hop_limit, .. } = *envelope;
+        Self { to, traffic_class, hop_limit, segment: bytes.len(), bytes, datagrams: 1 }
+    }
+
     /// Each datagram as a train of its own.
     pub fn uncoupled(&self) -> impl Iterator<Item = Self> {
         self.bytes.clone().step_by(self.segment).map(|start| {
             let segment = self.segment.min(self.bytes.end - start);
-            Self { bytes: start..start + segment, segment, ..self.clone() }
+            Self { bytes: start..start + segment, segment, datagrams: 1, ..self.clone() }
         })
     }
 
-    pub fn datagrams(&self) -> usize {
-        self.bytes.len().div_ceil(self.segment.max(1))
-    }
-
-    /// Appends the one datagram of `next` if it can follow, with at most `limit` in the train.
-    pub fn couple(&mut self, next: &Self, limit: usize) -> bool {
-        let len = self.bytes.len();
-        let fits = (self.to, self.traffic_class, self.hop_limit, self.bytes.end)
-            == (next.to, next.traffic_class, next.hop_limit, next.bytes.start)
-            && next.segment <= self.segment
-            && len < limit * self.segment
-            && len + next.segment <= Self::MAX_BYTES
-            && len.is_multiple_of(self.segment);
-        if fits {
-            self.bytes.end = next.bytes.end;
-        }
-        fits
+    /// Appends a datagram for the same destination if it can follow, with at most `limit` in the
+    /// train. Gives its place there, which is its IPv4 ID.
+    #[inline]
+    pub fn couple(&mut self, next: &Envelope, bytes: &Range<usize>, limit: usize) -> Option<u16> {
+        let (place, start) = (self.datagrams, self.bytes.start);
+        let fits = (self.traffic_class, self.hop_limit) == (next.traffic_class, next.hop_limit)
+            && self.bytes.end == bytes.start
+            && self.bytes.end == start + place * self.segment
+            && bytes.len() <= self.segment
+            && place < limit
+            && bytes.end - start <= Self::MAX_BYTES;
+        fits.then(|| {
+            (self.bytes.end, self.datagrams) = (bytes.end, place + 1);
+            place as u16
+        })
     }
 }
 
@@ -140,16 +147,16 @@ mod tests {
     /// The number of datagrams in each train that datagrams of these lengths form.
     fn trains(lengths: &[usize], limit: usize) -> Vec<usize> {
         let (mut trains, mut at) = (Vec::<Train>::new(), 0);
-        for &segment in lengths {
-            let to = ([127, 0, 0, 1], 4791).into();
-            let next =
-                Train { to, traffic_class: 0, hop_limit: 64, bytes: at..at + segment, segment };
-            at += segment;
-            if !trains.last_mut().is_some_and(|last| last.couple(&next, limit)) {
-                trains.push(next);
+        let to = SocketAddr::from(([127, 0, 0, 1], 4791));
+        let envelope = Envelope::new(to.ip(), to.ip());
+        for &len in lengths {
+            let bytes = at..at + len;
+            at += len;
+            if trains.last_mut().and_then(|last| last.couple(&envelope, &bytes, limit)).is_none() {
+                trains.push(Train::new(to, &envelope, bytes));
             }
         }
-        trains.iter().map(Train::datagrams).collect()
+        trains.iter().map(|train| train.datagrams).collect()
     }
 
     #[test]

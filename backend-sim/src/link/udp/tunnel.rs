@@ -22,3 +22,8 @@ pub(super) fn unwrap(datagram: &[u8]) -> Option<(Envelope, &[u8])> {
     (envelope.src, envelope.dst) = (envelope.src.to_canonical(), envelope.dst.to_canonical());
     Some((envelope, packet))
 }
+
+#[inline]
+pub(super) fn is_wrapped(datagram: &[u8]) -> bool {
+    datagram.starts_with(&MAGIC)
+}

@@ -1,12 +1,14 @@
 //! Many datagrams for one system call: `sendmmsg` with GSO, and `recvmmsg` with GRO.
+//!
+//! The calls go straight to the kernel. The C library's are cancellation points, which costs two
+//! atomic operations each and would let `pthread_cancel` end a thread that holds the node's lock.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_long};
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::net::{SocketAddr, SocketAddrV6};
 
 use crate::link::udp::socket::{Received, Socket, Train};
-use crate::sys::check;
 
 /// The most trains in one `sendmmsg`.
 const SEND_BATCH: usize = 16;
@@ -57,6 +59,7 @@ impl Parts {
     }
 
     /// Fills itself in for `train`, and returns the number of control messages.
+    #[inline(always)]
     fn describe(&mut self, socket: &Socket, train: &Train, buffer: &[u8]) -> usize {
         let bytes = &buffer[train.bytes.clone()];
         self.data =
@@ -92,7 +95,7 @@ impl Parts {
         if train.traffic_class != 0 {
             add(level, class, &c_int::from(train.traffic_class).to_ne_bytes());
         }
-        if bytes.len() > train.segment {
+        if train.datagrams > 1 {
             add(libc::SOL_UDP, libc::UDP_SEGMENT, &(train.segment as u16).to_ne_bytes());
         }
         count
@@ -109,14 +112,20 @@ impl Parts {
 }
 
 /// Sends some of `trains`, at least one, and says how many. An error is that of the first.
+#[inline]
 pub(in crate::link::udp) fn send(
     socket: &Socket,
     buffer: &[u8],
     trains: &[Train],
 ) -> io::Result<usize> {
-    if let [train] = trains {
-        return send_one(socket, buffer, train).map(|()| 1);
+    match trains {
+        [train] => send_one(socket, buffer, train).map(|_| 1),
+        _ => send_many(socket, buffer, trains),
     }
+}
+
+#[inline(never)]
+fn send_many(socket: &Socket, buffer: &[u8], trains: &[Train]) -> io::Result<usize> {
     let mut parts = [const { MaybeUninit::<Parts>::uninit() }; SEND_BATCH];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BATCH];
     for ((train, parts), header) in trains.iter().zip(&mut parts).zip(&mut headers) {
@@ -124,26 +133,34 @@ pub(in crate::link::udp) fn send(
         let controls = parts.describe(socket, train, buffer);
         header.write(parts.header(controls));
     }
-    let count = trains.len().min(SEND_BATCH);
+    let (fd, count) = (c_long::from(socket.fd()), trains.len().min(SEND_BATCH));
     // SAFETY: the first `count` headers are written, and point into `parts` and `buffer`.
-    let sent = unsafe { libc::sendmmsg(socket.fd(), headers.as_mut_ptr().cast(), count as _, 0) };
-    Ok(check(sent)? as usize)
+    counted(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers.as_mut_ptr(), count, NONE) })
 }
 
 /// Sends by the simplest call that can, which is the quickest.
-fn send_one(socket: &Socket, buffer: &[u8], train: &Train) -> io::Result<()> {
+#[inline]
+fn send_one(socket: &Socket, buffer: &[u8], train: &Train) -> io::Result<usize> {
     let mut parts = Parts::zeroed();
     let controls = parts.describe(socket, train, buffer);
-    let (fd, data, message) = (socket.fd(), parts.data, parts.header(controls).msg_hdr);
-    let (to, to_len) = (message.msg_name.cast(), message.msg_namelen);
+    let (data, message) = (parts.data, parts.header(controls).msg_hdr);
+    let (fd, to, to_len) =
+        (c_long::from(socket.fd()), message.msg_name, message.msg_namelen as usize);
     // SAFETY: the pointers lead into `parts` and `buffer`, and come with their true lengths.
-    let sent = unsafe {
+    counted(unsafe {
         match controls {
-            0 => libc::sendto(fd, data.iov_base, data.iov_len, 0, to, to_len),
-            _ => libc::sendmsg(fd, &message, 0),
+            0 => libc::syscall(libc::SYS_sendto, fd, data.iov_base, data.iov_len, NONE, to, to_len),
+            _ => libc::syscall(libc::SYS_sendmsg, fd, &raw const message, NONE),
         }
-    };
-    if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    })
+}
+
+/// No flags, or no timeout.
+const NONE: c_long = 0;
+
+#[inline]
+fn counted(returned: c_long) -> io::Result<usize> {
+    usize::try_from(returned).map_err(|_| io::Error::last_os_error())
 }
 
 /// Room for the trains of one receive call.
@@ -152,6 +169,8 @@ pub(in crate::link::udp) struct Inbox {
     data: Box<[MaybeUninit<u8>]>,
     parts: Box<[Parts; RECEIVE_BATCH]>,
     headers: Box<[libc::mmsghdr; RECEIVE_BATCH]>,
+    /// How many of the headers the kernel may have changed, or are yet to be written.
+    used: usize,
 }
 
 // SAFETY: the pointers inside lead only to the inbox's own boxes.
@@ -161,37 +180,53 @@ impl Inbox {
     pub fn new() -> Self {
         let mut parts = Box::new(std::array::from_fn(|_| Parts::zeroed()));
         let headers = Box::new(parts.each_mut().map(|parts| parts.header(0)));
-        Self { data: Box::new_uninit_slice(RECEIVE_BATCH * MAX_TRAIN), parts, headers }
+        Self {
+            data: Box::new_uninit_slice(RECEIVE_BATCH * MAX_TRAIN),
+            parts,
+            headers,
+            used: RECEIVE_BATCH,
+        }
     }
 
     /// Takes what is queued on `socket`, without blocking. Also says whether more may be queued.
+    #[inline(always)]
     pub fn receive<'a>(
         &'a mut self,
         socket: &Socket,
     ) -> (impl ExactSizeIterator<Item = Received<'a>> + use<'a>, bool) {
         // What ends a quiet spell is likely to be alone, and the kernel's look for more delays it.
         let wanted = if socket.quiet { 1 } else { RECEIVE_BATCH };
-        let rooms = self.data.chunks_exact_mut(MAX_TRAIN).take(wanted);
+        if self.used > 0 {
+            self.prepare();
+        }
+        let (fd, headers) = (c_long::from(socket.fd()), self.headers.as_mut_ptr());
+        // SAFETY: each header points into `parts` and `data`, with their true lengths.
+        let count = unsafe {
+            if wanted == 1 {
+                let len = libc::syscall(libc::SYS_recvmsg, fd, headers, NONE);
+                (*headers).msg_len = len as _;
+                c_long::from(len >= 0)
+            } else {
+                libc::syscall(libc::SYS_recvmmsg, fd, headers, wanted, NONE, NONE)
+            }
+        };
+        self.used = usize::try_from(count).unwrap_or(0);
+        let this = &*self;
+        ((0..this.used).map(move |index| this.train(index)), this.used == wanted)
+    }
+
+    /// Readies the headers that were used for another train each.
+    #[inline(never)]
+    fn prepare(&mut self) {
+        let rooms = self.data.chunks_exact_mut(MAX_TRAIN).take(self.used);
         for ((parts, header), room) in self.parts.iter_mut().zip(&mut *self.headers).zip(rooms) {
             parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
             *header = parts.header(parts.controls.len());
         }
-        let (fd, headers, no_timeout) = (socket.fd(), &mut self.headers, std::ptr::null_mut());
-        // SAFETY: each of those headers points into `parts` and `data`, with their true lengths.
-        let count = unsafe {
-            if wanted == 1 {
-                let len = libc::recvmsg(fd, &mut headers[0].msg_hdr, 0);
-                headers[0].msg_len = len as _;
-                c_int::from(len >= 0)
-            } else {
-                libc::recvmmsg(fd, headers.as_mut_ptr(), wanted as _, 0, no_timeout)
-            }
-        };
-        let (this, count) = (&*self, usize::try_from(count).unwrap_or(0));
-        ((0..count).map(move |index| this.train(index)), count == wanted)
     }
 
     /// A train that the last `receive` took.
+    #[inline(always)]
     fn train(&self, index: usize) -> Received<'_> {
         let (parts, header) = (&self.parts[index], &self.headers[index]);
         let len = (header.msg_len as usize).min(MAX_TRAIN);

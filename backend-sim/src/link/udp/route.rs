@@ -1,0 +1,55 @@
+//! Where a packet goes, worked out once for a run of packets to one node.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::place::Place;
+use super::send::envelope_of;
+use super::slot::slot_of_packet;
+use crate::wire::Envelope;
+use crate::wire::icrc::Flow;
+
+/// The way from one of a node's addresses to another node, or to a group.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Route {
+    /// The index of the socket that it starts at.
+    pub source: usize,
+    pub to: SocketAddr,
+    /// The addresses and ports of its packets.
+    pub envelope: Envelope,
+    pub flow: Flow,
+    /// Whether its packets must be wrapped, and sent to the network's multicast carrier.
+    pub by_carrier: bool,
+    /// The slot whose packets can all take it, and the count of departures that this holds for.
+    reusable: Option<(u8, u32)>,
+}
+
+impl Route {
+    /// `None` if nothing may go between these addresses.
+    pub fn find(place: &mut Place, src: IpAddr, dst: IpAddr, packet: &[u8]) -> Option<Self> {
+        let Place { plan, locals, unicast, neighbours, .. } = place;
+        let source = locals.iter().position(|local| local.ip == src && plan.allows(src, dst))?;
+        let near = neighbours.is_local(dst);
+        let slot = if near { neighbours.slot_for(dst, packet) } else { 0 };
+        let to = locals[source].scoped(plan.port_of(dst, slot));
+        let envelope = envelope_of(unicast[source].local, to);
+        // A vacant slot may be taken at any moment, and nothing tells of that.
+        let named = slot_of_packet(packet).filter(|&named| named == slot || !near);
+        Some(Self {
+            source,
+            to,
+            envelope,
+            flow: Flow::of(&envelope),
+            by_carrier: dst.is_multicast() && src.is_loopback(),
+            reusable: named.map(|slot| (slot, neighbours.departures)),
+        })
+    }
+
+    /// Whether [`find`](Self::find) would give this route again.
+    #[inline]
+    pub fn serves(&self, place: &Place, envelope: &Envelope, packet: &[u8]) -> bool {
+        self.reusable.is_some_and(|(slot, departures)| {
+            slot_of_packet(packet) == Some(slot) && departures == place.neighbours.departures
+        }) && self.envelope.dst == envelope.dst
+            && self.envelope.src == envelope.src
+    }
+}
