@@ -97,6 +97,46 @@ proptest! {
     }
 
     #[test]
+    fn the_icrc_is_the_crc_of_the_masked_bytes(envelope in envelope(), mut bytes in packet()) {
+        let ones = Envelope { traffic_class: !0, hop_limit: !0, flow_label: !0, ..envelope };
+        let mut headers = ones.headers(bytes.len()).to_vec();
+        if envelope.is_ipv4() {
+            headers[10..12].fill(!0);
+        }
+        *headers.last_chunk_mut().unwrap() = [!0; 2];
+        let end = bytes.len() - 4;
+        let masked = [&[!0; 8], &headers[..], &bytes[..4], &[!0], &bytes[5..end]].concat();
+        icrc::seal(&envelope, &mut bytes);
+        prop_assert_eq!(&bytes[end..], crc32fast::hash(&masked).to_le_bytes());
+    }
+
+    #[test]
+    fn a_payload_summed_as_it_is_copied_gets_the_same_icrc(
+        envelope in envelope(),
+        opcode in proptest::sample::select(opcodes()),
+        source in vec(any::<u8>(), MAX_PAYLOAD..MAX_PAYLOAD + 64),
+    ) {
+        let (headers, payload) = (Headers::new(opcode, 7, Psn::new(9)), source.last_chunk::<MAX_PAYLOAD>().unwrap());
+        let (mut plain, mut summed) = (headers.to_packet(payload), headers.to_packet(&[0; MAX_PAYLOAD]));
+        let place = summed[headers.len()..].first_chunk_mut().unwrap();
+        // SAFETY: `payload` is a full one.
+        let sum = unsafe { icrc::Sum::copy(payload.as_ptr(), place) };
+        icrc::Flow::of(&envelope).seal(envelope.ip_id, &mut summed, Some(sum));
+        icrc::seal(&envelope, &mut plain);
+        prop_assert_eq!(summed, plain);
+    }
+
+    #[test]
+    fn a_renumbered_packet_stays_whole_or_damaged(
+        envelope in envelope(), mut bytes in packet(), ip_id in any::<u16>(), damage in 0..2u8,
+    ) {
+        icrc::seal(&envelope, &mut bytes);
+        bytes[11] ^= damage;
+        icrc::Flow::of(&envelope).renumber(envelope.ip_id, ip_id, &mut bytes);
+        prop_assert_eq!(icrc::verify(&Envelope { ip_id, ..envelope }, &bytes), damage == 0);
+    }
+
+    #[test]
     fn the_ip_id_is_recovered_from_any_guess(
         envelope in envelope(), mut bytes in packet(), guess in any::<u16>(),
     ) {

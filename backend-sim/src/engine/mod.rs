@@ -7,6 +7,7 @@ mod errors;
 mod events;
 mod io;
 mod memory;
+mod outbox;
 mod paths;
 mod recv_queue;
 mod ring;
@@ -20,6 +21,7 @@ mod witness;
 
 pub(crate) use device::{Device, pin};
 pub(crate) use io::*;
+pub(crate) use outbox::{Outbox, Payload, Queued};
 pub(crate) use witness::Witness;
 
 use std::net::IpAddr;

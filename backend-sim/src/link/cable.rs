@@ -10,7 +10,7 @@ use softverbs_api::{Gid, Result};
 use super::memory::MemoryLink;
 use super::{Attachment, Intake, Link, Sink};
 use crate::DropReason;
-use crate::engine::{Membership, Outbox};
+use crate::engine::{Membership, Outbox, Queued};
 use crate::node::{Core, Errands, World};
 use crate::time::Time;
 
@@ -47,9 +47,9 @@ impl Cable {
         let (packets, bytes) = batch.parts();
         self.world.trace(at.0);
         self.world.trace(crc32fast::hash(bytes).into());
-        for (envelope, len) in packets {
+        for Queued { envelope, len, .. } in packets {
             let low = |ip| u128::from_be_bytes(Gid::from(ip).0) as u64;
-            self.world.trace(low(envelope.src) << 40 ^ low(envelope.dst) << 16 ^ *len as u64);
+            self.world.trace(low(envelope.src) << 40 ^ low(envelope.dst) << 16 ^ u64::from(*len));
         }
         self.far_end.send(at, &mut batch, sink, errands);
         if self.spare.len() < MAX_SPARE {

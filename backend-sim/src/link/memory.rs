@@ -128,7 +128,7 @@ impl Link for MemoryLink {
             Arc::new(Mailbox { packets, filled, open: true.into(), owner: Arc::downgrade(core) });
         hosts.extend(self.addresses.iter().map(|&address| (address, mailbox.clone())));
         self.mailbox = Some(mailbox);
-        Ok(Attachment { slot: 0, budget: BUDGET })
+        Ok(Attachment { slot: 0, budget: BUDGET, seals: false })
     }
 
     fn detach(&mut self) {

@@ -18,7 +18,7 @@ use crate::DropReason;
 use crate::engine::{Membership, Outbox, Silence};
 use crate::node::{Core, Errands};
 use crate::time::Time;
-use crate::wire::icrc::Flow;
+use crate::wire::icrc::{Flow, Sum};
 use crate::wire::{Envelope, ICRC_LEN};
 
 /// Marks a packet that is not sealed yet to arrive with a wrong ICRC, on any link.
@@ -33,9 +33,9 @@ fn is_marked_damaged(packet: &[u8]) -> bool {
 
 /// Writes the ICRC of a packet that has none yet, and then does any damage that it is marked for.
 #[inline]
-pub(crate) fn seal(flow: Flow, ip_id: u16, packet: &mut [u8]) {
+pub(crate) fn seal(flow: Flow, ip_id: u16, packet: &mut [u8], payload: Option<Sum>) {
     let damaged = is_marked_damaged(packet);
-    flow.seal(ip_id, packet);
+    flow.seal(ip_id, packet, payload);
     if damaged && let Some(byte) = packet.iter_mut().nth_back(ICRC_LEN) {
         *byte ^= 1;
     }
@@ -48,6 +48,8 @@ pub(crate) struct Attachment {
     pub slot: u8,
     /// The bytes that a receiver can be expected to queue.
     pub budget: u32,
+    /// Whether its packets need ICRCs.
+    pub seals: bool,
 }
 
 /// What one [`Link::receive`] found.

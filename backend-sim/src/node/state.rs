@@ -12,6 +12,7 @@ use crate::engine::{Device, Engine, Outbox};
 use crate::link::{Intake, Link, Sink};
 use crate::time::Time;
 use crate::wire::Envelope;
+use crate::wire::icrc::Sum;
 
 pub(crate) struct State {
     pub engine: Engine,
@@ -75,6 +76,7 @@ impl State {
         }
         self.engine.set_slot(attachment.slot);
         self.engine.set_budget(attachment.budget);
+        self.outbox.sums = attachment.seals && Sum::is_quick();
         self.attached = true;
         Ok(())
     }

@@ -69,7 +69,7 @@ impl Capture {
         let prefix = [date.as_secs() as u32, date.subsec_nanos(), len, len].map(u32::to_le_bytes);
         let mut record = [prefix.as_flattened(), &headers, packet].concat();
         let start = record.len() - packet.len();
-        crate::link::seal(Flow::of(&envelope), envelope.ip_id, &mut record[start..]);
+        crate::link::seal(Flow::of(&envelope), envelope.ip_id, &mut record[start..], None);
         let mut readback = readback.as_mut().filter(|_| received);
         if readback.as_mut().is_some_and(|readback| readback.tick_off(&record)) {
             return;

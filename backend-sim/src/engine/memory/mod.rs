@@ -12,6 +12,7 @@ use softverbs_api::{Access, RemoteAddr};
 pub(crate) use span::{Mode, PageFault, Span};
 pub(crate) use window::Window;
 
+use super::Payload;
 use super::table::Table;
 use crate::Limits;
 
@@ -205,10 +206,10 @@ impl Memory {
         domain: Domain,
         sges: &[Sge],
         offset: u32,
-        out: &mut [u8],
+        mut out: Payload<'_>,
     ) -> Result<(), Violation> {
-        self.walk(domain, sges, (offset, out.len()), Access::empty(), |span, at| {
-            span.read(&mut out[at..][..span.len()])
+        self.walk(domain, sges, (offset, out.bytes.len()), Access::empty(), |span, at| {
+            span.read_into(&mut out, at)
         })
     }
 

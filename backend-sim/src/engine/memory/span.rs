@@ -6,6 +6,8 @@ use std::{ptr, slice};
 use softverbs_api::raw::words;
 
 use super::os;
+use crate::engine::Payload;
+use crate::wire::icrc::Sum;
 
 /// How memory must be touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +85,20 @@ impl Span {
             slice::from_raw_parts(self.start.sub(lead).cast(), (lead + self.len).div_ceil(8))
         };
         (words, lead)
+    }
+
+    /// Copies the span to the bytes at `at` of a payload, and sums it if it is a full one.
+    #[inline]
+    pub fn read_into(&self, payload: &mut Payload<'_>, at: usize) -> Result<(), PageFault> {
+        let out = &mut payload.bytes[at..][..self.len];
+        match ((&mut *out).try_into(), &mut payload.sum, self.mode) {
+            (Ok(full), Some(sum), Mode::Plain) => {
+                // SAFETY: the memory is registered, and as long as `full`.
+                **sum = Some(unsafe { Sum::copy(self.start, full) });
+                Ok(())
+            }
+            _ => self.read(out),
+        }
     }
 
     /// Copies the span into `out`, which is as long.

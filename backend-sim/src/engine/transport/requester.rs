@@ -249,7 +249,7 @@ impl Qp {
         }
         out.try_push(&self.route, &headers, payload_len, |payload| match &wqe.op {
             SendOp::AtomicWrite(_, value) => {
-                payload.copy_from_slice(value);
+                payload.bytes.copy_from_slice(value);
                 Ok(())
             }
             _ => wqe.gather(&dev.memory, self.id.domain, offset, payload),

@@ -257,7 +257,9 @@ impl Qp {
         let offset = u64::from(response.sent * self.mtu);
         let part = whole.part(offset, (whole.len() as u64 - offset).min(self.mtu.into()));
         let part = part.expect("the packet lies within the read");
-        Ok(out.try_push(&self.route, &headers, part.len(), |payload| part.read(payload))?)
+        Ok(out.try_push(&self.route, &headers, part.len(), |mut payload| {
+            part.read_into(&mut payload, 0)
+        })?)
     }
 
     /// Turns the rest of the first response into a NAK, as its memory has gone.

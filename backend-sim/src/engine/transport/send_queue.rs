@@ -7,6 +7,7 @@ use softverbs_api::raw::{SendOp, SendWr, Target, Wc};
 use softverbs_api::{QpState, QpType, Result, SendFlags, SendOps, WcOpcode, WcStatus};
 
 use super::Qp;
+use crate::engine::Payload;
 use crate::engine::cq::{Cqe, Frees};
 use crate::engine::errors::require;
 use crate::engine::memory::{Domain, Memory, Violation};
@@ -60,12 +61,12 @@ impl SendWqe {
         memory: &Memory,
         domain: Domain,
         offset: u32,
-        out: &mut [u8],
+        out: Payload<'_>,
     ) -> Result<(), Violation> {
         match &self.data {
             Data::Listed(sges) => memory.gather(domain, sges, offset, out),
             Data::Inline(bytes) => {
-                out.copy_from_slice(&bytes[offset as usize..][..out.len()]);
+                out.bytes.copy_from_slice(&bytes[offset as usize..][..out.bytes.len()]);
                 Ok(())
             }
         }

@@ -117,7 +117,8 @@ impl UdpLink {
 
     fn take_place(&mut self) -> Result<Attachment> {
         let place = Place::take(&self.plan, &self.locals, std::mem::take(&mut self.reserved))?;
-        let attachment = Attachment { slot: place.slot, budget: place.granted_buffer() };
+        let attachment =
+            Attachment { slot: place.slot, budget: place.granted_buffer(), seals: true };
         let sender = Sender::new(&place);
         self.attached = Some((place, sender, Receiver::new()));
         for (local, group) in self.memberships.clone() {

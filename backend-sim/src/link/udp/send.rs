@@ -9,7 +9,7 @@ use super::route::Route;
 use super::socket::{Socket, Train};
 use super::{os, tunnel};
 use crate::DropReason;
-use crate::engine::Outbox;
+use crate::engine::{Outbox, Queued};
 use crate::link::{self, Sink};
 use crate::wire::Envelope;
 use crate::wire::icrc::Flow;
@@ -37,8 +37,8 @@ impl Sender {
         let (packets, buffer) = batch.parts();
         // Whether the last train goes where the route does.
         let (mut end, mut joinable) = (0, false);
-        for (envelope, len) in packets {
-            let bytes = end..end + *len;
+        for &Queued { ref envelope, len, sum } in packets {
+            let bytes = end..end + len as usize;
             end = bytes.end;
             let packet = &buffer[bytes.clone()];
             let route = match &self.route {
@@ -58,7 +58,7 @@ impl Sender {
 
             let packet = &mut buffer[bytes.clone()];
             if route.by_carrier {
-                link::seal(route.flow, 0, packet);
+                link::seal(route.flow, 0, packet, sum);
                 let Envelope { src_port, dst_port, .. } = route.envelope;
                 let envelope = Envelope { src_port, dst_port, ip_id: 0, ..*envelope };
                 if self.send_to_carrier(&place.plan, &envelope, packet).is_err() {
@@ -68,7 +68,7 @@ impl Sender {
             }
             let last = self.trains.last_mut().filter(|_| joinable);
             let ip_id = last.and_then(|last| last.couple(envelope, &bytes, self.max_segments));
-            link::seal(route.flow, ip_id.unwrap_or(0), packet);
+            link::seal(route.flow, ip_id.unwrap_or(0), packet, sum);
             if ip_id.is_none() {
                 self.trains.push(Train::new(route.to, envelope, bytes));
                 joinable = true;
