@@ -40,17 +40,23 @@ fn against<T>(mut serve: impl FnMut() + Send, measure: impl FnOnce() -> T) -> T 
     })
 }
 
-/// Half a round trip of a datagram the size of a 64 B send, in µs. Both sides spin.
-pub fn udp_latency(span: Duration) -> Result<f64> {
-    let (near, far, mut message) = (socket()?, socket()?, [0; 80]);
-    let (to, give_up) = (far.local_addr()?, Instant::now() + span + Duration::from_secs(5));
-    let echo = || {
-        let mut message = [0; 80];
-        let _ = far.recv_from(&mut message).and_then(|(_, from)| far.send_to(&message, from));
-    };
+/// The lengths of a 64 B send and of an ACK.
+const SEND: usize = 80;
+const ACK: usize = 20;
+
+/// Half a round trip between two sockets, in µs. Both sides spin.
+fn ping_pong(
+    span: Duration,
+    (near, far): (UdpSocket, UdpSocket),
+    len: usize,
+    receive: impl Fn(&UdpSocket) -> bool + Sync,
+) -> Result<f64> {
+    let (from, to, message) = (near.local_addr()?, far.local_addr()?, vec![0; len]);
+    let give_up = Instant::now() + span + Duration::from_secs(5);
+    let echo = || drop(receive(&far).then(|| far.send_to(&message, from)));
     let round_trip = || {
         near.send_to(&message, to)?;
-        while near.recv(&mut message).is_err() {
+        while !receive(&near) {
             if Instant::now() > give_up {
                 return Err("a datagram was lost on loopback".into());
             }
@@ -58,6 +64,35 @@ pub fn udp_latency(span: Duration) -> Result<f64> {
         Ok(())
     };
     Ok(against(echo, || median_time(span, round_trip))? * 0.5e6)
+}
+
+/// That of a datagram the size of a 64 B send.
+pub fn udp_latency(span: Duration) -> Result<f64> {
+    ping_pong(span, (socket()?, socket()?), SEND, |socket| socket.recv(&mut [0; SEND]).is_ok())
+}
+
+/// That of a train of such a datagram and an ACK, received with the IP fields that a GRH shows.
+pub fn udp_latency_with_ack(span: Duration) -> Result<f64> {
+    let sockets = (socket()?, socket()?);
+    for socket in [&sockets.0, &sockets.1] {
+        set_option(socket, libc::SOL_UDP, libc::UDP_SEGMENT, SEND as i32)?;
+        set_option(socket, libc::SOL_UDP, libc::UDP_GRO, 1)?;
+        set_option(socket, libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
+        set_option(socket, libc::IPPROTO_IP, libc::IP_RECVTTL, 1)?;
+    }
+    ping_pong(span, sockets, SEND + ACK, |socket| {
+        let [mut data, mut source, mut controls] = [[0u64; 16]; 3];
+        let room = size_of_val(&data);
+        let mut data = libc::iovec { iov_base: data.as_mut_ptr().cast(), iov_len: room };
+        // SAFETY: zeros are a valid header, and each pointer in it comes with its true length.
+        unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
+            (header.msg_name, header.msg_namelen) = (source.as_mut_ptr().cast(), room as _);
+            (header.msg_control, header.msg_controllen) = (controls.as_mut_ptr().cast(), room as _);
+            libc::recvmsg(socket.as_raw_fd(), &mut header, 0) > 0
+        }
+    })
 }
 
 /// The bytes per second that arrive when datagrams of `segment` bytes go in trains of these

@@ -83,6 +83,7 @@ pub const ROWS: &[Row] = &[
     Row::new("udp-latency", "µs", udp::latency, RAW_LATENCY, RatioAtMost(1.6)),
     Row::new("udp-latency-ucx", "µs", udp::latency, UCX_LATENCY, Target::None),
     Row::new("udp-latency-shm", "µs", udp::latency, SHM_LATENCY, Target::None),
+    Row::new("raw-ack", "µs", floor::udp_latency_with_ack, RAW_LATENCY, Target::None),
     Row::new("udp-bandwidth", "Gbit/s", udp::bandwidth, RAW_GSO, RatioAtLeast(0.7)),
     Row::new("udp-bandwidth-least", "Gbit/s", udp::bandwidth, ("raw UDP, trains and CRC", floor::udp_bandwidth_with_crc), Target::None),
     Row::new("udp-bandwidth-ucx", "Gbit/s", udp::bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),

@@ -174,6 +174,43 @@ fn a_death_is_reported_after_the_last_packet_and_only_once() {
     assert_eq!(a.payloads(2)[1], b"late");
     assert_eq!(a.seen.deaths, [(V4, slot)]);
     assert_eq!(a.link.next_deadline(), None);
+
+    // The slot's next holder is sent to at once, and is watched in its turn.
+    let mut c = End::new(&plan);
+    a.send(Envelope::new(V4, V4), qpn, &[b"again".to_vec()]);
+    assert_eq!(c.payloads(1), [b"again"]);
+    assert_eq!(a.seen.packets.len(), 2);
+    drop(c);
+    a.until(|end| end.seen.deaths.len() == 2);
+}
+
+#[test]
+fn each_packet_of_a_batch_takes_its_own_route() {
+    let plan = shared(V4);
+    let [mut sender, mut near, mut far] = [(); 3].map(|()| End::new(&plan));
+    let (mut batch, mut expected) = (Outbox::default(), [vec![], vec![]]);
+    let nowhere = Ipv4Addr::UNSPECIFIED.into();
+    // 2 stands for a packet that is dropped between the others.
+    for (nth, to) in (0..).zip([0, 0, 1, 0, 2, 0, 1, 1, 2, 0]) {
+        let (dst, qpn) = [(V4, near.qpn()), (V4, far.qpn()), (nowhere, near.qpn())][to];
+        let headers = Headers::new(Opcode::SEND_ONLY, qpn, Psn::new(0));
+        batch.push(&Envelope::new(V4, dst), &headers, 8).fill(nth);
+        expected.get_mut(to).into_iter().for_each(|payloads| payloads.push(vec![nth; 8]));
+    }
+    sender.link.send(Time::ZERO, &mut batch, &mut sender.seen, &mut Errands::default());
+    assert_eq!([near.payloads(5), far.payloads(3)], expected);
+    assert_eq!(sender.seen.drops, [DropReason::NoRoute; 2]);
+}
+
+#[test]
+fn senders_that_take_turns_each_get_their_own_envelope() {
+    let plan = shared(V4);
+    let mut end = End::new(&plan);
+    let ports = [(); 4].map(|()| knock(&plan, V4, end.qpn(), b"knock"));
+    UdpSocket::bind((V4, 0)).unwrap().send_to(&[], plan.port_of(V4, 0)).unwrap();
+    end.until(|end| !end.seen.drops.is_empty());
+    assert_eq!(Vec::from_iter(end.seen.packets.iter().map(|it| it.0.src_port)), ports);
+    assert_eq!(end.seen.drops, [DropReason::Malformed]);
 }
 
 #[test]
