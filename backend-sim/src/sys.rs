@@ -26,10 +26,15 @@ impl Clock {
 
     #[inline]
     pub fn now(self) -> Time {
+        // Neither runs while the machine sleeps.
+        #[cfg(target_vendor = "apple")]
+        let clock = libc::CLOCK_UPTIME_RAW;
+        #[cfg(not(target_vendor = "apple"))]
+        let clock = libc::CLOCK_MONOTONIC;
         // SAFETY: zeros are a valid `timespec`, and the call fills one in.
         let time = unsafe {
             let mut time: libc::timespec = std::mem::zeroed();
-            libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time);
+            libc::clock_gettime(clock, &mut time);
             time
         };
         Time((time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64).saturating_sub(self.start))

@@ -78,6 +78,14 @@ impl Neighbours {
         }
     }
 
+    /// Whether the packets that name this slot will go to it until the next departure. A vacant one
+    /// may be taken at any moment, and one that could not be watched must be tried again.
+    pub fn is_settled(&self, address: IpAddr, slot: u8) -> bool {
+        slot == 0
+            || !os::NAMES_SPAN_PROCESSES
+            || self.port_of_other(address, slot).is_none_or(|port| self.lifelines.is_watching(port))
+    }
+
     /// Whether a slot is known to have no holder. Running out of descriptors proves nothing.
     fn is_vacant(&mut self, address: IpAddr, slot: u8) -> bool {
         let watched = self.lifelines.watch(self.plan.port_of(address, slot));

@@ -111,6 +111,10 @@ impl Lifelines {
         Ok(())
     }
 
+    pub fn is_watching(&self, _: SocketAddr) -> bool {
+        false
+    }
+
     pub fn watch(&mut self, _: SocketAddr) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }

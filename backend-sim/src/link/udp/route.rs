@@ -32,8 +32,7 @@ impl Route {
         let slot = if near { neighbours.slot_for(dst, packet) } else { 0 };
         let to = locals[source].scoped(plan.port_of(dst, slot));
         let envelope = envelope_of(unicast[source].local, to);
-        // A vacant slot may be taken at any moment, and nothing tells of that.
-        let named = slot_of_packet(packet).filter(|&named| named == slot || !near);
+        let named = slot_of_packet(packet).filter(|&named| neighbours.is_settled(dst, named));
         Some(Self {
             source,
             to,

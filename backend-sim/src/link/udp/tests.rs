@@ -184,6 +184,22 @@ fn a_death_is_reported_after_the_last_packet_and_only_once() {
     a.until(|end| end.seen.deaths.len() == 2);
 }
 
+#[cfg(linux_io)]
+#[test]
+fn a_peer_that_could_not_be_watched_is_tried_again_at_the_next_packet() {
+    let plan = shared(V4);
+    let (mut a, b) = (End::new(&plan), End::new(&plan));
+    // Watchers that have gone stay in its backlog until it takes a turn.
+    let port = plan.port_of(V4, b.slot);
+    let full = (0..100_000).find_map(|_| os::Lifelines::new().unwrap().watch(port).err());
+    assert_eq!(full.unwrap().kind(), std::io::ErrorKind::WouldBlock);
+    let qpn = b.qpn();
+    a.send(Envelope::new(V4, V4), qpn, &[b"early".to_vec()]);
+    drop(b);
+    a.send(Envelope::new(V4, V4), qpn, &[b"late".to_vec()]);
+    assert_eq!(a.payloads(1), [b"late"]);
+}
+
 #[test]
 fn each_packet_of_a_batch_takes_its_own_route() {
     let plan = shared(V4);

@@ -31,7 +31,7 @@ impl Sum {
         #[cfg(target_arch = "x86_64")]
         if Self::is_quick() {
             // SAFETY: the caller's contract, and the processor has the features.
-            return Self::of(&unsafe { wide::copy_and_fold(from, to.as_mut_ptr()) });
+            return Self::of(&unsafe { wide::copy_and_fold(from, to) });
         }
         // SAFETY: the caller's contract, and `to` is borrowed uniquely.
         unsafe { from.copy_to_nonoverlapping(to.as_mut_ptr(), MAX_PAYLOAD) };
@@ -57,8 +57,8 @@ impl Sum {
 #[cfg(target_arch = "x86_64")]
 mod wide {
     use std::arch::x86_64::{
-        __m512i, _mm512_clmulepi64_epi128, _mm512_loadu_si512, _mm512_set4_epi64,
-        _mm512_setzero_si512, _mm512_storeu_si512, _mm512_xor_si512,
+        __m512i, _mm512_clmulepi64_epi128, _mm512_set4_epi64, _mm512_setzero_si512,
+        _mm512_storeu_si512, _mm512_xor_si512,
     };
 
     use super::MAX_PAYLOAD;
@@ -70,21 +70,19 @@ mod wide {
 
     /// Copies a payload, and gives a short one that has the same sum.
     ///
-    /// Were `to` a reference, the compiler would hoist the copy out of the loop, into a `memcpy`.
-    ///
     /// # Safety
     ///
-    /// A full payload is readable at `from`, and writable at `to`.
+    /// A full payload is readable at `from`.
     #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub unsafe fn copy_and_fold(from: *const u8, to: *mut u8) -> [u8; WIDTH] {
+    pub unsafe fn copy_and_fold(from: *const u8, to: &mut [u8; MAX_PAYLOAD]) -> [u8; WIDTH] {
         let mut streams = [_mm512_setzero_si512(); STREAMS];
         for round in (0..MAX_PAYLOAD).step_by(STREAMS * WIDTH) {
             for (nth, stream) in streams.iter_mut().enumerate() {
                 let at = round + nth * WIDTH;
                 // SAFETY: a round divides the payload, so a register's width at `at` lies in both.
                 let next = unsafe {
-                    let next = _mm512_loadu_si512(from.add(at).cast());
-                    _mm512_storeu_si512(to.add(at).cast(), next);
+                    let next = load_once(from.add(at));
+                    _mm512_storeu_si512(to.as_mut_ptr().add(at).cast(), next);
                     next
                 };
                 *stream = fold::<{ STREAMS * WIDTH }>(*stream, next);
@@ -94,6 +92,28 @@ mod wide {
         let last = rest.into_iter().fold(first, |earlier, next| fold::<WIDTH>(earlier, next));
         // SAFETY: a register is that many plain bytes.
         unsafe { std::mem::transmute::<__m512i, [u8; WIDTH]>(last) }
+    }
+
+    /// A C program may change its memory while a peer reads it, so the copy and the sum must come
+    /// from one load. The compiler would be free to make two.
+    ///
+    /// # Safety
+    ///
+    /// A register's width is readable at `from`.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    unsafe fn load_once(from: *const u8) -> __m512i {
+        let value;
+        // SAFETY: the caller's contract.
+        unsafe {
+            std::arch::asm!(
+                "vmovdqu64 {value}, [{from}]",
+                from = in(reg) from,
+                value = out(zmm_reg) value,
+                options(nostack, preserves_flags, readonly),
+            );
+        }
+        value
     }
 
     /// Adds to `next` what has the same effect on a CRC as `earlier`, which lies `BYTES` before it.

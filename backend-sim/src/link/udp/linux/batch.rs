@@ -1,7 +1,7 @@
 //! Many datagrams for one system call: `sendmmsg` with GSO, and `recvmmsg` with GRO.
 //!
-//! The calls go straight to the kernel. The C library's are cancellation points, which costs two
-//! atomic operations each and would let `pthread_cancel` end a thread that holds the node's lock.
+//! The calls go straight to the kernel: the C library's are cancellation points, which costs two
+//! atomic operations each.
 
 use std::ffi::{c_int, c_long};
 use std::io;
@@ -15,6 +15,8 @@ const SEND_BATCH: usize = 16;
 /// The most trains in one `recvmmsg`.
 const RECEIVE_BATCH: usize = 8;
 const MAX_TRAIN: usize = 1 << 16;
+/// The most control messages with one train.
+const CONTROLS: usize = 4;
 
 /// A control message whose value fits an `int`, which all of ours do.
 #[repr(C)]
@@ -35,7 +37,7 @@ struct Parts {
     /// Large enough for an IPv4 address too.
     address: libc::sockaddr_in6,
     data: libc::iovec,
-    controls: [Control; 4],
+    controls: [Control; CONTROLS],
 }
 
 impl Parts {
@@ -166,26 +168,28 @@ fn counted(returned: c_long) -> io::Result<usize> {
 /// Room for the trains of one receive call.
 pub(in crate::link::udp) struct Inbox {
     /// Pages that no train has reached are never touched, so they cost nothing.
-    data: Box<[MaybeUninit<u8>]>,
-    parts: Box<[Parts; RECEIVE_BATCH]>,
-    headers: Box<[libc::mmsghdr; RECEIVE_BATCH]>,
-    /// How many of the headers the kernel may have changed, or are yet to be written.
+    data: Vec<MaybeUninit<u8>>,
+    parts: Vec<Parts>,
+    /// They point into the two above, which nothing but the kernel changes.
+    headers: [libc::mmsghdr; RECEIVE_BATCH],
+    /// How many of the headers the last call filled in.
     used: usize,
 }
 
-// SAFETY: the pointers inside lead only to the inbox's own boxes.
+// SAFETY: the pointers inside lead only to the inbox's own vectors.
 unsafe impl Send for Inbox {}
 
 impl Inbox {
     pub fn new() -> Self {
-        let mut parts = Box::new(std::array::from_fn(|_| Parts::zeroed()));
-        let headers = Box::new(parts.each_mut().map(|parts| parts.header(0)));
-        Self {
-            data: Box::new_uninit_slice(RECEIVE_BATCH * MAX_TRAIN),
-            parts,
-            headers,
-            used: RECEIVE_BATCH,
-        }
+        let mut data = Box::new_uninit_slice(RECEIVE_BATCH * MAX_TRAIN).into_vec();
+        let mut parts = Vec::from_iter((0..RECEIVE_BATCH).map(|_| Parts::zeroed()));
+        let mut rooms = parts.iter_mut().zip(data.chunks_exact_mut(MAX_TRAIN));
+        let headers = std::array::from_fn(|_| {
+            let (parts, room) = rooms.next().expect("there is one for each header");
+            parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
+            parts.header(CONTROLS)
+        });
+        Self { data, parts, headers, used: 0 }
     }
 
     /// Takes what is queued on `socket`, without blocking. Also says whether more may be queued.
@@ -196,8 +200,9 @@ impl Inbox {
     ) -> (impl ExactSizeIterator<Item = Received<'a>> + use<'a>, bool) {
         // What ends a quiet spell is likely to be alone, and the kernel's look for more delays it.
         let wanted = if socket.quiet { 1 } else { RECEIVE_BATCH };
-        if self.used > 0 {
-            self.prepare();
+        for header in self.headers.iter_mut().take(self.used) {
+            header.msg_hdr.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
+            header.msg_hdr.msg_controllen = size_of::<[Control; CONTROLS]>() as _;
         }
         let (fd, headers) = (c_long::from(socket.fd()), self.headers.as_mut_ptr());
         // SAFETY: each header points into `parts` and `data`, with their true lengths.
@@ -213,16 +218,6 @@ impl Inbox {
         self.used = usize::try_from(count).unwrap_or(0);
         let this = &*self;
         ((0..this.used).map(move |index| this.train(index)), this.used == wanted)
-    }
-
-    /// Readies the headers that were used for another train each.
-    #[inline(never)]
-    fn prepare(&mut self) {
-        let rooms = self.data.chunks_exact_mut(MAX_TRAIN).take(self.used);
-        for ((parts, header), room) in self.parts.iter_mut().zip(&mut *self.headers).zip(rooms) {
-            parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
-            *header = parts.header(parts.controls.len());
-        }
     }
 
     /// A train that the last `receive` took.

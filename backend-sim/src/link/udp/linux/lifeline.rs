@@ -63,9 +63,13 @@ impl Lifelines {
         self.add(socket, Role::Listener, libc::EPOLLIN | libc::EPOLLET).map(drop)
     }
 
+    pub fn is_watching(&self, port: SocketAddr) -> bool {
+        self.watching.contains_key(&port)
+    }
+
     /// Watches the holder of `port`. Fails as refused if there is none.
     pub fn watch(&mut self, port: SocketAddr) -> io::Result<()> {
-        if !self.watching.contains_key(&port) {
+        if !self.is_watching(port) {
             let (socket, name) = open(port)?;
             socket.connect(&name)?;
             let fd = self.add(socket, Role::Watching(port), libc::EPOLLRDHUP)?;

@@ -1,8 +1,24 @@
 //! Byte copies in and out of memory that the CPU and an emulated device use at the same time.
 //!
 //! A plain copy would be a data race, and so would atomics of mixed sizes. So both sides use only
-//! aligned 64-bit atomics. A store writes its last byte last and with release ordering, and a load
-//! ends with an acquire fence: who sees the end of a message sees all of it.
+//! aligned 64-bit atomics, or wider moves that act as those. A store writes its last byte last and
+//! with release ordering, and a load ends with an acquire fence: who sees the end of a message sees
+//! all of it.
+
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(miri)))]
+mod blocks;
+#[cfg(not(all(target_arch = "x86_64", target_feature = "sse2", not(miri))))]
+mod blocks {
+    use std::sync::atomic::AtomicU64;
+
+    pub fn load(_: &[AtomicU64], _: &mut [[u8; 8]]) -> usize {
+        0
+    }
+
+    pub fn store(_: &[AtomicU64], _: &[[u8; 8]]) -> usize {
+        0
+    }
+}
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -64,70 +80,6 @@ fn store_part(word: &AtomicU64, at: usize, data: &[u8]) {
         bytes[at..][..data.len()].copy_from_slice(data);
         u64::from_ne_bytes(bytes)
     });
-}
-
-/// Copies of eight words at a time, which the compiler will not make of atomics. Each gives the
-/// number of words that it has copied.
-#[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(miri)))]
-mod blocks {
-    use std::sync::atomic::AtomicU64;
-
-    #[inline]
-    pub fn load(words: &[AtomicU64], out: &mut [[u8; 8]]) -> usize {
-        let pairs = words.as_chunks::<8>().0.iter().zip(out.as_chunks_mut::<8>().0);
-        // SAFETY: both are 64 bytes long, and `to` is borrowed uniquely.
-        pairs.for_each(|(from, to)| unsafe { copy(from.as_ptr().cast(), to.as_mut_ptr().cast()) });
-        words.len().min(out.len()) & !7
-    }
-
-    #[inline]
-    pub fn store(words: &[AtomicU64], data: &[[u8; 8]]) -> usize {
-        let pairs = data.as_chunks::<8>().0.iter().zip(words.as_chunks::<8>().0);
-        // SAFETY: both are 64 bytes long, and atomics may be written through a shared reference.
-        pairs.for_each(|(from, to)| unsafe { copy(from.as_ptr().cast(), to.as_ptr() as _) });
-        words.len().min(data.len()) & !7
-    }
-
-    /// To the language this is eight relaxed loads and stores: the processor splits a move only
-    /// between aligned words.
-    ///
-    /// # Safety
-    ///
-    /// 64 bytes are readable at `from` and writable at `to`. What others use meanwhile is atomics.
-    #[inline(always)]
-    unsafe fn copy(from: *const u8, to: *mut u8) {
-        // SAFETY: the caller's contract.
-        unsafe {
-            std::arch::asm!(
-                "movups {a}, [{from}]",
-                "movups {b}, [{from} + 16]",
-                "movups [{to}], {a}",
-                "movups [{to} + 16], {b}",
-                "movups {a}, [{from} + 32]",
-                "movups {b}, [{from} + 48]",
-                "movups [{to} + 32], {a}",
-                "movups [{to} + 48], {b}",
-                from = in(reg) from,
-                to = in(reg) to,
-                a = out(xmm_reg) _,
-                b = out(xmm_reg) _,
-                options(nostack, preserves_flags),
-            );
-        }
-    }
-}
-
-#[cfg(not(all(target_arch = "x86_64", target_feature = "sse2", not(miri))))]
-mod blocks {
-    use std::sync::atomic::AtomicU64;
-
-    pub fn load(_: &[AtomicU64], _: &mut [[u8; 8]]) -> usize {
-        0
-    }
-
-    pub fn store(_: &[AtomicU64], _: &[[u8; 8]]) -> usize {
-        0
-    }
 }
 
 #[cfg(test)]
