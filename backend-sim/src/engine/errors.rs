@@ -14,7 +14,7 @@ macro_rules! require {
         if !$condition {
             let kind = softverbs_api::ErrorKind::$kind;
             let error = move || softverbs_api::Error::new(kind, format!($($why)*));
-            return Err($crate::engine::errors::aside(error));
+            return Err($crate::engine::errors::rarely(error));
         }
     };
     ($condition:expr, $($why:tt)*) => {
@@ -25,7 +25,7 @@ macro_rules! require {
 /// Runs `rare` out of line. A `move` closure keeps what it mentions out of the caller's memory too.
 #[cold]
 #[inline(never)]
-pub(crate) fn aside<T>(rare: impl FnOnce() -> T) -> T {
+pub(crate) fn rarely<T>(rare: impl FnOnce() -> T) -> T {
     rare()
 }
 

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use softverbs_api::Result;
 use softverbs_api::raw::{RecvWr, Sge};
 
-use super::errors::{aside, require};
+use super::errors::{rarely, require};
 use super::memory::Domain;
 use super::ring::Ring;
 
@@ -16,7 +16,7 @@ pub(crate) type SgList = SmallVec<[Sge; 2]>;
 pub(crate) fn sg_list(sges: &[Sge]) -> SgList {
     match *sges {
         [sge] => SgList::from_buf_and_len([sge; 2], 1),
-        _ => aside(|| SgList::from_slice(sges)),
+        _ => rarely(|| SgList::from_slice(sges)),
     }
 }
 
@@ -25,7 +25,7 @@ pub(crate) fn sg_list(sges: &[Sge]) -> SgList {
 pub(crate) fn total_len(sges: &[Sge]) -> u32 {
     match sges {
         [sge] => sge.length,
-        _ => aside(|| sges.iter().fold(0u32, |sum, sge| sum.saturating_add(sge.length))),
+        _ => rarely(|| sges.iter().fold(0u32, |sum, sge| sum.saturating_add(sge.length))),
     }
 }
 

@@ -8,7 +8,7 @@ use super::Qp;
 use super::receive::{Taken, success};
 use super::responses::{Answer, Response};
 use crate::DropReason;
-use crate::engine::errors::aside;
+use crate::engine::errors::rarely;
 use crate::engine::memory::{Domain, Violation};
 use crate::engine::shared::Shared;
 use crate::wire::{Layout, MASK_24, Nak, Operation, Packet, Psn, Syndrome};
@@ -83,7 +83,7 @@ impl From<Violation> for Refusal {
 macro_rules! invalid_unless {
     ($condition:expr, $($why:tt)*) => {
         if !$condition {
-            return Err(aside(move || Refusal::Invalid(format!($($why)*))));
+            return Err(rarely(move || Refusal::Invalid(format!($($why)*))));
         }
     };
 }
@@ -160,7 +160,7 @@ impl Qp {
                 len: reth.len,
             }),
             (Some(message), false) if message.operation == operation => Ok(message),
-            _ => Err(aside(move || {
+            _ => Err(rarely(move || {
                 Refusal::Invalid(format!("has a packet {opcode} out of its message's order"))
             })),
         }
