@@ -6,8 +6,8 @@ use std::panic::{self, AssertUnwindSafe};
 use rand_core::{RngCore, SeedableRng};
 use rand_pcg::Pcg32;
 
-use crate::dice::{Dice, Gene, Roll, RollFor};
-use crate::stage::Stage;
+use crate::choices::{Block, Choices, Decode, DecodeFor};
+use crate::harness::Harness;
 use crate::verdict::Verdict;
 use crate::{Coverage, Failure, Subject, cm, forgery, qp, transport};
 
@@ -31,11 +31,11 @@ pub enum Machine {
 }
 
 /// One machine: its steps as data, and what carries them out.
-pub(crate) trait Driver<'a>: Sized {
-    type Setup: Roll + Debug;
-    type Step: RollFor<Self::Setup> + Debug;
+pub(crate) trait Runner<'a>: Sized {
+    type Setup: Decode + Debug;
+    type Step: DecodeFor<Self::Setup> + Debug;
 
-    fn start(stage: &'a Stage<'a>, setup: &Self::Setup) -> Verdict<Self>;
+    fn start(harness: &'a Harness<'a>, setup: &Self::Setup) -> Verdict<Self>;
     fn step(&mut self, step: &Self::Step) -> Verdict;
     /// Lets all work end, makes the last checks and destroys everything.
     fn finish(&mut self) -> Verdict;
@@ -46,7 +46,7 @@ pub(crate) trait Driver<'a>: Sized {
 pub struct Case {
     machine: Machine,
     /// The first is the setup's.
-    genes: Vec<Gene>,
+    blocks: Vec<Block>,
 }
 
 /// What a run that agreed with the model did.
@@ -82,17 +82,17 @@ impl Case {
         };
         let mut rng = Pcg32::seed_from_u64(seed);
         let machine = machines[rng.next_u32() as usize % machines.len()];
-        let mut genes = vec![[0; _]; 9 + rng.next_u32() as usize % (MAX_STEPS - 7)];
-        rng.fill_bytes(genes.as_flattened_mut());
-        Self { machine, genes }
+        let mut blocks = vec![[0; _]; 9 + rng.next_u32() as usize % (MAX_STEPS - 7)];
+        rng.fill_bytes(blocks.as_flattened_mut());
+        Self { machine, blocks }
     }
 
     /// The case that any bytes stand for. What they mean may change with the version.
     pub fn from_bytes(machine: Machine, bytes: &[u8]) -> Self {
-        let count = bytes.len().div_ceil(size_of::<Gene>()).clamp(1, 1 + MAX_STEPS);
-        let mut genes = vec![[0; _]; count];
-        genes.as_flattened_mut().iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
-        Self { machine, genes }
+        let count = bytes.len().div_ceil(size_of::<Block>()).clamp(1, 1 + MAX_STEPS);
+        let mut blocks = vec![[0; _]; count];
+        blocks.as_flattened_mut().iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+        Self { machine, blocks }
     }
 
     /// Its machine.
@@ -108,13 +108,13 @@ impl Case {
     /// once on a subject that is not [simulated](Subject::simulated).
     pub fn run(&self, subject: &Subject) -> Result<Report, Failure> {
         // The seed of a simulation is the end of the setup's gene, which no setup reads.
-        let seed = u64::from_le_bytes(*self.genes[0].last_chunk().expect("a gene is long"));
-        let (stage, mut at) = (Stage::new(subject, seed), None);
+        let seed = u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a gene is long"));
+        let (harness, mut at) = (Harness::new(subject, seed), None);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.machine {
-            Machine::Qp => self.drive::<qp::Run>(&stage, &mut at),
-            Machine::Cm => self.drive::<cm::Run>(&stage, &mut at),
-            Machine::Transport => self.drive::<transport::Run>(&stage, &mut at),
-            Machine::Forgery => self.drive::<forgery::Run>(&stage, &mut at),
+            Machine::Qp => self.drive::<qp::Run>(&harness, &mut at),
+            Machine::Cm => self.drive::<cm::Run>(&harness, &mut at),
+            Machine::Transport => self.drive::<transport::Run>(&harness, &mut at),
+            Machine::Forgery => self.drive::<forgery::Run>(&harness, &mut at),
         }));
         let outcome = outcome.unwrap_or_else(|payload| {
             let text = payload.downcast_ref::<String>().map(String::as_str);
@@ -122,30 +122,35 @@ impl Case {
             fail!("panicked: {}", text.unwrap_or("with no message"))
         });
         match outcome {
-            Ok(()) => Ok(stage.report()),
-            Err(failure) => Err(Failure { step: at, ladder: stage.ladder(), ..failure }),
+            Ok(()) => Ok(harness.report()),
+            Err(failure) => Err(Failure { step: at, ladder: harness.ladder(), ..failure }),
         }
     }
 
-    fn drive<'a, D: Driver<'a>>(&self, stage: &'a Stage<'a>, at: &mut Option<usize>) -> Verdict {
+    fn drive<'a, D: Runner<'a>>(
+        &self,
+        harness: &'a Harness<'a>,
+        at: &mut Option<usize>,
+    ) -> Verdict {
         let (setup, steps) = self.decode::<D>();
-        let mut driver = D::start(stage, &setup)?;
+        let mut runner = D::start(harness, &setup)?;
         for (index, step) in steps.iter().enumerate() {
             *at = Some(index);
-            driver.step(step)?;
+            runner.step(step)?;
         }
         *at = None;
-        driver.finish()
+        runner.finish()
     }
 
-    fn decode<'a, D: Driver<'a>>(&self) -> (D::Setup, Vec<D::Step>) {
-        let setup = D::Setup::roll(&mut Dice::new(&self.genes[0]));
-        let steps = self.genes[1..].iter().map(|gene| D::Step::roll(&mut Dice::new(gene), &setup));
+    fn decode<'a, D: Runner<'a>>(&self) -> (D::Setup, Vec<D::Step>) {
+        let setup = D::Setup::decode(&mut Choices::new(&self.blocks[0]));
+        let steps =
+            self.blocks[1..].iter().map(|block| D::Step::decode(&mut Choices::new(block), &setup));
         let steps = steps.collect();
         (setup, steps)
     }
 
-    fn show<'a, D: Driver<'a>>(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn show<'a, D: Runner<'a>>(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (setup, steps) = self.decode::<D>();
         write!(f, "{:?} machine, {setup:?}", self.machine)?;
         steps.iter().enumerate().try_for_each(|(index, step)| write!(f, "\n{index:3}: {step:?}"))
@@ -155,9 +160,9 @@ impl Case {
     #[must_use]
     pub fn shrink(&self, mut tries: usize, mut fails: impl FnMut(&Self) -> bool) -> Self {
         let mut best = self.clone();
-        let mut attempt = |best: &mut Self, change: &dyn Fn(&mut Vec<Gene>)| {
+        let mut attempt = |best: &mut Self, change: &dyn Fn(&mut Vec<Block>)| {
             let mut other = best.clone();
-            change(&mut other.genes);
+            change(&mut other.blocks);
             if other != *best && tries > 0 {
                 tries -= 1;
                 if fails(&other) {
@@ -168,15 +173,15 @@ impl Case {
         loop {
             let before = best.clone();
             for size in [16, 4, 1] {
-                for start in (1..best.genes.len()).step_by(size).rev() {
-                    attempt(&mut best, &|genes| {
-                        drop(genes.drain(start..genes.len().min(start + size)))
+                for start in (1..best.blocks.len()).step_by(size).rev() {
+                    attempt(&mut best, &|blocks| {
+                        drop(blocks.drain(start..blocks.len().min(start + size)))
                     });
                 }
             }
-            if best.genes.len() == before.genes.len() {
-                for byte in 0..size_of_val(&best.genes[..]) {
-                    attempt(&mut best, &|genes| genes.as_flattened_mut()[byte] = 0);
+            if best.blocks.len() == before.blocks.len() {
+                for byte in 0..size_of_val(&best.blocks[..]) {
+                    attempt(&mut best, &|blocks| blocks.as_flattened_mut()[byte] = 0);
                 }
             }
             if best == before {
@@ -203,13 +208,13 @@ mod tests {
 
     #[test]
     fn shrinking_keeps_only_what_the_failure_needs() {
-        let mut bytes = vec![9; 20 * size_of::<Gene>()];
-        bytes[7 * size_of::<Gene>() + 3] = 200;
-        let fails = |case: &Case| case.genes.as_flattened().contains(&200);
+        let mut bytes = vec![9; 20 * size_of::<Block>()];
+        bytes[7 * size_of::<Block>() + 3] = 200;
+        let fails = |case: &Case| case.blocks.as_flattened().contains(&200);
         let small = Case::from_bytes(Machine::Qp, &bytes).shrink(usize::MAX, fails);
         let mut needed = [0; _];
         needed[3] = 200;
-        assert_eq!(small.genes, [[0; _], needed]);
+        assert_eq!(small.blocks, [[0; _], needed]);
     }
 
     #[test]

@@ -5,7 +5,7 @@
 
 use softverbs_api::DeviceAttr;
 
-use crate::situation::Situation;
+use crate::quirk::Quirk;
 
 /// A known fault of Soft-RoCE. Steps that would show it are passed over there.
 #[derive(Clone, Copy, Debug)]
@@ -14,7 +14,7 @@ pub struct Deviation {
     /// What Soft-RoCE does.
     pub what: &'static str,
     /// What the models avoid for it. `None` if no step on a real device would show it.
-    pub(crate) situation: Option<Situation>,
+    pub(crate) quirk: Option<Quirk>,
     /// Each failure's message has one of these. With none a race decides, and no case is run.
     #[doc(hidden)]
     pub symptoms: &'static [&'static str],
@@ -38,7 +38,7 @@ const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     Deviation {
         what: "a buffer with a wrong key, PD or right completes with LOC_QP_OP_ERR",
-        situation: Some(Situation::LocalFault),
+        quirk: Some(Quirk::LocalFault),
         symptoms: &["ended LOC_QP_OP_ERR", "left: LOC_QP_OP_ERR"],
         cases: &[
             "verbs::protection::a_wrong_lkey_is_refused",
@@ -51,7 +51,7 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "a receive that cannot take its message completes with LOC_QP_OP_ERR",
-        situation: Some(Situation::ReceiveFault),
+        quirk: Some(Quirk::ReceiveFault),
         symptoms: &["ended LOC_QP_OP_ERR"],
         cases: &[
             "verbs::protection::a_receive_with_a_wrong_lkey_fails_both_ends",
@@ -67,7 +67,7 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "a send failure takes a UC or UD QP to ERR",
-        situation: Some(Situation::SendQueueError),
+        quirk: Some(Quirk::SendQueueError),
         symptoms: &["the QP is in ERR"],
         cases: &[
             "verbs::states::uc_survives_a_send_failure_in_sqe",
@@ -78,7 +78,7 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "it raises no QP_ACCESS_ERR, QP_REQ_ERR, COMM_EST or QP_LAST_WQE_REACHED",
-        situation: Some(Situation::QpEvents),
+        quirk: Some(Quirk::QpEvents),
         symptoms: &["never came"],
         cases: &[
             "verbs::protection::an_access_fault_raises_an_event_at_the_responder",
@@ -90,31 +90,31 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "it raises SQ_DRAINED unasked",
-        situation: Some(Situation::QpEvents),
+        quirk: Some(Quirk::QpEvents),
         symptoms: &["SQ_DRAINED came unasked"],
         cases: &["verbs::states::drained_is_reported_only_on_request"],
     },
     Deviation {
         what: "a send that waits out an RNR NAK may count as drained",
-        situation: Some(Situation::Draining),
+        quirk: Some(Quirk::Draining),
         symptoms: &[],
         cases: &["verbs::states::sqd_finishes_a_started_send_first"],
     },
     Deviation {
         what: "a send posted in SQD does not start at the move to RTS",
-        situation: Some(Situation::PostInSqd),
+        quirk: Some(Quirk::PostInSqd),
         symptoms: &["a completion never came"],
         cases: &["verbs::states::sqd_holds_new_sends_until_rts"],
     },
     Deviation {
         what: "a receive posted in ERR is not flushed",
-        situation: Some(Situation::PostInError),
+        quirk: Some(Quirk::PostInError),
         symptoms: &["a completion never came"],
         cases: &["verbs::flush::a_receive_posted_in_error_flushes"],
     },
     Deviation {
         what: "a send slot is free as soon as its request is acknowledged",
-        situation: Some(Situation::FullQueue),
+        quirk: Some(Quirk::FullQueue),
         symptoms: &["the call succeeded"],
         cases: &[
             "verbs::post::unsignalled_requests_fill_the_queue",
@@ -123,7 +123,7 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "creating a QP or SRQ reports the depth asked for, not the depth given",
-        situation: None,
+        quirk: None,
         symptoms: &["but it has"],
         cases: &[
             "verbs::qp::creating_and_querying_report_the_same_depths",
@@ -132,7 +132,7 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "a modify takes a P_Key index or a responder depth over the device's limit",
-        situation: Some(Situation::UncheckedValue),
+        quirk: Some(Quirk::UncheckedValue),
         symptoms: &["the call succeeded"],
         cases: &[
             "verbs::modify::a_pkey_index_out_of_range_is_refused",
@@ -141,31 +141,31 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "a responder serves more reads at once than its depth",
-        situation: None,
+        quirk: None,
         symptoms: &["the first failure is None"],
         cases: &["verbs::rdma::more_reads_than_the_responder_serves_fail"],
     },
     Deviation {
         what: "a Q_Key with the top bit set is sent as it is",
-        situation: Some(Situation::OwnQkey),
+        quirk: Some(Quirk::OwnQkey),
         symptoms: &["a completion never came"],
         cases: &["verbs::ud::a_qkey_with_the_top_bit_means_the_senders_own"],
     },
     Deviation {
         what: "an SRQ's buffers are checked against the QP's PD",
-        situation: None,
+        quirk: None,
         symptoms: &["ended REM_OP_ERR"],
         cases: &["extended::srq::its_buffers_belong_to_its_own_pd"],
     },
     Deviation {
         what: "an extended QP miscounts the length of a list of SGEs",
-        situation: Some(Situation::ExtendedList),
+        quirk: Some(Quirk::ExtendedList),
         symptoms: &["not all of the data"],
         cases: &["extended::qp::a_write_is_gathered"],
     },
     Deviation {
         what: "its library offers the atomic write, which the kernel lacks",
-        situation: None,
+        quirk: None,
         symptoms: &["ended LOC_QP_OP_ERR", "value: LOC_QP_OP_ERR"],
         cases: &[
             "extended::qp::an_atomic_write_lands",
@@ -176,13 +176,13 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "a window opens the whole of its region",
-        situation: Some(Situation::OutsideWindow),
+        quirk: Some(Quirk::OutsideWindow),
         symptoms: &["ended SUCCESS"],
         cases: &["extended::windows::a_window_ends_where_it_was_bound"],
     },
     Deviation {
         what: "a receive that invalidated a key has flag 0x4",
-        situation: Some(Situation::RemoteInvalidation),
+        quirk: Some(Quirk::RemoteInvalidation),
         symptoms: &["the flags are 0x4", "left: None"],
         cases: &[
             "extended::windows::a_receive_says_that_it_invalidated",
@@ -191,32 +191,27 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
     },
     Deviation {
         what: "a send that invalidates a wrong key is acknowledged",
-        situation: Some(Situation::RemoteInvalidation),
+        quirk: Some(Quirk::RemoteInvalidation),
         symptoms: &["ended SUCCESS"],
         cases: &["extended::windows::a_send_that_invalidates_a_wrong_key_fails"],
     },
     Deviation {
         what: "invalidating a window that is not bound crashes the kernel",
-        situation: Some(Situation::BadInvalidation),
+        quirk: Some(Quirk::BadInvalidation),
         symptoms: &[],
         cases: &[],
     },
     Deviation {
         what: "a failed send does not wake a CQ that is armed for solicited completions",
-        situation: Some(Situation::SolicitedFailure),
+        quirk: Some(Quirk::SolicitedFailure),
         symptoms: &[],
         cases: &[],
     },
     Deviation {
         what: "a request is never retried if a later one has a bad buffer",
-        situation: Some(Situation::FaultBehindRetry),
+        quirk: Some(Quirk::FaultBehindRetry),
         symptoms: &[],
         cases: &[],
     },
-    Deviation {
-        what: "a `retry_cnt` of 7 never runs out",
-        situation: None,
-        symptoms: &[],
-        cases: &[],
-    },
+    Deviation { what: "a `retry_cnt` of 7 never runs out", quirk: None, symptoms: &[], cases: &[] },
 ];

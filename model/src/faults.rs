@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use softverbs_sim::{Action, Conditions, Direction, Fault, PacketKind, Rule};
 
-use crate::dice::Dice;
+use crate::choices::Choices;
 
 pub(crate) const DATA_PACKETS: &[PacketKind] = {
     use PacketKind::*;
@@ -18,16 +18,16 @@ pub(crate) const CM_PACKETS: &[PacketKind] = {
 };
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Trouble {
+pub(crate) enum FaultSpec {
     /// A few chosen packets.
-    Strike {
+    Rule {
         action: Action,
         kind: PacketKind,
         nth: u8,
         times: u8,
     },
     /// What leaves this host, or any.
-    Weather {
+    Conditions {
         from: Option<usize>,
         conditions: Conditions,
     },
@@ -42,38 +42,47 @@ pub(crate) enum Trouble {
     Heal,
 }
 
-impl Trouble {
+impl FaultSpec {
     /// A rule for one or two packets of one of `kinds`, which a delay holds for `delay`.
-    pub fn strike(dice: &mut Dice<'_>, kinds: &[PacketKind], delay: Duration) -> Self {
+    pub fn rule(choices: &mut Choices<'_>, kinds: &[PacketKind], delay: Duration) -> Self {
         use Action::*;
-        let action = dice.pick(&[Drop, Drop, Corrupt, Duplicate, Delay(delay)]);
-        let (kind, nth) = (dice.pick(kinds), dice.pick(&[1, 1, 1, 2, 3, 5]));
-        Self::Strike { action, kind, nth, times: dice.pick(&[1, 1, 2]) }
+        let action = choices.pick(&[Drop, Drop, Corrupt, Duplicate, Delay(delay)]);
+        let (kind, nth) = (choices.pick(kinds), choices.pick(&[1, 1, 1, 2, 3, 5]));
+        Self::Rule { action, kind, nth, times: choices.pick(&[1, 1, 2]) }
     }
 
-    pub fn weather(dice: &mut Dice<'_>, from: Option<usize>, delay: Duration) -> Self {
-        let mut chance = || dice.pick(&[0.0, 0.0, 0.03, 0.1, 0.3]);
+    pub fn conditions(choices: &mut Choices<'_>, from: Option<usize>, delay: Duration) -> Self {
+        let mut chance = || choices.pick(&[0.0, 0.0, 0.03, 0.1, 0.3]);
         let conditions = Conditions::new()
             .loss(chance())
             .duplication(chance())
             .reordering(chance())
             .corruption(chance() / 4.0)
-            .delay(dice.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
-            .jitter(dice.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
-            .bandwidth(dice.mostly(0, 6, &[1_000_000_000, 50_000_000]));
-        Self::Weather { from, conditions }
+            .delay(choices.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
+            .jitter(choices.mostly(Duration::ZERO, 3, &[delay / 20, delay]))
+            .bandwidth(choices.mostly(0, 6, &[1_000_000_000, 50_000_000]));
+        Self::Conditions { from, conditions }
     }
 
     /// Any trouble among `hosts` hosts. `delay` is a time that the protocol would notice.
-    pub fn any(dice: &mut Dice<'_>, hosts: usize, kinds: &[PacketKind], delay: Duration) -> Self {
-        let (choice, host) = (dice.below(16), dice.below(hosts));
+    pub fn any(
+        choices: &mut Choices<'_>,
+        hosts: usize,
+        kinds: &[PacketKind],
+        delay: Duration,
+    ) -> Self {
+        let (choice, host) = (choices.below(16), choices.below(hosts));
         match choice {
-            0..=3 => Self::strike(dice, kinds, delay),
+            0..=3 => Self::rule(choices, kinds, delay),
             4..=9 => {
-                let from = dice.one_in(2).then_some(host);
-                Self::weather(dice, from, delay)
+                let from = choices.one_in(2).then_some(host);
+                Self::conditions(choices, from, delay)
             }
-            10 => Self::Partition { from: host, to: dice.below(hosts), both_ways: dice.one_in(2) },
+            10 => Self::Partition {
+                from: host,
+                to: choices.below(hosts),
+                both_ways: choices.one_in(2),
+            },
             11 => Self::PortDown(host),
             12 => Self::PortUp(host),
             13 => Self::LateCompletions(host, delay),
@@ -82,9 +91,9 @@ impl Trouble {
     }
 
     /// The most packets that it strikes.
-    pub fn strikes(self) -> u32 {
+    pub fn faulted_packets(self) -> u32 {
         match self {
-            Self::Strike { times, .. } => times.into(),
+            Self::Rule { times, .. } => times.into(),
             Self::LateCompletions(..) | Self::PortUp(_) | Self::Heal => 0,
             _ => u32::MAX,
         }
@@ -100,12 +109,12 @@ impl Trouble {
         }
     }
 
-    pub fn fault(self, ip: impl Fn(usize) -> IpAddr) -> Fault {
+    pub fn resolve(self, ip: impl Fn(usize) -> IpAddr) -> Fault {
         match self {
-            Self::Strike { action, kind, nth, times } => {
+            Self::Rule { action, kind, nth, times } => {
                 Fault::Rule(Rule::new(action, kind).nth(nth.into()).times(times.into()))
             }
-            Self::Weather { from, conditions } => Fault::Conditions(
+            Self::Conditions { from, conditions } => Fault::Conditions(
                 from.map_or(Direction::All, |it| Direction::From(ip(it))),
                 conditions,
             ),

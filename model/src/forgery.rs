@@ -19,12 +19,12 @@ use softverbs_sim::wire::{
     AtomicEth, Envelope, Headers, Layout, Nak, Opcode, Psn, Reth, Syndrome, Transport,
 };
 
-use crate::arena::{Buffer, pattern};
-use crate::case::Driver;
-use crate::dice::{Dice, Roll, RollFor};
-use crate::stage::{Place, Stage};
+use crate::case::Runner;
+use crate::choices::{Choices, Decode, DecodeFor};
+use crate::guarded::{Buffer, pattern};
+use crate::harness::{Endpoint, Harness};
+use crate::resources::{QKEY, QpParams, Resources, TestQp};
 use crate::verdict::Verdict;
-use crate::wiring::{Bench, End, QKEY, Tuning};
 
 const TYPES: [QpType; 5] = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::XrcSend, QpType::XrcRecv];
 const LEN: usize = 1000;
@@ -33,7 +33,7 @@ const PORT: u16 = 7471;
 #[derive(Debug)]
 pub(crate) struct Setup {
     srq: bool,
-    tuning: Tuning,
+    params: QpParams,
 }
 
 #[derive(Debug)]
@@ -45,10 +45,10 @@ pub(crate) enum Step {
         /// From the PSN that is expected, or for a response from the next to be sent.
         psn: i8,
         /// Which buffer it aims at, where in it, and the length that it announces.
-        aim: (usize, i16, u32),
+        target: (usize, i16, u32),
         len: usize,
         syndrome: Syndrome,
-        damage: Damage,
+        corruption: Corruption,
     },
     /// A CM message of the `kind`th type, from the peer's connection `from`, to the host's `to`.
     /// Only a fuzzer that watches comparisons finds the host's ids; 0 stands for an unknown one.
@@ -56,7 +56,7 @@ pub(crate) enum Step {
         kind: usize,
         from: u32,
         to: u32,
-        damage: Damage,
+        corruption: Corruption,
     },
     /// Posts a receive, and a send, write, read or atomic.
     Post {
@@ -72,13 +72,13 @@ pub(crate) enum Step {
 
 /// Bytes to flip, by place, and how many to cut from the end.
 #[derive(Debug)]
-pub(crate) struct Damage(Vec<(u8, u8)>, usize);
+pub(crate) struct Corruption(Vec<(u8, u8)>, usize);
 
-impl Damage {
-    fn roll(dice: &mut Dice<'_>, places: usize) -> Self {
-        let flips =
-            (0..dice.mostly(0, 3, &[1, 1, 2, 8])).map(|_| (dice.below(places) as u8, dice.byte()));
-        Self(flips.collect(), dice.mostly(0, 16, &[1, 4, 12]))
+impl Corruption {
+    fn decode(choices: &mut Choices<'_>, endpoints: usize) -> Self {
+        let flips = (0..choices.mostly(0, 3, &[1, 1, 2, 8]))
+            .map(|_| (choices.below(endpoints) as u8, choices.byte()));
+        Self(flips.collect(), choices.mostly(0, 16, &[1, 4, 12]))
     }
 
     fn apply(&self, mut packet: Vec<u8>) -> Vec<u8> {
@@ -90,13 +90,13 @@ impl Damage {
 }
 
 pub(crate) struct Run<'a> {
-    stage: &'a Stage<'a>,
+    harness: &'a Harness<'a>,
     /// Declared before the buffers, so that it is dropped before them.
-    bench: Bench,
+    resources: Resources,
     /// The host, and the peer whose address the packets have.
-    places: Vec<Place>,
-    tuning: Tuning,
-    ends: Vec<End>,
+    endpoints: Vec<Endpoint>,
+    params: QpParams,
+    qps: Vec<TestQp>,
     /// Open to peers; for local requests; readable only; and of another PD.
     buffers: [Buffer; 4],
     /// The requests that must complete, with their QP.
@@ -109,20 +109,20 @@ pub(crate) struct Run<'a> {
 
 impl Run<'_> {
     fn connect(&mut self, qp: usize) -> Verdict {
-        self.bench.connect(
-            &self.ends[qp],
-            self.places[0].path_to(&self.places[1]),
+        self.resources.connect(
+            &self.qps[qp],
+            self.endpoints[0].path_to(&self.endpoints[1]),
             0x77,
-            &self.tuning,
+            &self.params,
         )?;
         [0, 2].into_iter().try_for_each(|op| self.post(qp, op, 600))
     }
 
     fn post(&mut self, qp: usize, op: usize, len: usize) -> Verdict {
-        let (end, at, id) = (self.ends[qp], RemoteAddr::new(0x1000, 1), self.posted);
+        let (test_qp, at, id) = (self.qps[qp], RemoteAddr::new(0x1000, 1), self.posted);
         self.posted += 2;
-        if end.qp_type != QpType::XrcSend {
-            self.bench.receive(&end, id, &[self.buffers[1].sge(LEN - len, LEN)])?;
+        if test_qp.qp_type != QpType::XrcSend {
+            self.resources.receive(&test_qp, id, &[self.buffers[1].sge(LEN - len, LEN)])?;
             self.pending.insert((id, qp));
         }
         let ops = [
@@ -132,10 +132,10 @@ impl Run<'_> {
             SendOp::FetchAdd(at, 1),
             SendOp::AtomicWrite(at, [1; 8]),
         ];
-        if matches!(end.qp_type, QpType::Rc | QpType::XrcSend) {
+        if matches!(test_qp.qp_type, QpType::Rc | QpType::XrcSend) {
             let sges = [self.buffers[1].sge(LEN - if op > 2 { 8 } else { len }, LEN)];
-            self.bench.send(
-                &end,
+            self.resources.send(
+                &test_qp,
                 SendWr::new(id + 1, ops[op], &sges[..usize::from(op < 4)])
                     .target(Target::XrcSrq(1)),
             )?;
@@ -146,13 +146,13 @@ impl Run<'_> {
 
     fn forge(&self, packet: &[u8]) -> Verdict {
         Ok(self
-            .stage
+            .harness
             .simulation()?
-            .forge(&Envelope::new(self.places[1].ip(), self.places[0].ip()), packet)?)
+            .forge(&Envelope::new(self.endpoints[1].ip(), self.endpoints[0].ip()), packet)?)
     }
 
-    fn headers(&self, end: &End, opcode: u8, psn: i8) -> Verdict<Option<Headers>> {
-        let transport = match end.qp_type {
+    fn headers(&self, test_qp: &TestQp, opcode: u8, psn: i8) -> Verdict<Option<Headers>> {
+        let transport = match test_qp.qp_type {
             QpType::Rc => Transport::Rc,
             QpType::Uc => Transport::Uc,
             QpType::Ud => Transport::Ud,
@@ -164,7 +164,7 @@ impl Run<'_> {
         } else {
             opcode
         });
-        let attr = self.bench.verbs.query_qp(end.qp)?;
+        let attr = self.resources.verbs.query_qp(test_qp.qp)?;
         // A response is for one of the last few PSNs that were sent.
         let base = if opcode.operation().is_response() {
             attr.sq_psn.map(|psn| psn.wrapping_sub(3))
@@ -173,16 +173,16 @@ impl Run<'_> {
         };
         let mut headers = Headers::new(
             opcode,
-            end.num,
+            test_qp.num,
             Psn::new(base.unwrap_or(0).wrapping_add_signed(psn.into())),
         );
         (headers.bth.ack_request, headers.deth.qkey) = (true, QKEY);
-        headers.xrc_srq = end.srq.and_then(|srq| srq.srq_num).unwrap_or(0);
+        headers.xrc_srq = test_qp.srq.and_then(|srq| srq.srq_num).unwrap_or(0);
         Ok(Some(headers))
     }
 
     fn message(&self, kind: usize, local_id: u32, remote_id: u32) -> Message {
-        let (dst, src) = (self.places[0].ip(), self.places[1].ip());
+        let (dst, src) = (self.endpoints[0].ip(), self.endpoints[1].ip());
         let header = IpHeader { src: SocketAddr::new(src, 1000), dst };
         let confirm = mad::Confirm { local_id, remote_id, ..mad::Confirm::ZERO };
         match kind {
@@ -245,8 +245,8 @@ impl Run<'_> {
     }
 
     fn poll(&mut self) -> Verdict {
-        for wc in self.bench.drain()? {
-            self.stage.saw(&wc);
+        for wc in self.resources.drain()? {
+            self.harness.record_completion(&wc);
             let known = (0..TYPES.len()).any(|qp| self.pending.remove(&(wc.wr_id, qp)));
             ensure!(known, "{wc:?} is for no request that is pending");
         }
@@ -255,36 +255,38 @@ impl Run<'_> {
 
     /// Flushes a QP. Only an SRQ may keep requests.
     fn flush(&mut self, qp: usize) -> Verdict {
-        let end = self.ends[qp];
-        self.bench.verbs.modify_qp(end.qp, &QpAttr::to(QpState::Error))?;
+        let test_qp = self.qps[qp];
+        self.resources.verbs.modify_qp(test_qp.qp, &QpAttr::to(QpState::Error))?;
         self.poll()?;
-        let lost =
-            self.pending.iter().find(|(id, of)| *of == qp && (end.srq.is_none() || id % 2 == 1));
+        let lost = self
+            .pending
+            .iter()
+            .find(|(id, of)| *of == qp && (test_qp.srq.is_none() || id % 2 == 1));
         ensure!(lost.is_none(), "request {lost:?} never completed");
-        Ok(self.bench.verbs.modify_qp(end.qp, &QpAttr::to(QpState::Reset))?)
+        Ok(self.resources.verbs.modify_qp(test_qp.qp, &QpAttr::to(QpState::Reset))?)
     }
 }
 
-impl Roll for Setup {
-    fn roll(dice: &mut Dice<'_>) -> Self {
-        let (srq, psn, timeout) = (dice.one_in(3), dice.psn(), dice.pick(&[10, 0]));
+impl Decode for Setup {
+    fn decode(choices: &mut Choices<'_>) -> Self {
+        let (srq, psn, timeout) = (choices.one_in(3), choices.psn(), choices.pick(&[10, 0]));
         Self {
             srq,
-            tuning: Tuning {
+            params: QpParams {
                 mtu: Mtu::B256,
                 psn,
                 timeout,
                 retry_cnt: 3,
-                rnr_retry: dice.pick(&[7, 1]),
-                reads: dice.pick(&[4, 1]),
+                rnr_retry: choices.pick(&[7, 1]),
+                reads: choices.pick(&[4, 1]),
             },
         }
     }
 }
 
-impl RollFor<Setup> for Step {
-    fn roll(dice: &mut Dice<'_>, _: &Setup) -> Self {
-        let (choice, qp) = (dice.below(16), dice.pick(&[0, 0, 0, 0, 1, 2, 3, 4]));
+impl DecodeFor<Setup> for Step {
+    fn decode(choices: &mut Choices<'_>, _: &Setup) -> Self {
+        let (choice, qp) = (choices.below(16), choices.pick(&[0, 0, 0, 0, 1, 2, 3, 4]));
         match choice {
             0..=8 => {
                 let naks = [
@@ -294,76 +296,78 @@ impl RollFor<Setup> for Step {
                     Nak::RemoteOperational,
                     Nak::InvalidRdRequest,
                 ];
-                let refusal = Syndrome::Nak(dice.pick(&naks));
-                let len = dice.pick(&[256, 256, 0, 8, 8, 88, 257, 1500]);
-                let offset = dice.pick(&[0, 0, 8, 4, 744, 745, 992, 1000, -8]);
+                let refusal = Syndrome::Nak(choices.pick(&naks));
+                let len = choices.pick(&[256, 256, 0, 8, 8, 88, 257, 1500]);
+                let offset = choices.pick(&[0, 0, 8, 4, 744, 745, 992, 1000, -8]);
                 Self::Packet {
                     qp,
-                    opcode: dice.below(30) as u8,
-                    psn: dice.mostly(0, 2, &[-1, 1, -2, 2, -3, -4, -100, 100]),
-                    aim: (
-                        dice.mostly(0, 3, &[1, 2, 3]),
+                    opcode: choices.below(30) as u8,
+                    psn: choices.mostly(0, 2, &[-1, 1, -2, 2, -3, -4, -100, 100]),
+                    target: (
+                        choices.mostly(0, 3, &[1, 2, 3]),
                         offset,
-                        dice.mostly(len as u32, 2, &[512, 600, 0, 1 << 30, u32::MAX]),
+                        choices.mostly(len as u32, 2, &[512, 600, 0, 1 << 30, u32::MAX]),
                     ),
                     len,
-                    syndrome: dice.pick(&[
+                    syndrome: choices.pick(&[
                         Syndrome::ACK,
                         Syndrome::ACK,
                         Syndrome::RnrNak { timer: 12 },
                         refusal,
                     ]),
-                    damage: Damage::roll(dice, 48),
+                    corruption: Corruption::decode(choices, 48),
                 }
             }
             9..=10 => Self::Mad {
-                kind: dice.below(11),
-                from: 1 + dice.below(2) as u32,
-                to: dice.word() * u32::from(dice.one_in(2)),
-                damage: Damage::roll(dice, 256),
+                kind: choices.below(11),
+                from: 1 + choices.below(2) as u32,
+                to: choices.word() * u32::from(choices.one_in(2)),
+                corruption: Corruption::decode(choices, 256),
             },
-            11..=12 => Self::Post { qp, op: dice.below(5), len: dice.pick(&[600, 0, 8, 256, LEN]) },
+            11..=12 => {
+                Self::Post { qp, op: choices.below(5), len: choices.pick(&[600, 0, 8, 256, LEN]) }
+            }
             13..=14 => Self::Reconnect { qp },
-            _ => Self::Wait(Duration::from_micros(dice.pick(&[10, 1_000, 5_000]))),
+            _ => Self::Wait(Duration::from_micros(choices.pick(&[10, 1_000, 5_000]))),
         }
     }
 }
 
-impl<'a> Driver<'a> for Run<'a> {
+impl<'a> Runner<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
 
-    fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
-        stage.simulation()?;
-        let places = stage.places(2)?;
-        let bench = Bench::new(places[0].open()?)?;
-        let ends = TYPES
+    fn start(harness: &'a Harness<'a>, setup: &Setup) -> Verdict<Self> {
+        harness.simulation()?;
+        let endpoints = harness.endpoints(2)?;
+        let resources = Resources::new(endpoints[0].open()?)?;
+        let qps = TYPES
             .iter()
-            .map(|qp_type| bench.create(*qp_type, setup.srq))
+            .map(|qp_type| resources.create(*qp_type, setup.srq))
             .collect::<Result<_, _>>()?;
-        let buffer = |pd, access| Buffer::new(&*bench.verbs, pd, LEN, access);
-        let (pd, open) = (bench.pd, Access::READ_WRITE_ATOMIC);
+        let buffer = |pd, access| Buffer::new(&*resources.verbs, pd, LEN, access);
+        let (pd, open) = (resources.pd, Access::READ_WRITE_ATOMIC);
         let buffers = [
             buffer(pd, open)?,
             buffer(pd, Access::LOCAL_WRITE)?,
             buffer(pd, Access::REMOTE_READ)?,
-            buffer(bench.verbs.alloc_pd()?, open)?,
+            buffer(resources.verbs.alloc_pd()?, open)?,
         ];
-        let cm = places[0].host.provider().cm()?;
+        let cm = endpoints[0].host.provider().cm()?;
         let (channel, mut ids) = (cm.create_channel()?, Vec::new());
         for space in [PortSpace::Tcp, PortSpace::Udp] {
             let id = cm.create_id(channel, space, space.qp_type())?;
-            cm.bind_addr(id, SocketAddr::new(places[0].ip(), PORT))?;
+            cm.bind_addr(id, SocketAddr::new(endpoints[0].ip(), PORT))?;
             cm.listen(id, 0)?;
             ids.push(id);
         }
-        let (tuning, pending) = (setup.tuning, BTreeSet::new());
+        let (params, pending) = (setup.params, BTreeSet::new());
         let mut run = Self {
-            stage,
-            bench,
-            places,
-            tuning,
-            ends,
+            harness,
+            resources,
+            endpoints,
+            params,
+            qps,
             buffers,
             pending,
             posted: 0,
@@ -381,12 +385,12 @@ impl<'a> Driver<'a> for Run<'a> {
                 qp,
                 opcode,
                 psn,
-                aim: (buffer, offset, announced),
+                target: (buffer, offset, announced),
                 len,
                 syndrome,
-                ref damage,
+                ref corruption,
             } => {
-                let Some(mut headers) = self.headers(&self.ends[qp], opcode, psn)? else {
+                let Some(mut headers) = self.headers(&self.qps[qp], opcode, psn)? else {
                     return Ok(());
                 };
                 let RemoteAddr { addr, rkey } =
@@ -395,16 +399,18 @@ impl<'a> Driver<'a> for Run<'a> {
                 headers.atomic = AtomicEth { addr, rkey, swap_add: 1, compare: 0 };
                 (headers.aeth.syndrome, headers.invalidate_rkey) = (syndrome, rkey);
                 let len = if headers.bth.opcode.has(Layout::PAYLOAD) { len } else { 0 };
-                self.forge(&damage.apply(headers.to_packet(pattern(0, len))))?;
+                self.forge(&corruption.apply(headers.to_packet(pattern(0, len))))?;
             }
-            Step::Mad { kind, from, to, ref damage } => {
+            Step::Mad { kind, from, to, ref corruption } => {
                 let mad = Mad::new(1, self.message(kind, from, to));
-                self.forge(&damage.apply(Mad::headers(Psn::new(0)).to_packet(&mad.to_bytes())))?;
+                self.forge(
+                    &corruption.apply(Mad::headers(Psn::new(0)).to_packet(&mad.to_bytes())),
+                )?;
                 self.serve()?;
             }
             Step::Post { qp, op, len } => self.post(qp, op, len)?,
             Step::Reconnect { qp } => self.flush(qp).and_then(|()| self.connect(qp))?,
-            Step::Wait(time) => self.places[0].host.sleep(time)?,
+            Step::Wait(time) => self.endpoints[0].host.sleep(time)?,
         }
         self.poll()
     }
@@ -416,7 +422,7 @@ impl<'a> Driver<'a> for Run<'a> {
         ensure!((0..4).all(intact), "memory has changed that no key opens");
         self.ids.iter().try_for_each(|id| self.cm.destroy_id(*id))?;
         self.cm.destroy_channel(self.channel)?;
-        let stats = self.places[0].host.cm_stats()?;
+        let stats = self.endpoints[0].host.cm_stats()?;
         ensure!(stats.live_objects() == 0, "the CM has leaked: {stats:?}");
         Ok(())
     }

@@ -18,24 +18,24 @@
 #[macro_use]
 mod verdict;
 
-mod arena;
 mod case;
+mod choices;
 mod cm;
 mod coverage;
 mod deviations;
-mod dice;
 mod faults;
 mod forgery;
+mod guarded;
+mod harness;
 mod qp;
-mod situation;
-mod stage;
+mod quirk;
+mod resources;
 #[cfg(feature = "proptest")]
 pub mod strategy;
 mod transport;
-mod wiring;
 
 pub use case::{Case, Machine, Report};
 pub use coverage::{Coverage, Tally};
 pub use deviations::{Deviation, SOFT_ROCE_DEVIATIONS};
-pub use stage::Subject;
+pub use harness::Subject;
 pub use verdict::Failure;

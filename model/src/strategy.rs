@@ -23,13 +23,13 @@ use proptest::prelude::{Strategy, any};
 use softverbs_sim::Fault;
 
 use crate::case::MAX_STEPS;
-use crate::dice::{Dice, Gene};
-use crate::faults::{CM_PACKETS, DATA_PACKETS, Trouble};
+use crate::choices::{Block, Choices};
+use crate::faults::{CM_PACKETS, DATA_PACKETS, FaultSpec};
 use crate::{Case, Machine};
 
 /// Cases for `machine`. They shrink by losing steps, and by making the rest plainer.
 pub fn case(machine: Machine) -> impl Strategy<Value = Case> {
-    (any::<Gene>(), vec(any::<Gene>(), 0..=MAX_STEPS)).prop_map(move |(setup, steps)| {
+    (any::<Block>(), vec(any::<Block>(), 0..=MAX_STEPS)).prop_map(move |(setup, steps)| {
         Case::from_bytes(machine, &[&setup, steps.as_flattened()].concat())
     })
 }
@@ -43,10 +43,10 @@ pub fn case(machine: Machine) -> impl Strategy<Value = Case> {
 pub fn fault(addresses: Vec<IpAddr>) -> impl Strategy<Value = Fault> {
     assert!((1..=256).contains(&addresses.len()), "faults need 1 to 256 addresses");
     any::<[u8; 12]>().prop_map(move |bytes| {
-        let mut dice = Dice::new(&bytes);
-        let kinds = dice.pick(&[DATA_PACKETS, CM_PACKETS]);
-        let trouble = Trouble::any(&mut dice, addresses.len(), kinds, Duration::from_millis(1));
-        trouble.fault(|host| addresses[host])
+        let mut choices = Choices::new(&bytes);
+        let kinds = choices.pick(&[DATA_PACKETS, CM_PACKETS]);
+        let fault = FaultSpec::any(&mut choices, addresses.len(), kinds, Duration::from_millis(1));
+        fault.resolve(|host| addresses[host])
     })
 }
 

@@ -14,11 +14,11 @@ use softverbs_api::raw::{
 use softverbs_api::{CmEventKind, ConnParam, PortSpace, QpCap, QpType};
 use softverbs_sim::{Fault, SimHost};
 
-use self::model::{Model, Phase, private_data, room};
+use self::model::{Model, Phase, max_private_data, private_data};
 use self::steps::{Call, HOSTS, Setup, Step};
-use crate::case::Driver;
-use crate::situation::Situation;
-use crate::stage::{Place, Stage};
+use crate::case::Runner;
+use crate::harness::{Endpoint, Harness};
+use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
 const RESOLVING: Duration = Duration::from_secs(5);
@@ -28,18 +28,18 @@ const ALL_TIMEOUTS: Duration = Duration::from_secs(1500);
 const MAX_IDS: usize = 200;
 
 /// One host's connection manager.
-struct Station {
-    place: Place,
+struct CmHost {
+    endpoint: Endpoint,
     cm: Arc<dyn Cm>,
     channel: CmChannelHandle,
     events: Arc<dyn Waitable>,
 }
 
-impl Station {
-    fn new(place: Place) -> Verdict<Self> {
-        let cm = place.host.provider().cm()?;
+impl CmHost {
+    fn new(endpoint: Endpoint) -> Verdict<Self> {
+        let cm = endpoint.host.provider().cm()?;
         let channel = cm.create_channel()?;
-        Ok(Self { events: cm.channel_waitable(channel)?, place, cm, channel })
+        Ok(Self { events: cm.channel_waitable(channel)?, endpoint, cm, channel })
     }
 
     fn create_id(&self, datagram: bool) -> Verdict<CmIdHandle> {
@@ -56,9 +56,9 @@ struct Service {
 }
 
 pub(crate) struct Run<'a> {
-    stage: &'a Stage<'a>,
+    harness: &'a Harness<'a>,
     model: Model,
-    stations: Vec<Station>,
+    cm_hosts: Vec<CmHost>,
     /// That over RC, and that over UD.
     services: [Option<Service>; 2],
     /// Where QPs are made, outside a simulation. They only lend their numbers: one that was made up
@@ -68,7 +68,7 @@ pub(crate) struct Run<'a> {
 
 impl Run<'_> {
     fn now(&self) -> Duration {
-        self.stations[0].place.host.now()
+        self.cm_hosts[0].endpoint.host.now()
     }
 
     /// A number that no other connection has.
@@ -82,19 +82,19 @@ impl Run<'_> {
     /// Takes and judges events until none is queued.
     fn drain(&mut self) -> Verdict {
         loop {
-            let channels: Vec<&dyn Waitable> = self.stations.iter().map(|it| &*it.events).collect();
-            let provider = self.stations[0].place.host.provider();
+            let channels: Vec<&dyn Waitable> = self.cm_hosts.iter().map(|it| &*it.events).collect();
+            let provider = self.cm_hosts[0].endpoint.host.provider();
             let Some(host) = provider.wait(&channels, Some(Duration::ZERO))? else { return Ok(()) };
-            let station = &self.stations[host];
-            if let Some(event) = station.cm.get_event(station.channel)? {
-                self.judge(host, &event)?;
+            let cm_host = &self.cm_hosts[host];
+            if let Some(event) = cm_host.cm.get_event(cm_host.channel)? {
+                self.check_event(host, &event)?;
             }
         }
     }
 
-    fn judge(&mut self, host: usize, event: &CmEvent) -> Verdict {
-        self.stage.coverage().cm_event(event.kind);
-        self.stage.trace(u64::from(event.kind.0) << 32 | u64::from(event.status.cast_unsigned()));
+    fn check_event(&mut self, host: usize, event: &CmEvent) -> Verdict {
+        self.harness.coverage().cm_event(event.kind);
+        self.harness.trace(u64::from(event.kind.0) << 32 | u64::from(event.status.cast_unsigned()));
         if event.kind == CmEventKind::CONNECT_REQUEST {
             let service = self
                 .services
@@ -103,45 +103,49 @@ impl Run<'_> {
             let Some(service) = service.filter(|_| host == 0) else {
                 fail!("no listener should get {event:?}")
             };
-            return self.model.requested(event, service == 1, self.qp_num()?).map(drop);
+            return self.model.check_request(event, service == 1, self.qp_num()?).map(drop);
         }
         let id =
             self.model.ids.iter().position(|id| (id.host, id.handle) == (host, Some(event.id)));
         let Some(id) = id else { fail!("host {host} has no id that should get {event:?}") };
-        self.model.happened(id, event, self.now())
+        self.model.check_event(id, event, self.now())
     }
 
     /// Lets the network come to rest. With no faults, what is owed must have come by then.
-    fn settle(&mut self) -> Verdict {
-        let (stage, host) = (self.stage, self.stations[0].place.host.clone());
-        host.sleep(Duration::from_millis(if stage.is_simulated() { 1 } else { 5 }))?;
-        stage.eventually(&host, || {
+    fn await_due_events(&mut self) -> Verdict {
+        let (harness, host) = (self.harness, self.cm_hosts[0].endpoint.host.clone());
+        host.sleep(Duration::from_millis(if harness.is_simulated() { 1 } else { 5 }))?;
+        harness.eventually(&host, || {
             self.drain()?;
-            let owed = self.model.ids.iter().position(|id| id.owed && self.model.strikes == 0);
-            Ok(owed.map(|id| {
+            let event_due = self
+                .model
+                .ids
+                .iter()
+                .position(|id| id.event_due && self.model.faulted_packets == 0);
+            Ok(event_due.map(|id| {
                 format!("id {id} in {:?} never heard what its peer did", self.model.ids[id].phase)
             }))
         })
     }
 
     fn serve(&mut self, datagram: bool, backlog: Option<u32>) -> Verdict {
-        let (station, service) = (&self.stations[0], &mut self.services[usize::from(datagram)]);
-        service.take().map(|old| station.cm.destroy_id(old.id)).transpose()?;
-        self.model.attempts.iter_mut().for_each(|it| it.unserved |= it.datagram == datagram);
-        let id = station.create_id(datagram)?;
-        station.cm.bind_addr(id, SocketAddr::new(station.place.ip(), 0))?;
-        let Some(address) = station.cm.query_id(id)?.local else {
+        let (cm_host, service) = (&self.cm_hosts[0], &mut self.services[usize::from(datagram)]);
+        service.take().map(|old| cm_host.cm.destroy_id(old.id)).transpose()?;
+        self.model.attempts.iter_mut().for_each(|it| it.lacked_listener |= it.datagram == datagram);
+        let id = cm_host.create_id(datagram)?;
+        cm_host.cm.bind_addr(id, SocketAddr::new(cm_host.endpoint.ip(), 0))?;
+        let Some(address) = cm_host.cm.query_id(id)?.local else {
             fail!("a bound id has no address")
         };
         *service = Some(Service { id, address, listens: backlog.is_some() });
         // A full backlog loses requests.
-        self.model.strikes |= if backlog.unwrap_or(0) > 0 { u32::MAX } else { 0 };
-        Ok(backlog.map_or(Ok(()), |backlog| station.cm.listen(id, backlog))?)
+        self.model.faulted_packets |= if backlog.unwrap_or(0) > 0 { u32::MAX } else { 0 };
+        Ok(backlog.map_or(Ok(()), |backlog| cm_host.cm.listen(id, backlog))?)
     }
 
     fn await_phase(&mut self, id: usize, after: Phase) -> Verdict {
-        let (stage, host) = (self.stage, self.stations[0].place.host.clone());
-        stage.eventually(&host, || {
+        let (harness, host) = (self.harness, self.cm_hosts[0].endpoint.host.clone());
+        harness.eventually(&host, || {
             self.drain()?;
             Ok((self.model.ids[id].phase == after).then(|| format!("id {id} stays in {after:?}")))
         })
@@ -154,31 +158,32 @@ impl Run<'_> {
             .ids
             .iter()
             .rfind(|id| id.host == host)
-            .filter(|_| reuse_qp && self.stage.is_simulated());
+            .filter(|_| reuse_qp && self.harness.is_simulated());
         let qp_num = used.map_or_else(|| self.qp_num(), |id| Ok(id.qp_num))?;
         if used.is_some() {
-            (self.model.stale, self.model.strikes) = (true, u32::MAX);
+            (self.model.stale, self.model.faulted_packets) = (true, u32::MAX);
         }
         let (cm, handle) =
-            (self.stations[host].cm.clone(), self.stations[host].create_id(datagram)?);
+            (self.cm_hosts[host].cm.clone(), self.cm_hosts[host].create_id(datagram)?);
         let id = self.model.attempt(handle, host, datagram, qp_num);
-        let source = SocketAddr::new(self.stations[host].place.ip(), 0);
+        let source = SocketAddr::new(self.cm_hosts[host].endpoint.ip(), 0);
         cm.resolve_addr(handle, Some(source), service.address, RESOLVING)?;
         self.await_phase(id, Phase::Resolving)?;
-        if self.model.ids[id].phase == Phase::Over {
+        if self.model.ids[id].phase == Phase::Closed {
             return self.call(id, Call::Destroy, false);
         }
         cm.resolve_route(handle, RESOLVING)?;
         self.await_phase(id, Phase::Routing)?;
         let param = ConnParam::new().qp_num(qp_num).responder_resources(1).initiator_depth(2);
-        let param = param.private_data(private_data(id, room(datagram)[0] + usize::from(overlong)));
+        let param = param
+            .private_data(private_data(id, max_private_data(datagram)[0] + usize::from(overlong)));
         let now = self.now();
         if agree(cm.connect(handle, &param), if overlong { &[EINVAL] } else { &[] })?.is_none() {
             return self.call(id, Call::Destroy, false);
         }
         let id = &mut self.model.ids[id];
-        (id.phase, id.asked, id.owed) = (Phase::Asking, now, true);
-        self.model.attempts[id.attempt].unserved = !service.listens;
+        (id.phase, id.sent_at, id.event_due) = (Phase::Connecting, now, true);
+        self.model.attempts[id.attempt].lacked_listener = !service.listens;
         Ok(())
     }
 
@@ -192,14 +197,15 @@ impl Run<'_> {
         }
         // Linux goes on repeating the message that such an id has out, and destroying it waits for that.
         let withdraws = matches!(call, Call::Accept | Call::Reject | Call::Establish)
-            && matches!(id.phase, Phase::Asking | Phase::Accepted);
-        if withdraws && self.stage.spared().has(Situation::Varies) {
-            self.stage.coverage().skipped += 1;
+            && matches!(id.phase, Phase::Connecting | Phase::Accepted);
+        if withdraws && self.harness.avoided().has(Quirk::Varies) {
+            self.harness.coverage().skipped += 1;
             return Ok(());
         }
-        let (cm, now) = (&self.stations[id.host].cm, self.now());
-        let data =
-            |which: usize| private_data(index, room(datagram)[which] + usize::from(overlong));
+        let (cm, now) = (&self.cm_hosts[id.host].cm, self.now());
+        let data = |which: usize| {
+            private_data(index, max_private_data(datagram)[which] + usize::from(overlong))
+        };
         let param = ConnParam::new().qp_num(id.qp_num).responder_resources(2).initiator_depth(1);
         let outcome = match call {
             Call::Accept => cm.accept(handle, &param.private_data(data(1))),
@@ -210,7 +216,7 @@ impl Run<'_> {
             Call::Connect => cm.connect(handle, &param),
             Call::Destroy | Call::Next => cm.destroy_id(handle),
         };
-        self.model.called(
+        self.model.check_call(
             index,
             call,
             overlong,
@@ -224,24 +230,24 @@ impl Run<'_> {
     }
 
     /// Destroys all that a host has, and checks that its CM holds nothing more.
-    fn vacate(&mut self, host: usize) -> Verdict {
-        let (station, now) = (&self.stations[host], self.now());
+    fn tear_down(&mut self, host: usize) -> Verdict {
+        let (cm_host, now) = (&self.cm_hosts[host], self.now());
         for service in self.services.iter_mut().filter(|_| host == 0).filter_map(Option::take) {
-            station.cm.destroy_id(service.id)?;
+            cm_host.cm.destroy_id(service.id)?;
         }
         for id in self.live_ids() {
             if let Some(handle) =
                 self.model.ids[id].handle.filter(|_| self.model.ids[id].host == host)
             {
-                station.cm.destroy_id(handle)?;
+                cm_host.cm.destroy_id(handle)?;
                 self.model.leave(id, true, now);
             }
         }
-        station.cm.destroy_channel(station.channel)?;
-        if let Ok(stats) = station.place.host.cm_stats() {
-            stats.states_reached().for_each(|state| self.stage.coverage().cm_state(state));
+        cm_host.cm.destroy_channel(cm_host.channel)?;
+        if let Ok(stats) = cm_host.endpoint.host.cm_stats() {
+            stats.states_reached().for_each(|state| self.harness.coverage().cm_state(state));
             ensure!(
-                stats.live_objects() == 0 || !self.stage.is_simulated(),
+                stats.live_objects() == 0 || !self.harness.is_simulated(),
                 "host {host} has leaked: {stats:?}"
             );
         }
@@ -249,23 +255,23 @@ impl Run<'_> {
     }
 
     fn crash(&mut self, host: usize) -> Verdict {
-        let (simulation, station) = (self.stage.simulation()?, &self.stations[host]);
-        let address = station.place.ip();
+        let (simulation, cm_host) = (self.harness.simulation()?, &self.cm_hosts[host]);
+        let address = cm_host.endpoint.ip();
         simulation.inject(Fault::Crash(address))?;
-        self.model.strikes = u32::MAX;
+        self.model.faulted_packets = u32::MAX;
         let mut removed = Vec::new();
-        while let Some(event) = station.cm.get_event(station.channel)? {
+        while let Some(event) = cm_host.cm.get_event(cm_host.channel)? {
             ensure!(event.kind == CmEventKind::DEVICE_REMOVAL, "a crashed host got {event:?}");
-            self.stage.coverage().cm_event(event.kind);
+            self.harness.coverage().cm_event(event.kind);
             removed.push(Some(event.id));
         }
-        let spared = |id: &&model::Id| {
+        let untold = |id: &&model::Id| {
             id.host == host && id.phase == Phase::Connected && !removed.contains(&id.handle)
         };
-        let spared = self.model.ids.iter().find(spared);
-        ensure!(spared.is_none(), "{spared:?} was not told of its host's crash");
-        self.vacate(host)?;
-        self.stations[host] = Station::new(Place::new(&simulation.restart(address)?, None)?)?;
+        let untold = self.model.ids.iter().find(untold);
+        ensure!(untold.is_none(), "{untold:?} was not told of its host's crash");
+        self.tear_down(host)?;
+        self.cm_hosts[host] = CmHost::new(Endpoint::new(&simulation.restart(address)?, None)?)?;
         if host == 0 {
             [false, true].into_iter().try_for_each(|datagram| self.serve(datagram, Some(0)))?;
         }
@@ -273,22 +279,22 @@ impl Run<'_> {
     }
 
     fn wait(&mut self, time: Duration) -> Verdict {
-        self.stations[0].place.host.sleep(time)?;
+        self.cm_hosts[0].endpoint.host.sleep(time)?;
         self.drain()
     }
 }
 
-impl<'a> Driver<'a> for Run<'a> {
+impl<'a> Runner<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
 
-    fn start(stage: &'a Stage<'a>, _: &Setup) -> Verdict<Self> {
-        let stations =
-            stage.places(HOSTS)?.into_iter().map(Station::new).collect::<Verdict<_>>()?;
+    fn start(harness: &'a Harness<'a>, _: &Setup) -> Verdict<Self> {
+        let cm_hosts =
+            harness.endpoints(HOSTS)?.into_iter().map(CmHost::new).collect::<Verdict<_>>()?;
         let mut run =
-            Self { stage, model: Model::default(), stations, services: [None; 2], qps: None };
-        if !stage.is_simulated() {
-            let verbs = run.stations[0].place.open()?;
+            Self { harness, model: Model::default(), cm_hosts, services: [None; 2], qps: None };
+        if !harness.is_simulated() {
+            let verbs = run.cm_hosts[0].endpoint.open()?;
             let desc = QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(verbs.alloc_pd()?);
             let desc = desc.cq(verbs.create_cq(&CqDesc::new(2))?.handle);
             run.qps = Some((verbs, desc));
@@ -309,40 +315,43 @@ impl<'a> Driver<'a> for Run<'a> {
                 self.connect(host, datagram, overlong, reuse_qp)?
             }
             Step::Serve { datagram, backlog } => {
-                self.serve(datagram, backlog.map(|it| it * u32::from(self.stage.is_simulated())))?
+                self.serve(datagram, backlog.map(|it| it * u32::from(self.harness.is_simulated())))?
             }
-            _ if !self.stage.is_simulated() => return Ok(()),
+            _ if !self.harness.is_simulated() => return Ok(()),
             Step::Wait(time) => self.wait(time)?,
-            Step::Trouble(trouble) => {
-                self.model.strikes = self.model.strikes.saturating_add(trouble.strikes());
-                self.stage
+            Step::Fault(fault) => {
+                self.model.faulted_packets =
+                    self.model.faulted_packets.saturating_add(fault.faulted_packets());
+                self.harness
                     .simulation()?
-                    .inject(trouble.fault(|host| self.stations[host].place.ip()))?;
+                    .inject(fault.resolve(|host| self.cm_hosts[host].endpoint.ip()))?;
             }
             Step::Crash(host) => self.crash(host)?,
         }
-        self.settle()
+        self.await_due_events()
     }
 
     fn finish(&mut self) -> Verdict {
-        if let Ok(simulation) = self.stage.simulation() {
+        if let Ok(simulation) = self.harness.simulation() {
             simulation.inject(Fault::Heal)?;
             self.wait(ALL_TIMEOUTS)?;
             let ended: Vec<_> = self
                 .live_ids()
                 .into_iter()
-                .filter(|id| self.model.ids[*id].phase == Phase::Ended)
+                .filter(|id| self.model.ids[*id].phase == Phase::Disconnected)
                 .collect();
             ended.iter().try_for_each(|id| self.call(*id, Call::Disconnect, false))?;
             self.wait(Duration::from_secs(10))?;
             let waits = |id: &usize| match self.model.ids[*id].phase {
-                Phase::Ended => ended.contains(id),
-                phase => matches!(phase, Phase::Asking | Phase::Accepted | Phase::Leaving),
+                Phase::Disconnected => ended.contains(id),
+                phase => {
+                    matches!(phase, Phase::Connecting | Phase::Accepted | Phase::Disconnecting)
+                }
             };
             if let Some(id) = self.live_ids().into_iter().find(waits) {
                 fail!("id {id} waits for ever in {:?}", self.model.ids[id].phase);
             }
         }
-        (0..HOSTS).try_for_each(|host| self.vacate(host))
+        (0..HOSTS).try_for_each(|host| self.tear_down(host))
     }
 }

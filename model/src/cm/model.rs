@@ -15,25 +15,25 @@ const PROMPT: Duration = Duration::from_secs(20);
 /// No timeout comes sooner: sixteen tries of four seconds.
 const TIMEOUT: Duration = Duration::from_secs(64);
 /// The most strikes that the repeats must make up for.
-const FEW: u32 = 6;
+const RECOVERABLE_FAULTS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     Resolving,
     Routing,
     Routed,
-    Asking,
+    Connecting,
     /// The client has the server's response.
-    Offered,
+    Responded,
     Requested,
     Accepted,
     Connected,
     /// It has asked to disconnect.
-    Leaving,
+    Disconnecting,
     /// It has had `DISCONNECTED`.
-    Ended,
+    Disconnected,
     /// Nothing more can come.
-    Over,
+    Closed,
 }
 
 #[derive(Debug)]
@@ -45,17 +45,17 @@ pub(super) struct Id {
     pub phase: Phase,
     pub qp_num: u32,
     /// When it last sent a message that wants an answer.
-    pub asked: Duration,
+    pub sent_at: Duration,
     /// When it accepted or established.
-    pub agreed: Option<Duration>,
+    pub accepted_at: Option<Duration>,
     /// It has refused the connection or given it up before it stood.
     aborted: bool,
     /// It has disconnected, or been destroyed.
     left: bool,
     /// With no faults, an event must have come once the network is at rest.
-    pub owed: bool,
+    pub event_due: bool,
     /// With no faults, the peer's refusal has reached it in silence.
-    forsaken: bool,
+    peer_aborted: bool,
     /// It has taken a first packet in place of the peer's confirmation.
     notified: bool,
 }
@@ -69,7 +69,7 @@ pub(super) struct Attempt {
     /// The server whose response the client took.
     partner: Option<usize>,
     /// The service has been without a listener at some time since.
-    pub unserved: bool,
+    pub lacked_listener: bool,
 }
 
 #[derive(Debug, Default)]
@@ -77,7 +77,7 @@ pub(super) struct Model {
     pub ids: Vec<Id>,
     pub attempts: Vec<Attempt>,
     /// The most messages that faults may have struck.
-    pub strikes: u32,
+    pub faulted_packets: u32,
     /// A QP number has been offered twice, so a CM may end a connection by itself.
     pub stale: bool,
 }
@@ -93,7 +93,7 @@ fn sender(data: &[u8], len: usize) -> Option<usize> {
 }
 
 /// The most private data to connect, accept and reject with.
-pub(super) fn room(datagram: bool) -> [usize; 3] {
+pub(super) fn max_private_data(datagram: bool) -> [usize; 3] {
     if datagram { [180, 136, 136] } else { [56, 196, 148] }
 }
 
@@ -106,19 +106,20 @@ impl Model {
         phase: Phase,
         qp_num: u32,
     ) -> usize {
-        let (asked, agreed, aborted, left, owed, forsaken, notified) = Default::default();
+        let (sent_at, accepted_at, aborted, left, event_due, peer_aborted, notified) =
+            Default::default();
         self.ids.push(Id {
             handle: Some(handle),
             host,
             attempt,
             phase,
             qp_num,
-            asked,
-            agreed,
+            sent_at,
+            accepted_at,
             aborted,
             left,
-            owed,
-            forsaken,
+            event_due,
+            peer_aborted,
             notified,
         });
         self.ids.len() - 1
@@ -137,7 +138,7 @@ impl Model {
             datagram,
             servers: Vec::new(),
             partner: None,
-            unserved: false,
+            lacked_listener: false,
         });
         client
     }
@@ -153,7 +154,7 @@ impl Model {
     }
 
     /// The peer that listens to what `id` says.
-    fn hearer(&self, id: usize) -> Option<usize> {
+    fn recipient(&self, id: usize) -> Option<usize> {
         let attempt = &self.attempts[self.ids[id].attempt];
         match attempt.partner {
             _ if attempt.client == id => attempt.partner.or(attempt.servers.last().copied()),
@@ -161,9 +162,9 @@ impl Model {
         }
     }
 
-    fn tell(&mut self, id: usize, phases: &[Phase]) {
-        if let Some(peer) = self.hearer(id) {
-            self.ids[peer].owed |= phases.contains(&self.ids[peer].phase);
+    fn expect_peer_event(&mut self, id: usize, phases: &[Phase]) {
+        if let Some(peer) = self.recipient(id) {
+            self.ids[peer].event_due |= phases.contains(&self.ids[peer].phase);
         }
     }
 
@@ -171,10 +172,10 @@ impl Model {
     pub fn next_call(&self, id: usize) -> Option<Call> {
         match self.ids[id].phase {
             Phase::Requested => Some(Call::Accept),
-            Phase::Offered => Some(Call::Establish),
+            Phase::Responded => Some(Call::Establish),
             Phase::Connected => Some(Call::Disconnect),
-            Phase::Ended if !self.ids[id].left => Some(Call::Disconnect),
-            Phase::Ended | Phase::Over | Phase::Routed => Some(Call::Destroy),
+            Phase::Disconnected if !self.ids[id].left => Some(Call::Disconnect),
+            Phase::Disconnected | Phase::Closed | Phase::Routed => Some(Call::Destroy),
             _ => None,
         }
     }
@@ -184,22 +185,28 @@ impl Model {
         use Phase::*;
         let datagram = self.is_datagram(index);
         let id = &mut self.ids[index];
-        if id.phase != Requested && (datagram || !matches!(id.phase, Asking | Offered | Accepted)) {
+        if id.phase != Requested
+            && (datagram || !matches!(id.phase, Connecting | Responded | Accepted))
+        {
             return false;
         }
-        (id.phase, id.aborted) = (Over, true);
-        if !id.forsaken {
-            self.tell(index, &[Asking, Offered, Accepted, Connected, Leaving]);
-            if let Some(peer) = self.hearer(index).filter(|peer| self.ids[*peer].phase == Requested)
+        (id.phase, id.aborted) = (Closed, true);
+        if !id.peer_aborted {
+            self.expect_peer_event(
+                index,
+                &[Connecting, Responded, Accepted, Connected, Disconnecting],
+            );
+            if let Some(peer) =
+                self.recipient(index).filter(|peer| self.ids[*peer].phase == Requested)
             {
-                self.ids[peer].forsaken = !datagram;
+                self.ids[peer].peer_aborted = !datagram;
             }
         }
         true
     }
 
     /// Judges the outcome of a call, which is 0 or an errno, and follows it.
-    pub fn called(
+    pub fn check_call(
         &mut self,
         index: usize,
         call: Call,
@@ -212,25 +219,26 @@ impl Model {
         // An id that has not accepted is not told that its client has gone.
         let may_be_gone =
             phase == Requested && self.peers(index).iter().any(|peer| self.ids[*peer].aborted);
-        let is_gone = phase == Requested && self.ids[index].forsaken && self.strikes == 0;
+        let is_gone =
+            phase == Requested && self.ids[index].peer_aborted && self.faulted_packets == 0;
         let unsure = may_be_gone && errno != 0;
         let wanted = match (call, phase) {
             (Call::Accept | Call::Reject, _) if is_gone || unsure => {
                 if call == Call::Accept || !overlong {
-                    (self.ids[index].phase, self.ids[index].aborted) = (Over, true);
+                    (self.ids[index].phase, self.ids[index].aborted) = (Closed, true);
                 }
                 EINVAL
             }
             (Call::Accept, Requested) if !overlong => {
                 let id = &mut self.ids[index];
-                (id.phase, id.asked, id.agreed) =
-                    (if datagram { Over } else { Accepted }, now, Some(now));
-                self.tell(index, &[Asking]);
+                (id.phase, id.sent_at, id.accepted_at) =
+                    (if datagram { Closed } else { Accepted }, now, Some(now));
+                self.expect_peer_event(index, &[Connecting]);
                 0
             }
-            (Call::Establish, Offered) => {
-                (self.ids[index].phase, self.ids[index].agreed) = (Connected, Some(now));
-                self.tell(index, &[Accepted]);
+            (Call::Establish, Responded) => {
+                (self.ids[index].phase, self.ids[index].accepted_at) = (Connected, Some(now));
+                self.expect_peer_event(index, &[Accepted]);
                 0
             }
             // Linux gives up a connection on which one of these has failed.
@@ -247,7 +255,7 @@ impl Model {
             }
             (Call::Notify, Accepted) => {
                 let id = &mut self.ids[index];
-                (id.owed, id.notified) = (true, true);
+                (id.event_due, id.notified) = (true, true);
                 0
             }
             (Call::Notify, Connected) if !self.stale || errno == EISCONN => EISCONN,
@@ -270,24 +278,29 @@ impl Model {
         match phase {
             Phase::Connected => {
                 let id = &mut self.ids[index];
-                (id.phase, id.asked, id.left) = (Phase::Leaving, now, true);
-                self.tell(index, &[Phase::Connected]);
+                (id.phase, id.sent_at, id.left) = (Phase::Disconnecting, now, true);
+                self.expect_peer_event(index, &[Phase::Connected]);
             }
-            Phase::Ended if !std::mem::replace(&mut self.ids[index].left, true) => {
-                self.tell(index, &[Phase::Leaving])
+            Phase::Disconnected if !std::mem::replace(&mut self.ids[index].left, true) => {
+                self.expect_peer_event(index, &[Phase::Disconnecting])
             }
             _ => {}
         }
         if destroy {
             self.abort(index);
             let id = &mut self.ids[index];
-            (id.handle, id.phase, id.left, id.owed) = (None, Phase::Over, true, false);
+            (id.handle, id.phase, id.left, id.event_due) = (None, Phase::Closed, true, false);
         }
     }
 
     /// Judges a request, and gives its new id.
-    pub fn requested(&mut self, event: &CmEvent, datagram: bool, qp_num: u32) -> Verdict<usize> {
-        let client = sender(&event.param.private_data, room(datagram)[0])
+    pub fn check_request(
+        &mut self,
+        event: &CmEvent,
+        datagram: bool,
+        qp_num: u32,
+    ) -> Verdict<usize> {
+        let client = sender(&event.param.private_data, max_private_data(datagram)[0])
             .and_then(|id| Some((id, self.ids.get(id)?)));
         let Some((client, &Id { attempt, qp_num: theirs, .. })) = client else {
             fail!("no client made the request {event:?}")
@@ -302,7 +315,7 @@ impl Model {
         let gave_up = self.ids[client].aborted;
         let holds = |id: &&usize| match self.ids[**id].phase {
             Phase::Requested => !gave_up,
-            phase => matches!(phase, Phase::Accepted | Phase::Connected | Phase::Leaving),
+            phase => matches!(phase, Phase::Accepted | Phase::Connected | Phase::Disconnecting),
         };
         let holder = self.attempts[attempt].servers.iter().find(holds);
         ensure!(
@@ -311,7 +324,7 @@ impl Model {
         );
         let server = self.add(event.id, 0, attempt, Phase::Requested, qp_num);
         self.attempts[attempt].servers.push(server);
-        self.ids[client].owed = false;
+        self.ids[client].event_due = false;
         Ok(server)
     }
 
@@ -322,12 +335,12 @@ impl Model {
             !peer.aborted
                 && !peer.left
                 && !peer.notified
-                && peer.agreed.is_some_and(|at| at < id.asked + PROMPT)
+                && peer.accepted_at.is_some_and(|at| at < id.sent_at + PROMPT)
         };
         let answered = match id.phase {
             // With no listener each repeat is refused, and the answer to a look-up is not repeated.
-            Phase::Asking if peers.is_empty() => true,
-            Phase::Asking => {
+            Phase::Connecting if peers.is_empty() => true,
+            Phase::Connecting => {
                 !self.is_datagram(index) && peers.iter().any(|peer| prompt(&self.ids[*peer]))
             }
             Phase::Accepted => {
@@ -335,24 +348,26 @@ impl Model {
             }
             _ => false,
         };
-        (self.stale || now >= id.asked + TIMEOUT) && (self.strikes > FEW || !answered)
+        (self.stale || now >= id.sent_at + TIMEOUT)
+            && (self.faulted_packets > RECOVERABLE_FAULTS || !answered)
     }
 
     /// Judges any other event, and follows it.
-    pub fn happened(&mut self, index: usize, event: &CmEvent, now: Duration) -> Verdict {
+    pub fn check_event(&mut self, index: usize, event: &CmEvent, now: Duration) -> Verdict {
         use Phase::*;
         let (id, peers, datagram) = (&self.ids[index], self.peers(index), self.is_datagram(index));
         let any_peer = |did: fn(&Id) -> bool| peers.iter().any(|peer| did(&self.ids[*peer]));
-        let (data, unserved) = (&event.param.private_data, self.attempts[id.attempt].unserved);
-        let accepter = sender(data, room(datagram)[1])
-            .filter(|it| peers.contains(it) && self.ids[*it].agreed.is_some());
+        let (data, lacked_listener) =
+            (&event.param.private_data, self.attempts[id.attempt].lacked_listener);
+        let accepter = sender(data, max_private_data(datagram)[1])
+            .filter(|it| peers.contains(it) && self.ids[*it].accepted_at.is_some());
         let refused = any_peer(|peer| peer.aborted);
         let timed_out = event.status == -ETIMEDOUT && self.may_time_out(index, now);
         let (legal, next) = match (id.phase, event.kind) {
             (Resolving, Kind::ADDR_RESOLVED) => (true, Routing),
-            (Resolving, Kind::ADDR_ERROR) => (self.strikes > FEW, Over),
+            (Resolving, Kind::ADDR_ERROR) => (self.faulted_packets > RECOVERABLE_FAULTS, Closed),
             (Routing, Kind::ROUTE_RESOLVED) => (true, Routed),
-            (Asking, Kind::CONNECT_RESPONSE) => {
+            (Connecting, Kind::CONNECT_RESPONSE) => {
                 let offer = (
                     event.param.qp_num,
                     event.param.responder_resources,
@@ -360,49 +375,51 @@ impl Model {
                 );
                 (
                     !datagram && accepter.is_some_and(|it| offer == (self.ids[it].qp_num, 1, 2)),
-                    Offered,
+                    Responded,
                 )
             }
-            (Asking, Kind::ESTABLISHED) => (
+            (Connecting, Kind::ESTABLISHED) => (
                 datagram
                     && accepter.is_some_and(|it| {
                         Some(self.ids[it].qp_num) == event.ud.map(|ud| ud.qp_num)
                     }),
-                Over,
+                Closed,
             ),
-            (Asking, Kind::UNREACHABLE) if datagram && event.status > 0 => {
-                (unserved || refused || self.strikes > FEW, Over)
+            (Connecting, Kind::UNREACHABLE) if datagram && event.status > 0 => {
+                (lacked_listener || refused || self.faulted_packets > RECOVERABLE_FAULTS, Closed)
             }
-            (Asking | Accepted, Kind::UNREACHABLE) => (timed_out, Over),
+            (Connecting | Accepted, Kind::UNREACHABLE) => (timed_out, Closed),
             (Accepted, Kind::ESTABLISHED) => {
-                (id.notified || any_peer(|peer| peer.agreed.is_some()), Connected)
+                (id.notified || any_peer(|peer| peer.accepted_at.is_some()), Connected)
             }
-            (Asking | Offered | Accepted | Connected | Leaving, Kind::REJECTED) => {
+            (Connecting | Responded | Accepted | Connected | Disconnecting, Kind::REJECTED) => {
                 let with_data = data.iter().all(|byte| *byte == 0)
-                    || sender(data, room(false)[2]).is_some_and(|it| peers.contains(&it));
+                    || sender(data, max_private_data(false)[2])
+                        .is_some_and(|it| peers.contains(&it));
                 let cause = match RejectReason(event.status as u16) {
-                    RejectReason::INVALID_SERVICE_ID => unserved && id.phase == Asking,
-                    RejectReason::CONSUMER_DEFINED => refused || unserved,
+                    RejectReason::INVALID_SERVICE_ID => lacked_listener && id.phase == Connecting,
+                    RejectReason::CONSUMER_DEFINED => refused || lacked_listener,
                     RejectReason::TIMEOUT => refused,
                     RejectReason::STALE_CONN => self.stale,
                     _ => false,
                 };
-                (cause && with_data && !datagram, Over)
+                (cause && with_data && !datagram, Closed)
             }
-            (Accepted | Connected | Leaving, Kind::DISCONNECTED) => {
+            (Accepted | Connected | Disconnecting, Kind::DISCONNECTED) => {
                 let answered = event.status == 0
-                    && (any_peer(|peer| peer.left) || id.phase == Leaving && self.strikes > 0);
-                (answered || timed_out && id.phase == Leaving || self.stale, Ended)
+                    && (any_peer(|peer| peer.left)
+                        || id.phase == Disconnecting && self.faulted_packets > 0);
+                (answered || timed_out && id.phase == Disconnecting || self.stale, Disconnected)
             }
-            (Ended, Kind::TIMEWAIT_EXIT) => (true, Over),
-            _ => (false, Over),
+            (Disconnected, Kind::TIMEWAIT_EXIT) => (true, Closed),
+            _ => (false, Closed),
         };
         ensure!(legal, "id {index} in {:?} cannot get {event:?}", id.phase);
-        if next == Offered {
+        if next == Responded {
             self.attempts[id.attempt].partner = accepter;
         }
         let id = &mut self.ids[index];
-        (id.phase, id.owed) = (next, false);
+        (id.phase, id.event_due) = (next, false);
         Ok(())
     }
 }

@@ -4,22 +4,22 @@
 
 use std::time::Duration;
 
-use crate::dice::{Dice, Roll, RollFor};
-use crate::faults::{CM_PACKETS, Trouble};
+use crate::choices::{Choices, Decode, DecodeFor};
+use crate::faults::{CM_PACKETS, FaultSpec};
 
 pub(super) const HOSTS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Climate {
-    Calm,
+pub(crate) enum FaultLevel {
+    Off,
     /// A few messages are struck: too few to excuse a timeout.
-    Mild,
-    Harsh,
+    Light,
+    Heavy,
 }
 
 #[derive(Debug)]
 pub(crate) struct Setup {
-    pub(super) climate: Climate,
+    pub(super) fault_level: FaultLevel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,40 +56,50 @@ pub(crate) enum Step {
         backlog: Option<u32>,
     },
     Wait(Duration),
-    Trouble(Trouble),
+    Fault(FaultSpec),
     /// The host crashes and comes back empty.
     Crash(usize),
 }
 
-impl Roll for Setup {
-    fn roll(dice: &mut Dice<'_>) -> Self {
-        Self { climate: dice.pick(&[Climate::Calm, Climate::Mild, Climate::Mild, Climate::Harsh]) }
+impl Decode for Setup {
+    fn decode(choices: &mut Choices<'_>) -> Self {
+        Self {
+            fault_level: choices.pick(&[
+                FaultLevel::Off,
+                FaultLevel::Light,
+                FaultLevel::Light,
+                FaultLevel::Heavy,
+            ]),
+        }
     }
 }
 
-impl RollFor<Setup> for Step {
-    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
-        let (harsh, second) = (setup.climate == Climate::Harsh, Duration::from_secs(1));
-        match (dice.below(100), setup.climate) {
+impl DecodeFor<Setup> for Step {
+    fn decode(choices: &mut Choices<'_>, setup: &Setup) -> Self {
+        let (heavy_faults, second) =
+            (setup.fault_level == FaultLevel::Heavy, Duration::from_secs(1));
+        match (choices.below(100), setup.fault_level) {
             (60..=73, _) => Self::Connect {
-                host: dice.pick(&[1, 1, 2, 0]),
-                datagram: dice.one_in(5),
-                overlong: dice.one_in(16),
-                reuse_qp: dice.one_in(6) && harsh,
+                host: choices.pick(&[1, 1, 2, 0]),
+                datagram: choices.one_in(5),
+                overlong: choices.one_in(16),
+                reuse_qp: choices.one_in(6) && heavy_faults,
             },
             (74..=76, _) => {
-                let (datagram, least) = (dice.one_in(3), u32::from(harsh));
-                Self::Serve { datagram, backlog: dice.pick(&[Some(0), Some(least), None]) }
+                let (datagram, least) = (choices.one_in(3), u32::from(heavy_faults));
+                Self::Serve { datagram, backlog: choices.pick(&[Some(0), Some(least), None]) }
             }
-            (77..=87, _) => Self::Wait(second * dice.pick(&[1, 5, 5, 5, 100])),
-            (88..=99, Climate::Mild) => Self::Trouble(Trouble::strike(dice, CM_PACKETS, second)),
-            (88..=97, Climate::Harsh) => {
-                Self::Trouble(Trouble::any(dice, HOSTS, CM_PACKETS, 3 * second))
+            (77..=87, _) => Self::Wait(second * choices.pick(&[1, 5, 5, 5, 100])),
+            (88..=99, FaultLevel::Light) => {
+                Self::Fault(FaultSpec::rule(choices, CM_PACKETS, second))
             }
-            (98..=99, Climate::Harsh) => Self::Crash(dice.below(HOSTS)),
+            (88..=97, FaultLevel::Heavy) => {
+                Self::Fault(FaultSpec::any(choices, HOSTS, CM_PACKETS, 3 * second))
+            }
+            (98..=99, FaultLevel::Heavy) => Self::Crash(choices.below(HOSTS)),
             _ => {
                 use Call::*;
-                let call = dice.mostly(
+                let call = choices.mostly(
                     Next,
                     3,
                     &[
@@ -98,9 +108,9 @@ impl RollFor<Setup> for Step {
                     ],
                 );
                 Self::Call {
-                    id: dice.pick(&[0, 1, 0, 1, 0, 1, 2, 3, 4, 5]),
+                    id: choices.pick(&[0, 1, 0, 1, 0, 1, 2, 3, 4, 5]),
                     call,
-                    overlong: dice.one_in(24),
+                    overlong: choices.one_in(24),
                 }
             }
         }

@@ -6,9 +6,9 @@ use softverbs_api::raw::{Element, Wc};
 use softverbs_api::{QpAttrMask as M, WcFlags, WcOpcode, WcStatus};
 
 use super::Run;
-use super::model::About;
+use super::model::EventSource;
 use super::steps::{QPS, REGION_LEN, REGIONS};
-use crate::situation::Situation;
+use crate::quirk::Quirk;
 use crate::verdict::Verdict;
 
 /// Long enough for an ACK timeout or an RNR wait with their retries.
@@ -17,7 +17,7 @@ const SIMULATED_REST: Duration = Duration::from_micros(700);
 const REAL_REST: Duration = Duration::from_millis(3);
 
 /// What is not yet as the model has it.
-type Complaint = Verdict<Option<String>>;
+type Mismatch = Verdict<Option<String>>;
 
 /// The fields that a completion of this kind defines.
 fn defined(wc: &Wc) -> impl PartialEq + std::fmt::Debug + use<> {
@@ -38,28 +38,28 @@ fn defined(wc: &Wc) -> impl PartialEq + std::fmt::Debug + use<> {
 impl Run<'_> {
     /// Lets the device come to rest, and compares all but the completions.
     pub(super) fn check(&mut self) -> Verdict {
-        let (stage, host) = (self.stage, self.devices[0].place.host.clone());
+        let (harness, host) = (self.harness, self.devices[0].endpoint.host.clone());
         let busy = std::mem::take(&mut self.model.busy);
         if busy {
-            host.sleep(if stage.is_simulated() { SIMULATED_REST } else { REAL_REST })?;
+            host.sleep(if harness.is_simulated() { SIMULATED_REST } else { REAL_REST })?;
         }
-        stage.eventually(&host, || self.compare_qps())?;
+        harness.eventually(&host, || self.compare_qps())?;
         for side in 0..2 {
             if busy || !self.model.sides[side].events.is_empty() {
-                stage.eventually(&host, || self.compare_events(side))?;
+                harness.eventually(&host, || self.compare_events(side))?;
             }
             if busy {
-                stage.eventually(&host, || self.compare_notifications(side))?;
-                stage.eventually(&host, || self.compare_memory(side))?;
+                harness.eventually(&host, || self.compare_notifications(side))?;
+                harness.eventually(&host, || self.compare_memory(side))?;
                 self.model.sides[side].memory.undefined.clear();
             }
         }
         Ok(())
     }
 
-    fn compare_qps(&self) -> Complaint {
+    fn compare_qps(&self) -> Mismatch {
         // Real devices round values, and report others that were never set.
-        let compared = match self.stage.spared().has(Situation::Varies) {
+        let compared = match self.harness.avoided().has(Quirk::Varies) {
             true => M::empty(),
             false => {
                 M::all()
@@ -78,9 +78,11 @@ impl Run<'_> {
             };
             let attr = self.devices[index % 2].verbs.query_qp(handle)?;
             if attr.state != Some(qp.state) {
-                let dues = self.model.sides[index % 2].cqs.iter().flat_map(|cq| &cq.due);
-                let ended = dues.filter(|due| due.serial == qp.serial && !due.orphan);
-                let ended: Vec<_> = ended.map(|due| (due.wc.wr_id, due.wc.status)).collect();
+                let completions = self.model.sides[index % 2].cqs.iter().flat_map(|cq| &cq.pending);
+                let ended =
+                    completions.filter(|pending| pending.serial == qp.serial && !pending.orphan);
+                let ended: Vec<_> =
+                    ended.map(|pending| (pending.wc.wr_id, pending.wc.status)).collect();
                 let (theirs, ours) = (attr.state, qp.state);
                 return Ok(Some(format!(
                     "QP {index} is in {theirs:?}, and the model's in {ours} after {ended:?}"
@@ -92,27 +94,27 @@ impl Run<'_> {
         Ok(None)
     }
 
-    fn compare_events(&mut self, side: usize) -> Complaint {
-        let (device, due) = (&self.devices[side], &mut self.model.sides[side].events);
-        let ignore_qps = self.stage.spared().has(Situation::QpEvents);
-        due.retain(|(_, about)| !ignore_qps || matches!(about, About::Srq(_)));
+    fn compare_events(&mut self, side: usize) -> Mismatch {
+        let (device, pending) = (&self.devices[side], &mut self.model.sides[side].events);
+        let ignore_qps = self.harness.avoided().has(Quirk::QpEvents);
+        pending.retain(|(_, about)| !ignore_qps || matches!(about, EventSource::Srq(_)));
         while let Some(event) = device.verbs.get_async_event()? {
-            let element = |about: About| match about {
-                About::Qp(qp) => self.handles[qp].map(|handles| Element::Qp(handles.0)),
-                About::Srq(srq) => device.srqs[srq].map(Element::Srq),
+            let element = |about: EventSource| match about {
+                EventSource::Qp(qp) => self.handles[qp].map(|handles| Element::Qp(handles.0)),
+                EventSource::Srq(srq) => device.srqs[srq].map(Element::Srq),
             };
-            match due.iter().position(|(kind, about)| {
+            match pending.iter().position(|(kind, about)| {
                 (*kind, element(*about)) == (event.kind, Some(event.element))
             }) {
-                Some(at) => drop(due.remove(at)),
+                Some(at) => drop(pending.remove(at)),
                 None if ignore_qps && matches!(event.element, Element::Qp(_)) => {}
-                None => fail!("side {side} got {event:?}, and the model has {due:?}"),
+                None => fail!("side {side} got {event:?}, and the model has {pending:?}"),
             }
         }
-        Ok((!due.is_empty()).then(|| format!("side {side} never got the events {due:?}")))
+        Ok((!pending.is_empty()).then(|| format!("side {side} never got the events {pending:?}")))
     }
 
-    fn compare_notifications(&mut self, side: usize) -> Complaint {
+    fn compare_notifications(&mut self, side: usize) -> Mismatch {
         let (device, cqs) = (&self.devices[side], &mut self.model.sides[side].cqs);
         while device.ever_armed
             && let Some(handle) = device.verbs.get_cq_event(device.channel)?
@@ -129,17 +131,17 @@ impl Run<'_> {
             .map(|cq| format!("CQ {cq} of side {side} never raised its event")))
     }
 
-    fn compare_memory(&mut self, side: usize) -> Complaint {
+    fn compare_memory(&mut self, side: usize) -> Mismatch {
         let (device, memory) = (&self.devices[side], &mut self.model.sides[side].memory);
         for region in 0..REGIONS {
-            let Some(mut bytes) = device.arenas[region].read() else {
+            let Some(mut bytes) = device.buffers[region].read() else {
                 fail!("a byte beside region {region} of side {side} has changed")
             };
             device.dms[region]
                 .map(|dm| device.verbs.memcpy_from_dm(dm, 0, &mut bytes))
                 .transpose()?;
-            for place in memory.undefined.clone().into_iter().filter(|place| place.0 == region) {
-                memory.store(place.clone(), &bytes[place.1]);
+            for extent in memory.undefined.clone().into_iter().filter(|extent| extent.0 == region) {
+                memory.store(extent.clone(), &bytes[extent.1]);
             }
             let ours = &memory.bytes[region];
             if bytes != **ours {
@@ -154,29 +156,30 @@ impl Run<'_> {
 
     /// Takes up to `most` completions. Those of one queue must come in order.
     pub(super) fn poll(&mut self, side: usize, cq: usize, most: usize) -> Verdict {
-        let (stage, device, due) =
-            (self.stage, &self.devices[side], &mut self.model.sides[side].cqs[cq].due);
+        let (harness, device, pending) =
+            (self.harness, &self.devices[side], &mut self.model.sides[side].cqs[cq].pending);
         let mut left = most;
-        stage.eventually(&device.place.host, || {
+        harness.eventually(&device.endpoint.host, || {
             let mut wcs = [Wc::default(); 4];
             while left > 0 {
                 let count = device.verbs.poll_cq(device.cqs[cq], &mut wcs[..left.min(4)])?;
                 if count == 0 {
-                    let missing = due
+                    let missing = pending
                         .iter()
-                        .find(|due| !due.orphan)
-                        .map(|due| format!("{:?} never came", due.wc));
-                    due.retain(|_| missing.is_some());
+                        .find(|pending| !pending.orphan)
+                        .map(|pending| format!("{:?} never came", pending.wc));
+                    pending.retain(|_| missing.is_some());
                     return Ok(missing);
                 }
                 for wc in &wcs[..count] {
-                    stage.saw(wc);
-                    let Some(at) = due.iter().position(|due| due.wc.wr_id == wc.wr_id) else {
+                    harness.record_completion(wc);
+                    let Some(at) = pending.iter().position(|pending| pending.wc.wr_id == wc.wr_id)
+                    else {
                         fail!("the model has no completion {wc:?}: {:?}", device.verbs.explain(wc))
                     };
-                    let it = due.remove(at);
-                    let earlier = due[..at].iter().find(|due| {
-                        !due.orphan && (due.serial, due.queue) == (it.serial, it.queue)
+                    let it = pending.remove(at);
+                    let earlier = pending[..at].iter().find(|pending| {
+                        !pending.orphan && (pending.serial, pending.queue) == (it.serial, it.queue)
                     });
                     ensure!(earlier.is_none(), "request {} completed before {earlier:?}", wc.wr_id);
                     let mut got = *wc;

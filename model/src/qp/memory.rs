@@ -52,7 +52,7 @@ fn within(addr: u64, len: u64, start: u64, size: usize) -> Option<Range<usize>> 
 }
 
 impl Memory {
-    fn open(
+    fn find(
         &self,
         named: impl Fn(&MrInfo) -> bool,
         addr: u64,
@@ -65,13 +65,13 @@ impl Memory {
     }
 
     fn local(&self, sge: &Sge, need: Access) -> Option<Extent> {
-        self.open(|info| info.lkey == sge.lkey, sge.addr, sge.length.into(), need)
+        self.find(|info| info.lkey == sge.lkey, sge.addr, sge.length.into(), need)
     }
 
     /// What a peer reaches through the QP with this serial number.
     pub fn remote(&self, qp: u64, at: RemoteAddr, len: u32, need: Access) -> Option<Extent> {
         let Some(window) = self.bound(at.rkey) else {
-            return self.open(|info| info.rkey == at.rkey, at.addr, len.into(), need);
+            return self.find(|info| info.rkey == at.rkey, at.addr, len.into(), need);
         };
         let binding = self.windows[window].binding.as_ref()?;
         let (region, whole) = &binding.extent;
@@ -105,34 +105,34 @@ impl Memory {
     }
 
     /// The places that the first `len` bytes of a list go to, if they may be written.
-    pub fn landing(&self, sges: &[Sge], mut len: usize) -> Option<Vec<Extent>> {
-        let mut places = Vec::new();
+    pub fn scatter_extents(&self, sges: &[Sge], mut len: usize) -> Option<Vec<Extent>> {
+        let mut extents = Vec::new();
         for sge in sges.iter().filter(|sge| sge.length > 0) {
             let take = len.min(sge.length as usize);
             if take > 0 {
                 let (region, range) = self.local(sge, Access::LOCAL_WRITE)?;
-                places.push((region, range.start..range.start + take));
+                extents.push((region, range.start..range.start + take));
             }
             len -= take;
         }
-        Some(places)
+        Some(extents)
     }
 
     /// Fills a list that is long enough. False if it may not be written.
     pub fn scatter(&mut self, sges: &[Sge], mut data: &[u8]) -> bool {
-        let Some(places) = self.landing(sges, data.len()) else { return false };
-        for place in places {
-            let piece = data.split_off(..place.1.len()).expect("the places add up to the data");
-            self.store(place, piece);
+        let Some(extents) = self.scatter_extents(sges, data.len()) else { return false };
+        for extent in extents {
+            let piece = data.split_off(..extent.1.len()).expect("the places add up to the data");
+            self.store(extent, piece);
         }
         true
     }
 
     /// Gives up on the contents of a buffer whose request has failed.
-    pub fn spoil(&mut self, sges: &[Sge]) {
-        let places: Vec<_> =
+    pub fn mark_undefined(&mut self, sges: &[Sge]) {
+        let extents: Vec<_> =
             sges.iter().filter_map(|sge| self.local(sge, Access::LOCAL_WRITE)).collect();
-        self.undefined.extend(places);
+        self.undefined.extend(extents);
     }
 
     /// False if the bind fails, and then nothing changes.
@@ -147,7 +147,7 @@ impl Memory {
             let writes = bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
             let need = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
             let extent =
-                self.open(|info| Some(info.handle) == bind.mr, bind.addr, bind.length, need);
+                self.find(|info| Some(info.handle) == bind.mr, bind.addr, bind.length, need);
             let by_address = |it: &Extent| {
                 self.regions[it.0].is_some_and(|it| !it.access.contains(Access::ZERO_BASED))
             };

@@ -23,13 +23,13 @@ use softverbs_api::{Access, Mtu};
 use self::model::Model;
 use self::objects::Device;
 use self::steps::{Backing, QPS, REGIONS, Setup, Step};
-use crate::case::Driver;
-use crate::situation::Situation;
-use crate::stage::Stage;
+use crate::case::Runner;
+use crate::harness::Harness;
+use crate::quirk::Quirk;
 use crate::verdict::Verdict;
 
 pub(crate) struct Run<'a> {
-    stage: &'a Stage<'a>,
+    harness: &'a Harness<'a>,
     model: Model,
     devices: [Device; 2],
     handles: [Option<(QpHandle, Option<FlowHandle>)>; QPS],
@@ -50,13 +50,13 @@ impl Run<'_> {
     /// Lets the model take a step, unless that meets what the subject is spared.
     fn predict<T>(&mut self, step: impl FnOnce(&mut Model) -> T) -> Option<T> {
         let mut next = self.model.clone();
-        next.met = Default::default();
+        next.quirks = Default::default();
         // A send that waits for a receive has packets in flight, whatever the step does to it.
         next.busy = next.qps.iter().flatten().any(|qp| !qp.sends.is_empty());
         let answer = step(&mut next);
-        next.settle();
-        if next.met.meets(self.stage.spared()) {
-            self.stage.coverage().skipped += u64::from(!next.met.has(Situation::Open));
+        next.run_requests();
+        if next.quirks.intersects(self.harness.avoided()) {
+            self.harness.coverage().skipped += u64::from(!next.quirks.has(Quirk::Open));
             return None;
         }
         self.model = next;
@@ -64,25 +64,25 @@ impl Run<'_> {
     }
 }
 
-impl<'a> Driver<'a> for Run<'a> {
+impl<'a> Runner<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
 
-    fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
-        let (places, mut model) = (stage.places(2)?, Model::default());
+    fn start(harness: &'a Harness<'a>, setup: &Setup) -> Verdict<Self> {
+        let (endpoints, mut model) = (harness.endpoints(2)?, Model::default());
         let mut device = |side: usize| {
-            Device::new(stage, &places[side], &places[side ^ 1], &mut model.sides[side])
+            Device::new(harness, &endpoints[side], &endpoints[side ^ 1], &mut model.sides[side])
         };
         let devices = [device(0)?, device(1)?];
-        let mtu = setup.mtu.min(places[0].port.active_mtu);
+        let mtu = setup.mtu.min(endpoints[0].port.active_mtu);
         let (handles, numbers) = ([None; QPS], [0x77; QPS]);
         let mut run =
-            Self { stage, model, devices, handles, numbers, mtu, psn: setup.psn, serial: 0 };
+            Self { harness, model, devices, handles, numbers, mtu, psn: setup.psn, serial: 0 };
         for index in 0..2 * REGIONS {
             let access = Access::READ_WRITE_ATOMIC | Access::MW_BIND;
             run.register(index % 2, index / 2, Backing::Plain, access, false)?;
         }
-        (0..QPS).try_for_each(|qp| run.create(qp, setup.shapes[qp]))?;
+        (0..QPS).try_for_each(|qp| run.create(qp, setup.configs[qp]))?;
         (0..QPS / 2).try_for_each(|pair| run.connect(pair, &setup.values))?;
         Ok(run)
     }
@@ -97,7 +97,7 @@ impl<'a> Driver<'a> for Run<'a> {
                 from.map_or(Ok(()), |from| self.reach(qp, from, values))?;
                 self.modify(qp, to, optional, flaw, values)
             }
-            Step::Create { qp, shape } => self.create(qp, shape),
+            Step::Create { qp, config } => self.create(qp, config),
             Step::Destroy { qp } => self.destroy(qp),
             Step::Register { side, region, backing, access, other_pd } => {
                 self.register(side, region, backing, access, other_pd)

@@ -13,9 +13,9 @@ use softverbs_api::{
 };
 
 use super::memory::Memory;
-use super::steps::{QPS, Shape};
+use super::steps::{QPS, QpConfig};
 use super::table;
-use crate::situation::{Situation, Situations};
+use crate::quirk::{Quirk, Quirks};
 
 pub(super) type Errnos = Vec<i32>;
 
@@ -35,7 +35,7 @@ impl Work {
         self.sges.iter().map(|sge| sge.length).sum()
     }
 
-    pub fn has_answer(&self) -> bool {
+    pub fn has_response(&self) -> bool {
         (SendOps::READ | SendOps::COMPARE_SWAP | SendOps::FETCH_ADD | SendOps::ATOMIC_WRITE)
             .contains(self.op.flag())
     }
@@ -49,7 +49,7 @@ pub(super) struct Receive {
 
 #[derive(Clone, Debug)]
 pub(super) struct Qp {
-    pub shape: Shape,
+    pub config: QpConfig,
     pub cap: QpCap,
     pub num: u32,
     /// No other QP of the run has it.
@@ -63,21 +63,21 @@ pub(super) struct Qp {
     pub unreported: u32,
     /// In SQD with the first send under way.
     pub draining: bool,
-    pub heard_in_rtr: bool,
+    pub raised_comm_est: bool,
 }
 
 impl Qp {
     /// Which of its side's SRQs it receives from.
     pub fn srq(&self) -> Option<usize> {
-        let xrc = self.shape.qp_type == QpType::XrcRecv;
-        (xrc || self.shape.srq).then_some(xrc.into())
+        let xrc = self.config.qp_type == QpType::XrcRecv;
+        (xrc || self.config.srq).then_some(xrc.into())
     }
 
     pub fn recv_cq(&self) -> usize {
-        (self.shape.qp_type == QpType::XrcRecv || !self.shape.one_cq).into()
+        (self.config.qp_type == QpType::XrcRecv || !self.config.one_cq).into()
     }
 
-    pub fn listens(&self) -> bool {
+    pub fn can_receive(&self) -> bool {
         !matches!(self.state, QpState::Reset | QpState::Init | QpState::Error)
     }
 }
@@ -91,7 +91,7 @@ pub(super) enum Queue {
 
 /// A completion that is in a CQ.
 #[derive(Clone, Debug)]
-pub(super) struct Due {
+pub(super) struct Completion {
     pub wc: Wc,
     pub serial: u64,
     pub queue: Queue,
@@ -103,7 +103,7 @@ pub(super) struct Due {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Cq {
-    pub due: Vec<Due>,
+    pub pending: Vec<Completion>,
     /// If armed: whether for solicited completions only.
     pub armed: Option<bool>,
     pub notified: bool,
@@ -120,7 +120,7 @@ pub(super) struct Srq {
 
 /// What an asynchronous event is about: a QP or an SRQ, by its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum About {
+pub(super) enum EventSource {
     Qp(usize),
     Srq(usize),
 }
@@ -132,16 +132,17 @@ pub(super) struct Side {
     pub cqs: [Cq; 2],
     /// The second is for XRC, and completes on the second CQ.
     pub srqs: [Srq; 2],
-    pub events: Vec<(AsyncEventKind, About)>,
+    pub events: Vec<(AsyncEventKind, EventSource)>,
     pub port_mtu: u32,
 }
 
 impl Side {
     /// The slots that completions hold, for certain and at most.
-    fn held(&self, holds: impl Fn(&Due) -> bool) -> (u32, u32) {
-        let dues = self.cqs.iter().flat_map(|cq| &cq.due).filter(|due| holds(due));
-        dues.fold((0, 0), |(sure, most), due| {
-            (sure + if due.orphan { 0 } else { due.slots }, most + due.slots)
+    fn held_slots(&self, holds: impl Fn(&Completion) -> bool) -> (u32, u32) {
+        let completions =
+            self.cqs.iter().flat_map(|cq| &cq.pending).filter(|pending| holds(pending));
+        completions.fold((0, 0), |(sure, most), pending| {
+            (sure + if pending.orphan { 0 } else { pending.slots }, most + pending.slots)
         })
     }
 }
@@ -151,7 +152,7 @@ pub(super) struct Model {
     pub sides: [Side; 2],
     pub qps: [Option<Qp>; QPS],
     /// What the latest step ran into.
-    pub met: Situations,
+    pub quirks: Quirks,
     /// Whether the latest step left the device something to do.
     pub busy: bool,
 }
@@ -165,15 +166,15 @@ impl Model {
         // Some devices refuse while a type 2 window is bound through the QP.
         let serial = self.qp(qp).serial;
         let binding = self.sides[qp % 2].memory.windows[1].binding.as_ref();
-        self.met.note(Situation::Varies, binding.is_some_and(|it| it.qp == serial));
+        self.quirks.note(Quirk::Varies, binding.is_some_and(|it| it.qp == serial));
         self.orphan(qp);
         self.qps[qp] = None;
     }
 
     fn orphan(&mut self, qp: usize) {
         let serial = self.qp(qp).serial;
-        let dues = self.sides[qp % 2].cqs.iter_mut().flat_map(|cq| &mut cq.due);
-        dues.for_each(|due| due.orphan |= due.serial == serial);
+        let completions = self.sides[qp % 2].cqs.iter_mut().flat_map(|cq| &mut cq.pending);
+        completions.for_each(|pending| pending.orphan |= pending.serial == serial);
     }
 
     /// `in_range` says whether every attribute has a value that the device takes.
@@ -184,13 +185,13 @@ impl Model {
         let fits = |(required, optional): (QpAttrMask, QpAttrMask)| {
             mask.contains(required) && (required | optional).contains(mask)
         };
-        if !table::masks(qp.shape.qp_type, from, to).is_some_and(fits) || !in_range {
+        if !table::masks(qp.config.qp_type, from, to).is_some_and(fits) || !in_range {
             return vec![EINVAL];
         }
         let optional_features =
             QpAttrMask::ALT_PATH | QpAttrMask::PATH_MIG_STATE | QpAttrMask::CUR_STATE;
-        self.met.note(Situation::Varies, mask.intersects(optional_features));
-        self.met.note(Situation::Open, qp.draining && matches!(to, QpState::Rts | QpState::Sqd));
+        self.quirks.note(Quirk::Varies, mask.intersects(optional_features));
+        self.quirks.note(Quirk::Open, qp.draining && matches!(to, QpState::Rts | QpState::Sqd));
         qp.attr = qp.attr.merged(attr);
         match (from, to) {
             (_, QpState::Error) => self.fail(index),
@@ -203,15 +204,15 @@ impl Model {
                     receives,
                     unreported: 0,
                     draining: false,
-                    heard_in_rtr: false,
+                    raised_comm_est: false,
                     ..*qp
                 };
                 self.orphan(index);
             }
             (QpState::Rts, QpState::Sqd) => {
                 // How many of several sends have started is the device's affair.
-                self.met.note(Situation::Open, qp.sends.len() > 1);
-                self.met.note(Situation::Draining, !qp.sends.is_empty());
+                self.quirks.note(Quirk::Open, qp.sends.len() > 1);
+                self.quirks.note(Quirk::Draining, !qp.sends.is_empty());
                 // Even an empty queue takes a real device a moment to drain.
                 (qp.state, qp.draining, self.busy) = (to, !qp.sends.is_empty(), true);
                 qp.attr.sqd_async_notify = attr.sqd_async_notify;
@@ -232,7 +233,7 @@ impl Model {
     }
 
     pub fn raise(&mut self, qp: usize, kind: AsyncEventKind) {
-        self.sides[qp % 2].events.push((kind, About::Qp(qp)));
+        self.sides[qp % 2].events.push((kind, EventSource::Qp(qp)));
     }
 
     /// Takes a QP to Error.
@@ -262,31 +263,33 @@ impl Model {
     /// Gives the index of the request that is refused, with its errnos.
     pub fn post_send(&mut self, index: usize, works: &[Work]) -> (usize, Errnos) {
         let serial = self.qp(index).serial;
-        let held =
-            self.sides[index % 2].held(|due| (due.serial, due.queue) == (serial, Queue::Send)).0;
+        let held_slots = self.sides[index % 2]
+            .held_slots(|pending| (pending.serial, pending.queue) == (serial, Queue::Send))
+            .0;
         let qp = self.qps[index].as_mut().expect("the QP exists");
         let (used, mut refused) =
-            (held + qp.unreported + qp.sends.len() as u32, (works.len(), Vec::new()));
-        for (place, work) in works.iter().enumerate() {
-            let declared = qp.shape.extended.unwrap_or(SendOps::all() - SendOps::ATOMIC_WRITE);
-            let misfit = !(table::operations(qp.shape.qp_type) & declared).contains(work.op.flag())
+            (held_slots + qp.unreported + qp.sends.len() as u32, (works.len(), Vec::new()));
+        for (position, work) in works.iter().enumerate() {
+            let declared = qp.config.extended.unwrap_or(SendOps::all() - SendOps::ATOMIC_WRITE);
+            let unsupported = !(table::operations(qp.config.qp_type) & declared)
+                .contains(work.op.flag())
                 || work.sges.len() > qp.cap.max_send_sge as usize
                 || work.inline.is_some_and(|data| data.len() > qp.cap.max_inline_data as usize);
-            let invalid = misfit || qp.state < QpState::Rts;
-            let full = used + place as u32 >= qp.cap.max_send_wr;
+            let invalid = unsupported || qp.state < QpState::Rts;
+            let full = used + position as u32 >= qp.cap.max_send_wr;
             // Some drivers check nothing when posting, and others call a misfit ENOMEM.
-            self.met.note(Situation::Varies, invalid);
-            self.met.note(Situation::FullQueue, full);
+            self.quirks.note(Quirk::Varies, invalid);
+            self.quirks.note(Quirk::FullQueue, full);
             if invalid || full {
                 let errnos = [(invalid, EINVAL), (full, ENOMEM)].into_iter().filter(|it| it.0);
                 refused = (
-                    if qp.shape.extended.is_some() { 0 } else { place },
+                    if qp.config.extended.is_some() { 0 } else { position },
                     errnos.map(|it| it.1).collect(),
                 );
                 break;
             }
         }
-        self.met.note(Situation::PostInSqd, qp.state == QpState::Sqd);
+        self.quirks.note(Quirk::PostInSqd, qp.state == QpState::Sqd);
         qp.sends.extend(works[..refused.0].iter().cloned());
         self.flush(index);
         refused
@@ -298,29 +301,29 @@ impl Model {
             (self.qps[index].as_mut().expect("the QP exists"), &mut self.sides[index % 2]);
         let (serial, srq) = (qp.serial, qp.srq());
         let (sure, most) = match srq {
-            Some(srq) => side.held(|due| due.queue == Queue::Srq(srq)),
-            None => {
-                side.held(|due| !due.orphan && (due.serial, due.queue) == (serial, Queue::Receive))
-            }
+            Some(srq) => side.held_slots(|pending| pending.queue == Queue::Srq(srq)),
+            None => side.held_slots(|pending| {
+                !pending.orphan && (pending.serial, pending.queue) == (serial, Queue::Receive)
+            }),
         };
         let closed =
-            srq.is_none() && (qp.state == QpState::Reset || qp.shape.qp_type == QpType::XrcSend);
-        self.met.note(Situation::PostInError, srq.is_none() && qp.state == QpState::Error);
+            srq.is_none() && (qp.state == QpState::Reset || qp.config.qp_type == QpType::XrcSend);
+        self.quirks.note(Quirk::PostInError, srq.is_none() && qp.state == QpState::Error);
         let (queue, size, max_sge) = match srq.map(|srq| &mut side.srqs[srq]) {
             Some(srq) => (&mut srq.receives, srq.size, srq.max_sge),
             None => (&mut qp.receives, qp.cap.max_recv_wr, qp.cap.max_recv_sge),
         };
         let mut refused = (receives.len(), Vec::new());
-        for (place, receive) in receives.iter().enumerate() {
+        for (position, receive) in receives.iter().enumerate() {
             let (invalid, waiting) =
                 (closed || receive.sges.len() > max_sge as usize, queue.len() as u32);
             let full = waiting + sure >= size;
-            self.met.note(Situation::Open, !full && waiting + most >= size);
-            self.met.note(Situation::Varies, invalid);
-            self.met.note(Situation::FullQueue, full);
+            self.quirks.note(Quirk::Open, !full && waiting + most >= size);
+            self.quirks.note(Quirk::Varies, invalid);
+            self.quirks.note(Quirk::FullQueue, full);
             if invalid || full {
                 let errnos = [(invalid, EINVAL), (full, ENOMEM)].into_iter().filter(|it| it.0);
-                refused = (place, errnos.map(|it| it.1).collect());
+                refused = (position, errnos.map(|it| it.1).collect());
                 break;
             }
             queue.push_back(receive.clone());
@@ -340,15 +343,15 @@ impl Model {
         let serial = self.qp(qp).serial;
         (wc.qp_num, self.busy) = (self.qp(qp).num, true);
         let cq = &mut self.sides[qp % 2].cqs[cq];
-        self.met.note(
-            Situation::SolicitedFailure,
+        self.quirks.note(
+            Quirk::SolicitedFailure,
             queue == Queue::Send && cq.armed == Some(true) && wc.status != WcStatus::SUCCESS,
         );
         if cq.armed.take_if(|only| !*only || solicited || wc.status != WcStatus::SUCCESS).is_some()
         {
             cq.notified = true;
         }
-        cq.due.push(Due { wc, serial, queue, slots, orphan: false });
+        cq.pending.push(Completion { wc, serial, queue, slots, orphan: false });
     }
 
     pub fn complete_receive(

@@ -2,9 +2,9 @@
 
 use softverbs_api::{AltPath, MigState, QpAttr, QpAttrMask as M, QpState};
 
-use super::steps::{Door, Flaw, MaskFlaw, Op, Request, Span, Values};
+use super::steps::{Flaw, MaskFlaw, Op, RemoteTarget, Request, Span, Values};
 use super::{Run, table};
-use crate::situation::Situation;
+use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
 /// The `n`th attribute of `mask`, counting round and round.
@@ -37,7 +37,7 @@ impl Run<'_> {
     fn attributes(&self, qp: usize, from: QpState, values: &Values) -> QpAttr {
         let (path, peer) =
             (self.devices[qp % 2].path, self.model.qps[qp ^ 1].as_ref().map(|peer| peer.attr));
-        let (peer, simulated) = (peer.unwrap_or_default(), self.stage.is_simulated());
+        let (peer, simulated) = (peer.unwrap_or_default(), self.harness.is_simulated());
         QpAttr::default()
             .cur_state(from)
             .sqd_async_notify(values.notify)
@@ -74,14 +74,14 @@ impl Run<'_> {
         let (Some(it), Some((handle, _))) = (&self.model.qps[qp], self.handles[qp]) else {
             return Ok(());
         };
-        let (qp_type, from, target) = (it.shape.qp_type, it.state, to.unwrap_or(it.state));
+        let (qp_type, from, target) = (it.config.qp_type, it.state, to.unwrap_or(it.state));
         let masks = table::masks(qp_type, from, target);
         // An illegal move gets what the way to its state takes, so that only the move is wrong.
         let usual = || QpState::ALL.iter().find_map(|from| table::masks(qp_type, *from, target));
         let (required, allowed) = masks.or_else(usual).unwrap_or_default();
         let all = self.attributes(qp, from, values);
         let mut wanted = M::from_bits_truncate(optional);
-        if self.stage.spared().has(Situation::Varies) {
+        if self.harness.avoided().has(Quirk::Varies) {
             wanted -= M::ALT_PATH | M::PATH_MIG_STATE | M::CUR_STATE;
         }
         let (mut mask, mut bad) = (required | allowed & wanted, M::empty());
@@ -94,12 +94,11 @@ impl Run<'_> {
         let mut attr = out_of_range(all.only(mask), bad);
         attr.state = to;
         let Some(errnos) = self.predict(|model| {
-            model.met.note(
-                Situation::UncheckedValue,
-                bad.intersects(M::PKEY_INDEX | M::MAX_DEST_RD_ATOMIC),
-            );
+            model
+                .quirks
+                .note(Quirk::UncheckedValue, bad.intersects(M::PKEY_INDEX | M::MAX_DEST_RD_ATOMIC));
             // The C library has no way to pass a rate limit to this call.
-            model.met.note(Situation::Varies, mask.contains(M::RATE_LIMIT));
+            model.quirks.note(Quirk::Varies, mask.contains(M::RATE_LIMIT));
             model.modify(qp, &attr, bad.is_empty())
         }) else {
             return Ok(());
@@ -109,9 +108,9 @@ impl Run<'_> {
             it.about(format_args!("{qp_type} from {from} to {target} with {}", attr.mask()))
         })?;
         if moved.is_some() || masks.is_none() {
-            self.stage.coverage().transition(qp_type, from, target);
+            self.harness.coverage().transition(qp_type, from, target);
         }
-        self.stage.trace(u64::from(attr.mask().bits()) << 1 | u64::from(moved.is_some()));
+        self.harness.trace(u64::from(attr.mask().bits()) << 1 | u64::from(moved.is_some()));
         self.check()
     }
 
@@ -133,11 +132,11 @@ impl Run<'_> {
         if state == Sqe {
             let local =
                 Span { region: 0, offset: 0, len: 64, pieces: 1, flaw: Some(Flaw::UnknownKey) };
-            let (remote, unsignalled, solicited, inline, insist) =
-                ((Door::Region(0), 0, None), false, false, false, false);
+            let (remote, unsignalled, solicited, inline, force) =
+                ((RemoteTarget::Region(0), 0, None), false, false, false, false);
             self.send(
                 qp,
-                &[Request { op: Op::Send, local, remote, unsignalled, solicited, inline, insist }],
+                &[Request { op: Op::Send, local, remote, unsignalled, solicited, inline, force }],
             )?;
         }
         Ok(())

@@ -11,11 +11,11 @@ use softverbs_api::{
 
 use super::memory::Region;
 use super::model::{Qp, Side};
-use super::steps::{Backing, QPS, REGION_LEN, REGIONS, Shape};
+use super::steps::{Backing, QPS, QpConfig, REGION_LEN, REGIONS};
 use super::{Run, table};
-use crate::arena::{Arena, pattern};
-use crate::situation::Situation;
-use crate::stage::{Place, Stage};
+use crate::guarded::{GuardedMemory, pattern};
+use crate::harness::{Endpoint, Harness};
+use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
 /// More than all the queues of a side hold.
@@ -25,7 +25,7 @@ const CQ_SIZE: u32 = 96;
 pub(super) struct Device {
     /// Declared first, so that it is dropped before the memory.
     pub verbs: Arc<dyn Verbs>,
-    pub place: Place,
+    pub endpoint: Endpoint,
     pub path: AhAttr,
     /// The queues are in the first.
     pds: [PdHandle; 2],
@@ -34,7 +34,7 @@ pub(super) struct Device {
     pub srqs: [Option<SrqHandle>; 2],
     xrcd: Option<XrcdHandle>,
     pub ah: AhHandle,
-    pub arenas: [Arena; REGIONS],
+    pub buffers: [GuardedMemory; REGIONS],
     /// What stands in for an arena.
     pub dms: [Option<DmHandle>; REGIONS],
     /// What each region was when it was last deregistered.
@@ -45,16 +45,19 @@ pub(super) struct Device {
 }
 
 impl Device {
-    pub fn new(stage: &Stage<'_>, place: &Place, peer: &Place, side: &mut Side) -> Verdict<Self> {
-        let (verbs, has) = (place.open()?, |feature| !stage.spared().has(feature));
+    pub fn new(
+        harness: &Harness<'_>,
+        endpoint: &Endpoint,
+        peer: &Endpoint,
+        side: &mut Side,
+    ) -> Verdict<Self> {
+        let (verbs, has) = (endpoint.open()?, |feature| !harness.avoided().has(feature));
         let (pds, channel) = ([verbs.alloc_pd()?, verbs.alloc_pd()?], verbs.create_comp_channel()?);
         let cq = || verbs.create_cq(&CqDesc::new(CQ_SIZE).channel(channel)).map(|cq| cq.handle);
         let cqs = [cq()?, cq()?];
-        let xrcd =
-            has(Situation::Xrc).then(|| verbs.open_xrcd(&XrcdDesc::default())).transpose()?;
+        let xrcd = has(Quirk::Xrc).then(|| verbs.open_xrcd(&XrcdDesc::default())).transpose()?;
         let plain = SrqDesc::new(pds[0], SrqAttr::new(7, 2));
-        let descs =
-            [has(Situation::Srq).then_some(plain), xrcd.map(|xrcd| plain.xrc((xrcd, cqs[1])))];
+        let descs = [has(Quirk::Srq).then_some(plain), xrcd.map(|xrcd| plain.xrc((xrcd, cqs[1])))];
         let mut srqs = [None; 2];
         for (index, desc) in descs.iter().enumerate() {
             let Some(info) = desc.map(|desc| verbs.create_srq(&desc)).transpose()? else {
@@ -67,24 +70,26 @@ impl Device {
         }
         for (window, mw_type) in side.memory.windows.iter_mut().zip([MwType::Type1, MwType::Type2])
         {
-            if has(Situation::Windows) {
+            if has(Quirk::Windows) {
                 let (handle, rkey) = verbs.alloc_mw(pds[0], mw_type)?;
                 (window.handle, window.rkey) = (Some(handle), rkey);
             }
         }
-        side.port_mtu = place.port.active_mtu.bytes();
-        let path = place.path_to(peer);
+        side.port_mtu = endpoint.port.active_mtu.bytes();
+        let path = endpoint.path_to(peer);
         Ok(Self {
             ah: verbs.create_ah(pds[0], &path)?,
             verbs,
-            place: place.clone(),
+            endpoint: endpoint.clone(),
             path,
             pds,
             channel,
             cqs,
             srqs,
             xrcd,
-            arenas: std::array::from_fn(|_| Arena::new(REGION_LEN, !stage.is_simulated())),
+            buffers: std::array::from_fn(|_| {
+                GuardedMemory::new(REGION_LEN, !harness.is_simulated())
+            }),
             dms: [None; REGIONS],
             stale: [None; REGIONS],
             window_keys: side.memory.windows.each_ref().map(|window| window.rkey),
@@ -94,42 +99,42 @@ impl Device {
 }
 
 /// Remote writes and atomics need local writes.
-fn is_sound(access: Access) -> bool {
+fn is_valid_access(access: Access) -> bool {
     access.contains(Access::LOCAL_WRITE)
         || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
 }
 
 impl Run<'_> {
-    pub(super) fn create(&mut self, qp: usize, mut shape: Shape) -> Verdict {
+    pub(super) fn create(&mut self, qp: usize, mut config: QpConfig) -> Verdict {
         self.destroy(qp)?;
-        let (qp_type, spared) = (shape.qp_type, self.stage.spared());
+        let (qp_type, avoided) = (config.qp_type, self.harness.avoided());
         let allowed = self.predict(|model| {
-            model.met.note(Situation::Xrc, matches!(qp_type, QpType::XrcSend | QpType::XrcRecv));
-            model.met.note(Situation::Varies, qp_type == QpType::RawPacket);
-            model.met.note(Situation::Srq, shape.srq);
+            model.quirks.note(Quirk::Xrc, matches!(qp_type, QpType::XrcSend | QpType::XrcRecv));
+            model.quirks.note(Quirk::Varies, qp_type == QpType::RawPacket);
+            model.quirks.note(Quirk::Srq, config.srq);
         });
         if allowed.is_none() || self.handles[qp].is_some() {
             return Ok(());
         }
         let mut operations = table::operations(qp_type);
-        if spared.has(Situation::Varies) {
+        if avoided.has(Quirk::Varies) {
             operations -= SendOps::ATOMIC_WRITE | SendOps::BIND_MW | SendOps::LOCAL_INV;
         }
-        shape.extended = shape.extended.map(|ops| ops & operations).filter(|ops| !ops.is_empty());
+        config.extended = config.extended.map(|ops| ops & operations).filter(|ops| !ops.is_empty());
         let (serial, device) = (self.next_serial(), &self.devices[qp % 2]);
-        let cap = QpCap::new(shape.depth, shape.depth)
+        let cap = QpCap::new(config.depth, config.depth)
             .max_send_sge(2)
             .max_recv_sge(2)
             .max_inline_data(64);
-        let mut desc = QpDesc::new(qp_type, cap).sq_sig_all(shape.signal_all);
+        let mut desc = QpDesc::new(qp_type, cap).sq_sig_all(config.signal_all);
         if qp_type == QpType::XrcRecv {
             desc.xrcd = device.xrcd;
         } else {
             desc = desc
                 .pd(device.pds[0])
                 .send_cq(device.cqs[0])
-                .recv_cq(device.cqs[usize::from(!shape.one_cq)]);
-            (desc.srq, desc.send_ops) = (device.srqs[0].filter(|_| shape.srq), shape.extended);
+                .recv_cq(device.cqs[usize::from(!config.one_cq)]);
+            (desc.srq, desc.send_ops) = (device.srqs[0].filter(|_| config.srq), config.extended);
         }
         let QpInfo { handle, qp_num: num, cap, .. } = device.verbs.create_qp(&desc)?;
         let flow = (qp_type == QpType::RawPacket).then(|| {
@@ -142,10 +147,10 @@ impl Run<'_> {
             )
         });
         (self.handles[qp], self.numbers[qp]) = (Some((handle, flow.transpose()?)), num);
-        let (attr, sends, receives, unreported, draining, heard_in_rtr) = Default::default();
+        let (attr, sends, receives, unreported, draining, raised_comm_est) = Default::default();
         let state = QpState::Reset;
         self.model.qps[qp] = Some(Qp {
-            shape,
+            config,
             cap,
             num,
             serial,
@@ -155,20 +160,20 @@ impl Run<'_> {
             receives,
             unreported,
             draining,
-            heard_in_rtr,
+            raised_comm_est,
         });
         self.check()
     }
 
     pub(super) fn destroy(&mut self, qp: usize) -> Verdict {
         if self.handles[qp].is_some() && self.predict(|model| model.destroy(qp)).is_some() {
-            self.destroy_for_real(qp)?;
+            self.destroy_on_device(qp)?;
             self.check()?;
         }
         Ok(())
     }
 
-    fn destroy_for_real(&mut self, qp: usize) -> Verdict {
+    fn destroy_on_device(&mut self, qp: usize) -> Verdict {
         let (Some((handle, flow)), verbs) = (self.handles[qp].take(), &self.devices[qp % 2].verbs)
         else {
             return Ok(());
@@ -187,9 +192,9 @@ impl Run<'_> {
     ) -> Verdict {
         self.deregister(side, region)?;
         let allowed = self.predict(|model| {
-            model.met.note(Situation::OnDemand, backing == Backing::OnDemand);
-            model.met.note(Situation::DeviceMemory, backing == Backing::Device);
-            model.met.note(Situation::Varies, backing == Backing::ZeroBased);
+            model.quirks.note(Quirk::OnDemand, backing == Backing::OnDemand);
+            model.quirks.note(Quirk::DeviceMemory, backing == Backing::Device);
+            model.quirks.note(Quirk::Varies, backing == Backing::ZeroBased);
         });
         if allowed.is_none() || self.model.sides[side].memory.regions[region].is_some() {
             return Ok(());
@@ -209,10 +214,10 @@ impl Run<'_> {
             verbs.memcpy_to_dm(dm, 0, contents)?;
             verbs.reg_dm_mr(pd, dm, 0, REGION_LEN, access)
         } else {
-            device.arenas[region].write(contents);
-            device.arenas[region].register(verbs, pd, access, backing == Backing::Shared)
+            device.buffers[region].write(contents);
+            device.buffers[region].register(verbs, pd, access, backing == Backing::Shared)
         };
-        let info = agree(info, if is_sound(access) { &[] } else { &[EINVAL] })?;
+        let info = agree(info, if is_valid_access(access) { &[] } else { &[EINVAL] })?;
         let memory = &mut self.model.sides[side].memory;
         memory.regions[region] = info.map(|info| Region { info, access, other_pd });
         memory.bytes[region] = Rc::new(contents.to_vec());
@@ -226,7 +231,7 @@ impl Run<'_> {
             return Ok(());
         };
         let allowed = self.predict(|model| {
-            model.met.note(Situation::Varies, busy);
+            model.quirks.note(Quirk::Varies, busy);
             model.sides[side].memory.regions[region].take_if(|_| !busy);
         });
         if allowed.is_some() {
@@ -249,9 +254,9 @@ impl Run<'_> {
         let access = access | old.access & (Access::ZERO_BASED | Access::ON_DEMAND);
         let open = memory.has_window(region) || self.devices[side].dms[region].is_some();
         let allowed = self.predict(|model| {
-            model.met.note(Situation::Varies, true);
-            model.met.note(Situation::Open, open);
-            if is_sound(access) {
+            model.quirks.note(Quirk::Varies, true);
+            model.quirks.note(Quirk::Open, open);
+            if is_valid_access(access) {
                 model.sides[side].memory.regions[region] = Some(Region { access, other_pd, ..old });
             }
         });
@@ -260,7 +265,7 @@ impl Run<'_> {
             let change = MrChange::default().access(access).pd(device.pds[usize::from(other_pd)]);
             // SAFETY: the memory stays the arena's.
             let info = unsafe { device.verbs.rereg_mr(old.info.handle, &change) };
-            let info = agree(info, if is_sound(access) { &[] } else { &[EINVAL] })?;
+            let info = agree(info, if is_valid_access(access) { &[] } else { &[EINVAL] })?;
             ensure!(
                 info.is_none_or(|info| info == old.info),
                 "the region became {info:?}, from {old:?}"
@@ -273,7 +278,7 @@ impl Run<'_> {
         let allowed = self.predict(|model| {
             let cq = &mut model.sides[side].cqs[cq];
             // Some devices report a completion that was there before the arming.
-            model.met.note(Situation::Varies, !cq.due.is_empty());
+            model.quirks.note(Quirk::Varies, !cq.pending.is_empty());
             cq.armed = Some(solicited_only && cq.armed != Some(false));
         });
         let device = &mut self.devices[side];
@@ -284,10 +289,11 @@ impl Run<'_> {
 
     pub(super) fn resize_cq(&mut self, side: usize, cq: usize, too_small: bool) -> Verdict {
         let held =
-            self.model.sides[side].cqs[cq].due.iter().filter(|due| !due.orphan).count() as u32;
+            self.model.sides[side].cqs[cq].pending.iter().filter(|pending| !pending.orphan).count()
+                as u32;
         let too_small = too_small && held > 1;
         // A real device rounds the size up.
-        if self.predict(|model| model.met.note(Situation::Varies, too_small)).is_some() {
+        if self.predict(|model| model.quirks.note(Quirk::Varies, too_small)).is_some() {
             let size = if too_small { held - 1 } else { CQ_SIZE + self.next_serial() as u32 % 64 };
             let device = &self.devices[side];
             let given = agree(
@@ -331,7 +337,7 @@ impl Run<'_> {
             let mut windows = side.memory.windows.iter().filter_map(|it| it.handle);
             windows.try_for_each(|it| device.verbs.dealloc_mw(it))?;
         }
-        (0..QPS).try_for_each(|qp| self.destroy_for_real(qp))?;
+        (0..QPS).try_for_each(|qp| self.destroy_on_device(qp))?;
         for (device, side) in self.devices.iter().zip(&self.model.sides) {
             let (verbs, memory) = (&device.verbs, &side.memory);
             agree(verbs.dealloc_pd(device.pds[0]), &[EBUSY])?;

@@ -4,10 +4,10 @@ use softverbs_api::raw::{BadWr, MwBind, RecvWr, SendOp, SendWr, Sge, Target};
 use softverbs_api::{Access, QpType, RemoteAddr, SendFlags};
 
 use super::model::{Errnos, Receive, Work};
-use super::steps::{Door, Flaw, Op, REGION_LEN, Request, Span};
+use super::steps::{Flaw, Op, REGION_LEN, RemoteTarget, Request, Span};
 use super::{Run, table};
-use crate::arena::pattern;
-use crate::situation::Situation;
+use crate::guarded::pattern;
+use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
 const UNKNOWN_KEY: u32 = 0x00de_ad00;
@@ -76,12 +76,12 @@ impl Run<'_> {
     fn remote(
         &self,
         side: usize,
-        (door, offset, flaw): (Door, usize, Option<Flaw>),
+        (target, offset, flaw): (RemoteTarget, usize, Option<Flaw>),
         len: usize,
         is_word: bool,
     ) -> RemoteAddr {
-        let (start, size, rkey) = match door {
-            Door::Window(index) => {
+        let (start, size, rkey) = match target {
+            RemoteTarget::Window(index) => {
                 let window = &self.model.sides[side].memory.windows[index];
                 let rkey = if flaw == Some(Flaw::StaleKey) { window.rkey ^ 1 } else { window.rkey };
                 match &window.binding {
@@ -90,14 +90,14 @@ impl Run<'_> {
                     None => {
                         return self.remote(
                             side,
-                            (Door::Region(index), offset, flaw),
+                            (RemoteTarget::Region(index), offset, flaw),
                             len,
                             is_word,
                         );
                     }
                 }
             }
-            Door::Region(region) => {
+            RemoteTarget::Region(region) => {
                 let (start, _, rkey) = self.keys(side, region, flaw);
                 (start, REGION_LEN, rkey)
             }
@@ -127,7 +127,7 @@ impl Run<'_> {
         // An invalidation mostly waits for a window that is bound.
         let bound = |side: usize| {
             let window = &self.model.sides[side].memory.windows[1];
-            (window.binding.is_some() || request.insist).then_some(window.rkey)
+            (window.binding.is_some() || request.force).then_some(window.rkey)
         };
         Some(match request.op {
             Op::Send => SendOp::Send,
@@ -138,8 +138,8 @@ impl Run<'_> {
             Op::Read => SendOp::Read(remote),
             Op::CompareSwap { hit } => {
                 let memory = &self.model.sides[peer].memory;
-                let place = memory.remote(0, remote, 8, Access::empty()).filter(|_| hit);
-                let word = place.and_then(|place| memory.load(place).first_chunk().copied());
+                let extent = memory.remote(0, remote, 8, Access::empty()).filter(|_| hit);
+                let word = extent.and_then(|extent| memory.load(extent).first_chunk().copied());
                 SendOp::CompareSwap {
                     remote,
                     compare: word.map_or(1, u64::from_ne_bytes),
@@ -151,7 +151,7 @@ impl Run<'_> {
             Op::LocalInv => SendOp::LocalInv(bound(side)?),
             Op::Bind(access) => {
                 let window = &self.model.sides[side].memory.windows[1];
-                let mw = window.handle.filter(|_| window.binding.is_none() || request.insist)?;
+                let mw = window.handle.filter(|_| window.binding.is_none() || request.force)?;
                 let (bind, key) = (
                     self.binding(side, request.local, access)?,
                     &mut self.devices[side].window_keys[1],
@@ -165,8 +165,7 @@ impl Run<'_> {
     fn work(&mut self, qp: usize, qp_type: QpType, request: &Request) -> Work {
         let (id, mut sges) = (self.next_serial(), self.sges(qp % 2, request.local));
         let len = sges.iter().map(|sge| sge.length as usize).sum();
-        let carried =
-            |op: &SendOp| request.insist || table::operations(qp_type).contains(op.flag());
+        let carried = |op: &SendOp| request.force || table::operations(qp_type).contains(op.flag());
         let op = self.operation(qp, request, len, id).filter(carried).unwrap_or(SendOp::Send);
         let mut inline = None;
         match op {
@@ -199,34 +198,34 @@ impl Run<'_> {
 
     /// Fences every request that is behind a read or an atomic, so that they happen one by one.
     fn fence(&mut self, qp: usize, works: &mut [Work]) {
-        let mut behind = self.model.qp(qp).sends.iter().any(Work::has_answer);
+        let mut behind = self.model.qp(qp).sends.iter().any(Work::has_response);
         for work in works {
             work.flags.set(SendFlags::FENCE, behind);
-            behind |= work.has_answer();
+            behind |= work.has_response();
         }
     }
 
     pub(super) fn send(&mut self, qp: usize, requests: &[Request]) -> Verdict {
         let Some((handle, _)) = self.handles[qp] else { return Ok(()) };
-        let qp_type = self.model.qp(qp).shape.qp_type;
+        let qp_type = self.model.qp(qp).config.qp_type;
         let mut works: Vec<Work> = requests.iter().map(|it| self.work(qp, qp_type, it)).collect();
         self.fence(qp, &mut works);
         let Some(refused) = self.predict(|model| {
             for work in &works {
                 let atomic = matches!(work.op, SendOp::CompareSwap { .. } | SendOp::FetchAdd(..));
                 let own_qkey = matches!(work.target, Target::Ud { qkey, .. } if qkey >> 31 == 1);
-                let extended = model.qp(qp).shape.extended.is_some();
+                let extended = model.qp(qp).config.extended.is_some();
                 let misaligned = matches!(work.op, SendOp::CompareSwap { remote: at, .. } | SendOp::FetchAdd(at, _) if at.addr % 8 != 0);
-                model.met.note(Situation::Atomics, atomic);
+                model.quirks.note(Quirk::Atomics, atomic);
                 // Some drivers refuse it when it is posted.
-                model.met.note(Situation::Varies, misaligned);
-                model.met.note(Situation::OwnQkey, own_qkey);
-                model.met.note(Situation::ExtendedList, extended && work.sges.len() > 1);
+                model.quirks.note(Quirk::Varies, misaligned);
+                model.quirks.note(Quirk::OwnQkey, own_qkey);
+                model.quirks.note(Quirk::ExtendedList, extended && work.sges.len() > 1);
                 model
-                    .met
-                    .note(Situation::RemoteInvalidation, matches!(work.op, SendOp::SendWithInv(_)));
-                model.met.note(
-                    Situation::Windows,
+                    .quirks
+                    .note(Quirk::RemoteInvalidation, matches!(work.op, SendOp::SendWithInv(_)));
+                model.quirks.note(
+                    Quirk::Windows,
                     matches!(work.op, SendOp::LocalInv(_) | SendOp::SendWithInv(_)),
                 );
             }
@@ -270,8 +269,8 @@ impl Run<'_> {
         self.fence(qp, &mut works);
         let Some((_, errnos)) = self.predict(|model| {
             // Whether this verb needs the operation to be declared is not specified.
-            let extended = model.qp(qp).shape.extended;
-            model.met.note(Situation::Open, extended.is_some_and(|ops| !ops.contains(op.flag())));
+            let extended = model.qp(qp).config.extended;
+            model.quirks.note(Quirk::Open, extended.is_some_and(|ops| !ops.contains(op.flag())));
             model.post_send(qp, &works)
         }) else {
             return Ok(());

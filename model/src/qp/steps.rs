@@ -6,7 +6,7 @@
 use softverbs_api::{Access, Mtu, QpState, QpType, SendOps};
 
 use super::table::{self, TYPES};
-use crate::dice::{Dice, Roll, RollFor};
+use crate::choices::{Choices, Decode, DecodeFor};
 
 pub(super) const QPS: usize = 4;
 pub(super) const REGIONS: usize = 4;
@@ -14,14 +14,14 @@ pub(super) const REGION_LEN: usize = 1024;
 
 #[derive(Debug)]
 pub(crate) struct Setup {
-    pub(super) shapes: [Shape; QPS],
+    pub(super) configs: [QpConfig; QPS],
     pub(super) values: Values,
     pub(super) mtu: Mtu,
     pub(super) psn: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct QpConfig {
     pub qp_type: QpType,
     pub depth: u32,
     pub srq: bool,
@@ -81,7 +81,7 @@ pub(crate) enum Flaw {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Door {
+pub(crate) enum RemoteTarget {
     Region(usize),
     /// Window 0 is of type 1, and window 1 of type 2.
     Window(usize),
@@ -109,12 +109,12 @@ pub(crate) enum Op {
 pub(crate) struct Request {
     pub op: Op,
     pub local: Span,
-    pub remote: (Door, usize, Option<Flaw>),
+    pub remote: (RemoteTarget, usize, Option<Flaw>),
     pub unsignalled: bool,
     pub solicited: bool,
     pub inline: bool,
     /// Whether it is posted as it is on a QP that cannot carry it, and not as a send.
-    pub insist: bool,
+    pub force: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,7 +160,7 @@ pub(crate) enum Step {
     /// Destroys the QP, if it exists, and makes a new one.
     Create {
         qp: usize,
-        shape: Shape,
+        config: QpConfig,
     },
     Destroy {
         qp: usize,
@@ -205,29 +205,29 @@ pub(crate) enum Step {
     },
 }
 
-fn rights(dice: &mut Dice<'_>, n: usize) -> Access {
+fn rights(choices: &mut Choices<'_>, n: usize) -> Access {
     let all = Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
     let without = [Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_ATOMIC, all];
-    all - dice.mostly(Access::empty(), n, &without)
+    all - choices.mostly(Access::empty(), n, &without)
 }
 
-fn region_rights(dice: &mut Dice<'_>) -> Access {
+fn region_rights(choices: &mut Choices<'_>) -> Access {
     let without =
         [Access::MW_BIND, Access::LOCAL_WRITE, Access::READ_WRITE_ATOMIC - Access::REMOTE_READ];
-    (rights(dice, 2) | Access::LOCAL_WRITE | Access::MW_BIND)
-        - dice.mostly(Access::empty(), 3, &without)
+    (rights(choices, 2) | Access::LOCAL_WRITE | Access::MW_BIND)
+        - choices.mostly(Access::empty(), 3, &without)
 }
 
-impl Shape {
-    fn roll(dice: &mut Dice<'_>, qp_type: QpType) -> Self {
+impl QpConfig {
+    fn decode(choices: &mut Choices<'_>, qp_type: QpType) -> Self {
         let few = SendOps::SEND | SendOps::WRITE | SendOps::READ;
         Self {
             qp_type,
-            depth: dice.pick(&[7, 7, 7, 3, 1]),
-            srq: dice.one_in(4) && matches!(qp_type, QpType::Rc | QpType::Ud),
-            one_cq: dice.one_in(2),
-            signal_all: dice.one_in(4),
-            extended: dice.mostly(
+            depth: choices.pick(&[7, 7, 7, 3, 1]),
+            srq: choices.one_in(4) && matches!(qp_type, QpType::Rc | QpType::Ud),
+            one_cq: choices.one_in(2),
+            signal_all: choices.one_in(4),
+            extended: choices.mostly(
                 None,
                 3,
                 &[Some(SendOps::all()), Some(SendOps::all()), Some(few)],
@@ -237,34 +237,34 @@ impl Shape {
 }
 
 impl Values {
-    fn roll(dice: &mut Dice<'_>) -> Self {
+    fn decode(choices: &mut Choices<'_>) -> Self {
         Self {
-            access: rights(dice, 8),
-            rnr_retry: dice.pick(&[7, 7, 0, 1]),
-            reads: dice.mostly(2, 6, &[1, 1, 0]),
-            served_reads: dice.mostly(2, 6, &[1, 1, 0]),
-            qkey: dice.mostly(0x1111, 8, &[0x2222]),
-            notify: dice.one_in(2),
+            access: rights(choices, 8),
+            rnr_retry: choices.pick(&[7, 7, 0, 1]),
+            reads: choices.mostly(2, 6, &[1, 1, 0]),
+            served_reads: choices.mostly(2, 6, &[1, 1, 0]),
+            qkey: choices.mostly(0x1111, 8, &[0x2222]),
+            notify: choices.one_in(2),
         }
     }
 }
 
 impl Span {
-    fn roll(dice: &mut Dice<'_>, lens: &[usize], flaws: &[Option<Flaw>]) -> Self {
-        let len = dice.pick(lens);
-        let offset = dice.below(256) * 3 % (REGION_LEN - len + 1);
-        let (region, pieces) = (dice.below(REGIONS), dice.mostly(1, 3, &[2]));
-        Self { region, offset, len, pieces, flaw: dice.mostly(None, 14, flaws) }
+    fn decode(choices: &mut Choices<'_>, lens: &[usize], flaws: &[Option<Flaw>]) -> Self {
+        let len = choices.pick(lens);
+        let offset = choices.below(256) * 3 % (REGION_LEN - len + 1);
+        let (region, pieces) = (choices.below(REGIONS), choices.mostly(1, 3, &[2]));
+        Self { region, offset, len, pieces, flaw: choices.mostly(None, 14, flaws) }
     }
 }
 
 impl Request {
-    fn roll(dice: &mut Dice<'_>) -> Self {
+    fn decode(choices: &mut Choices<'_>) -> Self {
         use {Flaw::*, Op::*};
-        let bind = Bind(rights(dice, 4));
+        let bind = Bind(rights(choices, 4));
         let zero_based = Bind(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::ZERO_BASED);
         let (hit, miss) = (CompareSwap { hit: true }, CompareSwap { hit: false });
-        let op = dice.pick(&[
+        let op = choices.pick(&[
             Send,
             Send,
             Send,
@@ -298,91 +298,98 @@ impl Request {
         let local = [UnknownKey, OtherKey, StaleKey, PastTheEnd, TooManyPieces, Repeated].map(Some);
         let remote =
             [UnknownKey, OtherKey, StaleKey, PastTheEnd, BeforeTheStart, Misaligned, Misdirected];
-        let door = dice.pick(&[0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 5]);
-        let door = if door < REGIONS { Door::Region(door) } else { Door::Window(door - REGIONS) };
-        let options = dice.byte();
+        let target = choices.pick(&[0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 5]);
+        let target = if target < REGIONS {
+            RemoteTarget::Region(target)
+        } else {
+            RemoteTarget::Window(target - REGIONS)
+        };
+        let options = choices.byte();
         Self {
             op,
-            local: Span::roll(dice, lens, &local),
-            remote: (door, dice.below(256) * 3, dice.mostly(None, 9, &remote.map(Some))),
+            local: Span::decode(choices, lens, &local),
+            remote: (target, choices.below(256) * 3, choices.mostly(None, 9, &remote.map(Some))),
             unsignalled: options & 3 == 3,
             solicited: options & 4 != 0,
             inline: options >> 3 & 7 == 7,
-            insist: options >> 6 == 3,
+            force: options >> 6 == 3,
         }
     }
 }
 
-impl Roll for Setup {
-    fn roll(dice: &mut Dice<'_>) -> Self {
+impl Decode for Setup {
+    fn decode(choices: &mut Choices<'_>) -> Self {
         use QpType::*;
         let mut pair = || {
-            let qp_type = dice.pick(&[Rc, Rc, Rc, Rc, Uc, Uc, Ud, Ud, RawPacket, XrcSend]);
+            let qp_type = choices.pick(&[Rc, Rc, Rc, Rc, Uc, Uc, Ud, Ud, RawPacket, XrcSend]);
             let peer = if qp_type == XrcSend { XrcRecv } else { qp_type };
-            (Shape::roll(dice, qp_type), Shape::roll(dice, peer))
+            (QpConfig::decode(choices, qp_type), QpConfig::decode(choices, peer))
         };
         let ((a, b), (c, d)) = (pair(), pair());
-        let mtu = dice.pick(&[Mtu::B256, Mtu::B256, Mtu::B512, Mtu::B1024]);
-        Self { shapes: [a, b, c, d], values: Values::roll(dice), mtu, psn: dice.psn() }
+        let mtu = choices.pick(&[Mtu::B256, Mtu::B256, Mtu::B512, Mtu::B1024]);
+        Self { configs: [a, b, c, d], values: Values::decode(choices), mtu, psn: choices.psn() }
     }
 }
 
-impl RollFor<Setup> for Step {
-    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
+impl DecodeFor<Setup> for Step {
+    fn decode(choices: &mut Choices<'_>, setup: &Setup) -> Self {
         use Step::*;
         // Most steps are for the first pair, so that they build on each other.
-        let (choice, qp) = (dice.below(100), dice.pick(&[0, 0, 0, 1, 1, 2, 3]));
-        let (side, cq, region) = (qp % 2, dice.below(2), dice.below(REGIONS));
+        let (choice, qp) = (choices.below(100), choices.pick(&[0, 0, 0, 1, 1, 2, 3]));
+        let (side, cq, region) = (qp % 2, choices.below(2), choices.below(REGIONS));
         match choice {
             0..=34 => {
-                let count = dice.pick(&[1, 1, 2, 3]);
-                Send { qp, requests: (0..count).map(|_| Request::roll(dice)).collect() }
+                let count = choices.pick(&[1, 1, 2, 3]);
+                Send { qp, requests: (0..count).map(|_| Request::decode(choices)).collect() }
             }
             35..=43 => {
                 let flaws = [Flaw::UnknownKey, Flaw::BeforeTheStart, Flaw::TooManyPieces].map(Some);
-                let span = Span::roll(dice, &[768, 768, 768, 296, 256, 48, 8, 0], &flaws);
-                Receive { qp: qp ^ 1, count: 1 + dice.below(3), span }
+                let span = Span::decode(choices, &[768, 768, 768, 296, 256, 48, 8, 0], &flaws);
+                Receive { qp: qp ^ 1, count: 1 + choices.below(3), span }
             }
-            44..=55 => Poll { side, cq, most: dice.pick(&[64, 64, 1, 2]) },
-            56..=68 => Connect { pair: qp / 2, values: Values::roll(dice) },
+            44..=55 => Poll { side, cq, most: choices.pick(&[64, 64, 1, 2]) },
+            56..=68 => Connect { pair: qp / 2, values: Values::decode(choices) },
             69..=83 => {
                 let states = QpState::ALL.map(Some);
-                let from = dice.mostly(None, 2, &states);
-                let from = from.filter(|from| table::can_be_in(setup.shapes[qp].qp_type, *from));
-                let to = dice.pick(&states);
-                let to = dice.mostly(to, 3, &[None, Some(QpState::Rts), Some(QpState::Sqd)]);
-                let n = dice.below(32);
+                let from = choices.mostly(None, 2, &states);
+                let from = from.filter(|from| table::can_be_in(setup.configs[qp].qp_type, *from));
+                let to = choices.pick(&states);
+                let to = choices.mostly(to, 3, &[None, Some(QpState::Rts), Some(QpState::Sqd)]);
+                let n = choices.below(32);
                 let flaws = [MaskFlaw::Lacks(n), MaskFlaw::Surplus(n), MaskFlaw::OutOfRange(n)];
-                let (optional, flaw) = (dice.word(), dice.mostly(None, 3, &flaws.map(Some)));
-                Modify { qp, from, to, optional, flaw, values: Values::roll(dice) }
+                let (optional, flaw) = (choices.word(), choices.mostly(None, 3, &flaws.map(Some)));
+                Modify { qp, from, to, optional, flaw, values: Values::decode(choices) }
             }
             84..=85 => {
-                let qp_type = dice.mostly(setup.shapes[qp].qp_type, 4, &TYPES);
-                Create { qp, shape: Shape::roll(dice, qp_type) }
+                let qp_type = choices.mostly(setup.configs[qp].qp_type, 4, &TYPES);
+                Create { qp, config: QpConfig::decode(choices, qp_type) }
             }
             86 => Destroy { qp },
             87..=90 => {
                 use Backing::*;
-                let backing = dice.pick(&[Plain, Shared, ZeroBased, OnDemand, Device]);
+                let backing = choices.pick(&[Plain, Shared, ZeroBased, OnDemand, Device]);
                 Register {
                     side,
                     region,
                     backing,
-                    access: region_rights(dice),
-                    other_pd: dice.one_in(6),
+                    access: region_rights(choices),
+                    other_pd: choices.one_in(6),
                 }
             }
-            91 => {
-                Reregister { side, region, access: region_rights(dice), other_pd: dice.one_in(3) }
-            }
+            91 => Reregister {
+                side,
+                region,
+                access: region_rights(choices),
+                other_pd: choices.one_in(3),
+            },
             92 => Deregister { side, region },
             93..=94 => {
-                let span = Span::roll(dice, &[768, 768, 64, 0], &[Some(Flaw::PastTheEnd)]);
-                Bind { qp, span, access: rights(dice, 4) }
+                let span = Span::decode(choices, &[768, 768, 64, 0], &[Some(Flaw::PastTheEnd)]);
+                Bind { qp, span, access: rights(choices, 4) }
             }
-            95..=96 => Arm { side, cq, solicited_only: dice.one_in(2) },
-            97 => ResizeCq { side, cq, too_small: dice.one_in(2) },
-            _ => LimitSrq { qp: qp ^ 1, limit: dice.pick(&[1, 2, 3, 4, 0, 1000]) },
+            95..=96 => Arm { side, cq, solicited_only: choices.one_in(2) },
+            97 => ResizeCq { side, cq, too_small: choices.one_in(2) },
+            _ => LimitSrq { qp: qp ^ 1, limit: choices.pick(&[1, 2, 3, 4, 0, 1000]) },
         }
     }
 }

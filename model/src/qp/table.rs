@@ -38,45 +38,63 @@ macro_rules! m {
 type Row = [M; 6];
 
 const NONE: Row = [m!(); 6];
-const PLACE: M = m!(PKEY_INDEX PORT ACCESS_FLAGS);
-const UD_PLACE: M = m!(PKEY_INDEX PORT QKEY);
-const PEER: M = m!(AV PATH_MTU DEST_QPN RQ_PSN);
-const SERVED_PEER: M = m!(AV PATH_MTU DEST_QPN RQ_PSN MAX_DEST_RD_ATOMIC MIN_RNR_TIMER);
-const WITH_PEER: M = m!(ALT_PATH ACCESS_FLAGS PKEY_INDEX);
-const RETRIES: M = m!(SQ_PSN TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC);
-const LIVE: M = m!(CUR_STATE ALT_PATH ACCESS_FLAGS PATH_MIG_STATE);
-const SERVED_LIVE: M = LIVE.union(M::MIN_RNR_TIMER);
-const RUNNING: Row = [SERVED_LIVE, LIVE, m!(CUR_STATE QKEY), m!(RATE_LIMIT), LIVE, SERVED_LIVE];
+const INIT: M = m!(PKEY_INDEX PORT ACCESS_FLAGS);
+const UD_INIT: M = m!(PKEY_INDEX PORT QKEY);
+const RTR: M = m!(AV PATH_MTU DEST_QPN RQ_PSN);
+const RESPONDER_RTR: M = m!(AV PATH_MTU DEST_QPN RQ_PSN MAX_DEST_RD_ATOMIC MIN_RNR_TIMER);
+const RTR_OPTIONAL: M = m!(ALT_PATH ACCESS_FLAGS PKEY_INDEX);
+const REQUESTER_RTS: M = m!(SQ_PSN TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC);
+const RTS_OPTIONAL: M = m!(CUR_STATE ALT_PATH ACCESS_FLAGS PATH_MIG_STATE);
+const RESPONDER_RTS_OPTIONAL: M = RTS_OPTIONAL.union(M::MIN_RNR_TIMER);
+const RTS_OPTIONAL_ROW: Row = [
+    RESPONDER_RTS_OPTIONAL,
+    RTS_OPTIONAL,
+    m!(CUR_STATE QKEY),
+    m!(RATE_LIMIT),
+    RTS_OPTIONAL,
+    RESPONDER_RTS_OPTIONAL,
+];
 const NOTIFY: M = m!(EN_SQD_ASYNC_NOTIFY);
-const DRAINED: M = m!(AV ALT_PATH ACCESS_FLAGS PKEY_INDEX PATH_MIG_STATE);
+const SQD_OPTIONAL: M = m!(AV ALT_PATH ACCESS_FLAGS PKEY_INDEX PATH_MIG_STATE);
 
 /// The attributes that a move requires and those that it allows as well, if it is legal.
 pub(crate) fn masks(qp_type: QpType, from: QpState, to: QpState) -> Option<(M, M)> {
     use QpState::*;
     let (required, optional): (Row, Row) = match (from, to) {
-        (Reset, Init) => ([PLACE, PLACE, UD_PLACE, m!(PORT), PLACE, PLACE], NONE),
-        (Init, Init) => (NONE, [PLACE, PLACE, UD_PLACE, m!(), PLACE, PLACE]),
+        (Reset, Init) => ([INIT, INIT, UD_INIT, m!(PORT), INIT, INIT], NONE),
+        (Init, Init) => (NONE, [INIT, INIT, UD_INIT, m!(), INIT, INIT]),
         (Init, Rtr) => (
-            [SERVED_PEER, PEER, m!(), m!(), PEER, SERVED_PEER],
-            [WITH_PEER, WITH_PEER, m!(PKEY_INDEX QKEY), m!(), WITH_PEER, WITH_PEER],
+            [RESPONDER_RTR, RTR, m!(), m!(), RTR, RESPONDER_RTR],
+            [RTR_OPTIONAL, RTR_OPTIONAL, m!(PKEY_INDEX QKEY), m!(), RTR_OPTIONAL, RTR_OPTIONAL],
         ),
-        (Rtr, Rts) => {
-            ([RETRIES, m!(SQ_PSN), m!(SQ_PSN), m!(), RETRIES, m!(SQ_PSN TIMEOUT)], RUNNING)
-        }
-        (Rts, Rts) => (NONE, RUNNING),
+        (Rtr, Rts) => (
+            [REQUESTER_RTS, m!(SQ_PSN), m!(SQ_PSN), m!(), REQUESTER_RTS, m!(SQ_PSN TIMEOUT)],
+            RTS_OPTIONAL_ROW,
+        ),
+        (Rts, Rts) => (NONE, RTS_OPTIONAL_ROW),
         (Rts, Sqd) => (NONE, [NOTIFY, NOTIFY, NOTIFY, m!(), NOTIFY, NOTIFY]),
-        (Sqd, Rts) => (NONE, [SERVED_LIVE, LIVE, m!(CUR_STATE QKEY), m!(), LIVE, SERVED_LIVE]),
+        (Sqd, Rts) => (
+            NONE,
+            [
+                RESPONDER_RTS_OPTIONAL,
+                RTS_OPTIONAL,
+                m!(CUR_STATE QKEY),
+                m!(),
+                RTS_OPTIONAL,
+                RESPONDER_RTS_OPTIONAL,
+            ],
+        ),
         (Sqd, Sqd) => (
             NONE,
             [
-                DRAINED
+                SQD_OPTIONAL
                     | m!(PORT TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC MAX_DEST_RD_ATOMIC MIN_RNR_TIMER),
                 // Linux refuses a new address on UC, though the specification has it.
-                DRAINED - M::AV,
+                SQD_OPTIONAL - M::AV,
                 m!(PKEY_INDEX QKEY),
                 m!(),
-                DRAINED | m!(PORT TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC),
-                DRAINED | m!(PORT TIMEOUT MAX_DEST_RD_ATOMIC MIN_RNR_TIMER),
+                SQD_OPTIONAL | m!(PORT TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC),
+                SQD_OPTIONAL | m!(PORT TIMEOUT MAX_DEST_RD_ATOMIC MIN_RNR_TIMER),
             ],
         ),
         (Sqe, Rts) => {

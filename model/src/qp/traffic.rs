@@ -7,10 +7,10 @@ use softverbs_api::{
 };
 
 use super::memory::Extent;
-use super::model::{About, Model, Queue, Receive, Work, failed};
+use super::model::{EventSource, Model, Queue, Receive, Work, failed};
 use super::steps::QPS;
 use super::table::is_reliable;
-use crate::situation::Situation;
+use crate::quirk::Quirk;
 
 /// Why a responder does not carry a request out.
 enum Refusal {
@@ -26,7 +26,7 @@ const FORBIDDEN: Refusal = Refusal::Denied(WcStatus::REM_ACCESS_ERR);
 
 impl Model {
     /// Carries out requests until none can go on.
-    pub fn settle(&mut self) {
+    pub fn run_requests(&mut self) {
         while (0..QPS).any(|qp| self.advance(qp)) {}
     }
 
@@ -37,7 +37,7 @@ impl Model {
         else {
             return false;
         };
-        let (Some(work), qp_type) = (qp.sends.front().cloned(), qp.shape.qp_type) else {
+        let (Some(work), qp_type) = (qp.sends.front().cloned(), qp.config.qp_type) else {
             return false;
         };
         self.busy = true;
@@ -46,26 +46,26 @@ impl Model {
         let is_local = |work: &Work| matches!(work.op, SendOp::LocalInv(_) | SendOp::BindMw { .. });
         let overtakes =
             status != Some(WcStatus::SUCCESS) && self.qp(index).sends.iter().skip(1).any(is_local);
-        self.met.note(Situation::Varies, overtakes);
+        self.quirks.note(Quirk::Varies, overtakes);
         if status != Some(WcStatus::SUCCESS) {
             let (memory, qp) = (&self.sides[index % 2].memory, self.qps[index].iter());
             let is_bad = |work: &Work| work.inline.is_none() && memory.gather(&work.sges).is_none();
-            self.met
-                .note(Situation::FaultBehindRetry, qp.flat_map(|qp| &qp.sends).skip(1).any(is_bad));
+            self.quirks
+                .note(Quirk::FaultBehindRetry, qp.flat_map(|qp| &qp.sends).skip(1).any(is_bad));
         }
         let Some(status) = status else { return false };
         self.complete_send(index, status);
-        self.met.note(Situation::LocalFault, status == WcStatus::LOC_PROT_ERR);
+        self.quirks.note(Quirk::LocalFault, status == WcStatus::LOC_PROT_ERR);
         if matches!(work.op, SendOp::LocalInv(_)) {
-            self.met.note(Situation::Varies, qp_type == QpType::Uc);
-            self.met.note(Situation::BadInvalidation, status != WcStatus::SUCCESS);
+            self.quirks.note(Quirk::Varies, qp_type == QpType::Uc);
+            self.quirks.note(Quirk::BadInvalidation, status != WcStatus::SUCCESS);
         }
         match status {
             WcStatus::SUCCESS if self.qp(index).draining => self.drained(index),
             WcStatus::SUCCESS => {}
             _ if is_reliable(qp_type) => self.fail(index),
             _ => {
-                self.met.note(Situation::SendQueueError, true);
+                self.quirks.note(Quirk::SendQueueError, true);
                 self.qp(index).state = QpState::Sqe;
                 self.flush(index);
             }
@@ -77,11 +77,11 @@ impl Model {
         let work = self.qp(index).sends.pop_front().expect("there is a request to complete");
         // Some devices refuse a bad bind when it is posted, and some lose the key of a flushed one.
         let is_bind = matches!(work.op, SendOp::BindMw { .. });
-        self.met.note(Situation::Varies, is_bind && status != WcStatus::SUCCESS);
+        self.quirks.note(Quirk::Varies, is_bind && status != WcStatus::SUCCESS);
         let qp = self.qp(index);
         qp.unreported += 1;
         if status == WcStatus::SUCCESS
-            && !qp.shape.signal_all
+            && !qp.config.signal_all
             && !work.flags.contains(SendFlags::SIGNALED)
         {
             return;
@@ -105,7 +105,7 @@ impl Model {
     /// The request's status, or `None` while it waits for a receive.
     fn carry_out(&mut self, index: usize, work: &Work) -> Option<WcStatus> {
         let (qp, side) = (self.qps[index].as_ref()?, &mut self.sides[index % 2]);
-        let (qp_type, attr) = (qp.shape.qp_type, qp.attr);
+        let (qp_type, attr) = (qp.config.qp_type, qp.attr);
         let bound = |done| Some(if done { WcStatus::SUCCESS } else { WcStatus::MW_BIND_ERR });
         let is_datagram = matches!(qp_type, QpType::Ud | QpType::RawPacket);
         let runt = qp_type == QpType::RawPacket && work.len() < 14;
@@ -115,14 +115,14 @@ impl Model {
             }
             (SendOp::LocalInv(rkey), _) => return bound(side.memory.invalidate(rkey, None)),
             _ if runt || is_datagram && work.len() > side.port_mtu => {
-                self.met.note(Situation::Varies, true);
+                self.quirks.note(Quirk::Varies, true);
                 return Some(WcStatus::LOC_LEN_ERR);
             }
-            _ if work.has_answer() && attr.max_rd_atomic == Some(0) => {
-                self.met.note(Situation::Varies, true);
+            _ if work.has_response() && attr.max_rd_atomic == Some(0) => {
+                self.quirks.note(Quirk::Varies, true);
                 return Some(WcStatus::LOC_QP_OP_ERR);
             }
-            _ if work.has_answer() => Some(Vec::new()),
+            _ if work.has_response() => Some(Vec::new()),
             (_, Some(data)) => Some(data.to_vec()),
             (_, None) => side.memory.gather(&work.sges),
         };
@@ -132,7 +132,7 @@ impl Model {
             return Some(WcStatus::SUCCESS);
         }
         let responding = if qp_type == QpType::XrcSend { QpType::XrcRecv } else { qp_type };
-        let Some(peer) = self.listener(index, attr.dest_qp_num, responding) else {
+        let Some(peer) = self.receiver(index, attr.dest_qp_num, responding) else {
             return Some(if qp_type == QpType::Uc {
                 WcStatus::SUCCESS
             } else {
@@ -142,7 +142,8 @@ impl Model {
         let (num, responder) = (self.qp(index).num, self.qp(peer));
         let in_step =
             responder.attr.dest_qp_num == Some(num) && responder.attr.rq_psn == attr.sq_psn;
-        if responder.state == QpState::Rtr && !std::mem::replace(&mut responder.heard_in_rtr, true)
+        if responder.state == QpState::Rtr
+            && !std::mem::replace(&mut responder.raised_comm_est, true)
         {
             self.raise(peer, AsyncEventKind::COMM_EST);
         }
@@ -150,7 +151,7 @@ impl Model {
         if qp_type == QpType::Uc {
             return Some(WcStatus::SUCCESS);
         }
-        self.met.note(Situation::Open, !in_step);
+        self.quirks.note(Quirk::Open, !in_step);
         Some(match outcome {
             Ok(answer) => {
                 let packets = work.len().div_ceil(attr.path_mtu?.bytes()).max(1);
@@ -160,7 +161,7 @@ impl Model {
                 if memory.scatter(&work.sges, &answer) {
                     return Some(WcStatus::SUCCESS);
                 }
-                memory.spoil(&work.sges);
+                memory.mark_undefined(&work.sges);
                 WcStatus::LOC_PROT_ERR
             }
             Err(Refusal::NoReceive) if attr.rnr_retry == Some(7) => return None,
@@ -183,10 +184,10 @@ impl Model {
     }
 
     /// The QP on the other side that takes packets for `num`.
-    fn listener(&self, from: usize, num: Option<u32>, qp_type: QpType) -> Option<usize> {
+    fn receiver(&self, from: usize, num: Option<u32>, qp_type: QpType) -> Option<usize> {
         (0..QPS).filter(|qp| qp % 2 != from % 2).find(|qp| {
             self.qps[*qp].as_ref().is_some_and(|qp| {
-                Some(qp.num) == num && qp.shape.qp_type == qp_type && qp.listens()
+                Some(qp.num) == num && qp.config.qp_type == qp_type && qp.can_receive()
             })
         })
     }
@@ -205,9 +206,9 @@ impl Model {
         };
         let no_srq =
             matches!(work.target, Target::XrcSrq(num) if num != self.sides[qp % 2].srqs[1].num);
-        let no_room = work.has_answer() && self.qp(qp).attr.max_dest_rd_atomic == Some(0);
-        let is_word = work.has_answer() && need != Access::REMOTE_READ;
-        self.met.note(Situation::Varies, no_room);
+        let no_room = work.has_response() && self.qp(qp).attr.max_dest_rd_atomic == Some(0);
+        let is_word = work.has_response() && need != Access::REMOTE_READ;
+        self.quirks.note(Quirk::Varies, no_room);
         if !self.serves(qp, need) || no_srq || no_room || is_word && at.addr % 8 != 0 {
             return Err(INVALID);
         }
@@ -220,26 +221,26 @@ impl Model {
         let (serial, len) = (self.qp(qp).serial, if is_word { 8 } else { work.len() });
         let memory = &mut self.sides[qp % 2].memory;
         // An empty read or write needs no key.
-        let place: Option<Extent> =
+        let extent: Option<Extent> =
             if len == 0 { Some((0, 0..0)) } else { memory.remote(serial, at, len, need) };
-        let Some(place) = place else {
-            self.met.note(Situation::OutsideWindow, memory.bound(at.rkey).is_some());
+        let Some(extent) = extent else {
+            self.quirks.note(Quirk::OutsideWindow, memory.bound(at.rkey).is_some());
             let consumes = matches!(work.op, SendOp::WriteWithImm(..))
-                && self.qp(qp).shape.qp_type != QpType::Uc;
+                && self.qp(qp).config.qp_type != QpType::Uc;
             let receive = consumes.then(|| self.take_receive(qp)).flatten();
             return Err(receive
                 .map_or(FORBIDDEN, |it| self.fail_receive(qp, &it, WcStatus::LOC_ACCESS_ERR)));
         };
-        let old = memory.load(place.clone()).to_vec();
+        let old = memory.load(extent.clone()).to_vec();
         let word = old.first_chunk().copied().map_or(0, u64::from_ne_bytes);
         match work.op {
             SendOp::Read(_) => {}
-            SendOp::FetchAdd(_, add) => memory.store(place, &word.wrapping_add(add).to_ne_bytes()),
+            SendOp::FetchAdd(_, add) => memory.store(extent, &word.wrapping_add(add).to_ne_bytes()),
             SendOp::CompareSwap { compare, swap, .. } => {
-                memory.store(place, &if word == compare { swap } else { word }.to_ne_bytes());
+                memory.store(extent, &if word == compare { swap } else { word }.to_ne_bytes());
             }
-            SendOp::AtomicWrite(_, value) => memory.store(place, &value),
-            _ => memory.store(place, data),
+            SendOp::AtomicWrite(_, value) => memory.store(extent, &value),
+            _ => memory.store(extent, data),
         }
         if let SendOp::WriteWithImm(..) = work.op
             && let Some(receive) = self.take_receive(qp)
@@ -263,7 +264,7 @@ impl Model {
         let receive = srq.receives.pop_front()?;
         if srq.receives.len() < srq.limit as usize {
             srq.limit = 0;
-            side.events.push((AsyncEventKind::SRQ_LIMIT_REACHED, About::Srq(index)));
+            side.events.push((AsyncEventKind::SRQ_LIMIT_REACHED, EventSource::Srq(index)));
         }
         Some(receive)
     }
@@ -289,7 +290,7 @@ impl Model {
         for len in [data.len().min(first_packet), data.len()] {
             if len > room {
                 return Err(self.fail_receive(qp, &receive, WcStatus::LOC_LEN_ERR));
-            } else if memory.landing(&receive.sges, len).is_none() {
+            } else if memory.scatter_extents(&receive.sges, len).is_none() {
                 return Err(self.fail_receive(qp, &receive, WcStatus::LOC_PROT_ERR));
             }
         }
@@ -298,8 +299,8 @@ impl Model {
     }
 
     fn fail_receive(&mut self, qp: usize, receive: &Receive, status: WcStatus) -> Refusal {
-        self.met.note(Situation::ReceiveFault, true);
-        self.sides[qp % 2].memory.spoil(&receive.sges);
+        self.quirks.note(Quirk::ReceiveFault, true);
+        self.sides[qp % 2].memory.mark_undefined(&receive.sges);
         self.complete_receive(qp, receive, failed(status), false);
         self.fail(qp);
         Refusal::BadReceive(match status {
@@ -319,7 +320,7 @@ impl Model {
             _ => (WcOpcode::RECV, WcFlags::empty(), 0),
         };
         (wc.flags, wc.byte_len) = (wc.flags | flags, wc.byte_len + work.len());
-        let is_frame = self.qp(qp).shape.qp_type == QpType::RawPacket;
+        let is_frame = self.qp(qp).config.qp_type == QpType::RawPacket;
         self.complete_receive(
             qp,
             receive,
@@ -334,10 +335,10 @@ impl Model {
             let to = usize::from(data[0]) % QPS;
             if self.qps[to]
                 .as_ref()
-                .is_some_and(|qp| qp.shape.qp_type == QpType::RawPacket && qp.listens())
+                .is_some_and(|qp| qp.config.qp_type == QpType::RawPacket && qp.can_receive())
             {
                 // Whether a port hears its own frames is the device's choice.
-                self.met.note(Situation::Open, to % 2 == from % 2);
+                self.quirks.note(Quirk::Open, to % 2 == from % 2);
                 if to != from
                     && let Ok(receive) = self.fill(to, data, data.len())
                 {
@@ -347,12 +348,14 @@ impl Model {
             return;
         };
         let qkey = if qkey >> 31 == 1 { self.qp(from).attr.qkey } else { Some(qkey) };
-        let to = self.listener(from, Some(qp_num), QpType::Ud);
+        let to = self.receiver(from, Some(qp_num), QpType::Ud);
         let Some(to) = to.filter(|to| self.qp(*to).attr.qkey == qkey) else { return };
         let with_grh = [&[0; GRH_LEN], data].concat();
         if let Ok(receive) = self.fill(to, &with_grh, with_grh.len()) {
             let memory = &mut self.sides[to % 2].memory;
-            memory.undefined.extend(memory.landing(&receive.sges, GRH_LEN).into_iter().flatten());
+            memory
+                .undefined
+                .extend(memory.scatter_extents(&receive.sges, GRH_LEN).into_iter().flatten());
             let mut wc = Wc::default();
             (wc.flags, wc.byte_len, wc.src_qp) = (WcFlags::GRH, GRH_LEN as u32, self.qp(from).num);
             self.deliver(to, &receive, work, wc);

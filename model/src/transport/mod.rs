@@ -1,7 +1,7 @@
 //! The transport machine: traffic under faults, and then a healed network on which it must finish.
 
-mod lane;
 mod steps;
+mod stream;
 
 use std::time::Duration;
 
@@ -9,58 +9,59 @@ use softverbs_api::QpType;
 use softverbs_api::raw::Target;
 use softverbs_sim::Fault;
 
-use self::lane::{Excuses, Lane, RECEIVE};
 use self::steps::{Op, Request, Setup, Step};
-use crate::case::Driver;
-use crate::stage::{Place, Stage};
+use self::stream::{FailureCauses, RECEIVE, Stream};
+use crate::case::Runner;
+use crate::harness::{Endpoint, Harness};
+use crate::resources::{QKEY, Resources};
 use crate::verdict::Verdict;
-use crate::wiring::{Bench, QKEY};
 
 pub(crate) struct Run<'a> {
-    stage: &'a Stage<'a>,
+    harness: &'a Harness<'a>,
     /// Declared before the lanes, so that they are dropped before the memory.
-    benches: Vec<Bench>,
-    places: Vec<Place>,
+    resources: Vec<Resources>,
+    endpoints: Vec<Endpoint>,
     dead: Vec<bool>,
     /// An XRC link has no way back.
-    lanes: Vec<Option<Lane>>,
-    strikes: u32,
+    streams: Vec<Option<Stream>>,
+    faulted_packets: u32,
 }
 
 impl Run<'_> {
-    fn excuses(&self, index: usize) -> Excuses {
-        let (lane, back) = (&self.lanes[index], self.lanes[index ^ 1].as_ref());
+    fn causes(&self, index: usize) -> FailureCauses {
+        let (stream, back) = (&self.streams[index], self.streams[index ^ 1].as_ref());
         let failed = [0, 1].map(|end| {
-            let Some(lane) = lane else { return false };
+            let Some(stream) = stream else { return false };
             // The lane back fails this lane's responder when it fails, and its requester by an overrun.
             let by_back = match end {
-                0 => back.is_some_and(|back| back.doomed),
+                0 => back.is_some_and(|back| back.has_overrun),
                 _ => back.is_some_and(|back| {
                     back.broken
-                        || back.is_busy() && !self.benches[lane.hosts[1]].is_ready(&lane.ends[1])
+                        || back.is_busy()
+                            && !self.resources[stream.hosts[1]].is_ready(&stream.qps[1])
                 }),
             };
-            self.dead[lane.hosts[end]] || by_back
+            self.dead[stream.hosts[end]] || by_back
         });
-        Excuses { strikes: self.strikes, failed }
+        FailureCauses { faulted_packets: self.faulted_packets, failed }
     }
 
     fn poll(&mut self) -> Verdict {
-        for host in 0..self.benches.len() {
-            for wc in self.benches[host].drain()? {
-                self.stage.saw(&wc);
+        for host in 0..self.resources.len() {
+            for wc in self.resources[host].drain()? {
+                self.harness.record_completion(&wc);
                 let (index, serial) = ((wc.wr_id >> 17) as usize, (wc.wr_id % RECEIVE) as usize);
-                let excuses = self.excuses(index);
-                let Some(lane) = &mut self.lanes[index] else {
+                let causes = self.causes(index);
+                let Some(stream) = &mut self.streams[index] else {
                     fail!("nothing was posted for {wc:?}")
                 };
                 let verdict = match wc.wr_id & RECEIVE {
-                    0 => lane.sent(serial, &wc, excuses),
-                    _ => lane.received(serial, &wc, excuses),
+                    0 => stream.sent(serial, &wc, causes),
+                    _ => stream.received(serial, &wc, causes),
                 };
-                let why = || self.benches[host].verbs.explain(&wc).map(|why| format!(" ({why})"));
+                let why = || self.resources[host].verbs.explain(&wc).map(|why| format!(" ({why})"));
                 verdict.map_err(|failure| {
-                    failure.about(format_args!("lane {index}{}", why().unwrap_or_default()))
+                    failure.about(format_args!("stream {index}{}", why().unwrap_or_default()))
                 })?;
             }
         }
@@ -68,99 +69,111 @@ impl Run<'_> {
     }
 
     fn wait(&mut self, time: Duration) -> Verdict {
-        self.places[0].host.sleep(time)?;
+        self.endpoints[0].host.sleep(time)?;
         self.poll()
     }
 
     /// A lane whose hosts are both alive, and their benches.
-    fn open_lane(&mut self, index: usize) -> Option<(&mut Lane, [&Bench; 2])> {
-        let lane = self.lanes[index]
+    fn live_stream(&mut self, index: usize) -> Option<(&mut Stream, [&Resources; 2])> {
+        let stream = self.streams[index]
             .as_mut()
-            .filter(|lane| lane.hosts.iter().all(|host| !self.dead[*host]))?;
-        let benches = lane.hosts.map(|host| &self.benches[host]);
-        Some((lane, benches))
+            .filter(|stream| stream.hosts.iter().all(|host| !self.dead[*host]))?;
+        let resources = stream.hosts.map(|host| &self.resources[host]);
+        Some((stream, resources))
     }
 
     /// Waits for every request to end.
-    fn run_out(&mut self) -> Verdict {
+    fn wait_until_idle(&mut self) -> Verdict {
         for doubling in 0..14 {
             self.wait(Duration::from_micros(500 << doubling))?;
-            if !self.lanes.iter().flatten().any(Lane::is_busy) {
+            if !self.streams.iter().flatten().any(Stream::is_busy) {
                 // What is still in the network must do no harm either.
                 return self.wait(Duration::from_secs(2));
             }
         }
-        let stuck = self.lanes.iter().position(|lane| lane.as_ref().is_some_and(Lane::is_busy));
-        fail!("lane {stuck:?} never finished on a healed network")
+        let stuck =
+            self.streams.iter().position(|stream| stream.as_ref().is_some_and(Stream::is_busy));
+        fail!("stream {stuck:?} never finished on a healed network")
     }
 }
 
-impl<'a> Driver<'a> for Run<'a> {
+impl<'a> Runner<'a> for Run<'a> {
     type Setup = Setup;
     type Step = Step;
 
-    fn start(stage: &'a Stage<'a>, setup: &Setup) -> Verdict<Self> {
-        stage.simulation()?;
-        let places = stage.places(setup.hosts)?;
-        let benches =
-            places.iter().map(|place| Bench::new(place.open()?)).collect::<Result<_, _>>()?;
+    fn start(harness: &'a Harness<'a>, setup: &Setup) -> Verdict<Self> {
+        harness.simulation()?;
+        let endpoints = harness.endpoints(setup.hosts)?;
+        let resources = endpoints
+            .iter()
+            .map(|endpoint| Resources::new(endpoint.open()?))
+            .collect::<Result<_, _>>()?;
         let mut run = Self {
-            stage,
-            benches,
-            places,
+            harness,
+            resources,
+            endpoints,
             dead: vec![false; setup.hosts],
-            lanes: Vec::new(),
-            strikes: 0,
+            streams: Vec::new(),
+            faulted_packets: 0,
         };
-        for link in &setup.links {
-            let benches = link.hosts.map(|host| &run.benches[host]);
-            let responding =
-                if link.qp_type == QpType::XrcSend { QpType::XrcRecv } else { link.qp_type };
-            let ends = [
-                benches[0].create(link.qp_type, link.srq)?,
-                benches[1].create(responding, link.srq)?,
+        for connection in &setup.connections {
+            let resources = connection.hosts.map(|host| &run.resources[host]);
+            let responding = if connection.qp_type == QpType::XrcSend {
+                QpType::XrcRecv
+            } else {
+                connection.qp_type
+            };
+            let qps = [
+                resources[0].create(connection.qp_type, connection.srq)?,
+                resources[1].create(responding, connection.srq)?,
             ];
             for (from, to) in [(0, 1), (1, 0)] {
-                let path = run.places[link.hosts[from]].path_to(&run.places[link.hosts[to]]);
-                benches[from].connect(&ends[from], path, ends[to].num, &link.tuning)?;
-                let target = match ends[to].srq.and_then(|srq| srq.srq_num) {
+                let path = run.endpoints[connection.hosts[from]]
+                    .path_to(&run.endpoints[connection.hosts[to]]);
+                resources[from].connect(&qps[from], path, qps[to].num, &connection.params)?;
+                let target = match qps[to].srq.and_then(|srq| srq.srq_num) {
                     Some(srq) => Target::XrcSrq(srq),
-                    None if link.qp_type == QpType::Ud => Target::Ud {
-                        ah: benches[from].verbs.create_ah(benches[from].pd, &path)?,
-                        qp_num: ends[to].num,
+                    None if connection.qp_type == QpType::Ud => Target::Ud {
+                        ah: resources[from].verbs.create_ah(resources[from].pd, &path)?,
+                        qp_num: qps[to].num,
                         qkey: QKEY,
                     },
                     None => Target::Connected,
                 };
-                let lane =
-                    Lane::new(run.lanes.len(), *link, [ends[from], ends[to]], target, benches[to]);
-                run.lanes.push(Some(lane?).filter(|_| ends[from].qp_type != QpType::XrcRecv));
+                let stream = Stream::new(
+                    run.streams.len(),
+                    *connection,
+                    [qps[from], qps[to]],
+                    target,
+                    resources[to],
+                );
+                run.streams.push(Some(stream?).filter(|_| qps[from].qp_type != QpType::XrcRecv));
             }
         }
-        run.step(&Step::Trouble(setup.trouble))?;
+        run.step(&Step::Fault(setup.fault))?;
         Ok(run)
     }
 
     fn step(&mut self, step: &Step) -> Verdict {
-        let simulation = self.stage.simulation()?;
+        let simulation = self.harness.simulation()?;
         match *step {
-            Step::Post { lane, ref requests } => {
-                if let Some((lane, benches)) = self.open_lane(lane) {
-                    requests.iter().try_for_each(|request| lane.post(benches, *request))?;
+            Step::Post { stream, ref requests } => {
+                if let Some((stream, resources)) = self.live_stream(stream) {
+                    requests.iter().try_for_each(|request| stream.post(resources, *request))?;
                 }
             }
-            Step::Stock { lane } => {
-                self.open_lane(lane).map_or(Ok(()), |(lane, benches)| lane.stock(benches[1], 1))?
-            }
+            Step::PostReceives { stream } => self
+                .live_stream(stream)
+                .map_or(Ok(()), |(stream, resources)| stream.post_receives(resources[1], 1))?,
             Step::Wait(time) => self.wait(time)?,
-            Step::Trouble(trouble) if trouble.host().is_none_or(|host| !self.dead[host]) => {
-                self.strikes = self.strikes.saturating_add(trouble.strikes());
-                simulation.inject(trouble.fault(|host| self.places[host].ip()))?;
+            Step::Fault(fault) if fault.host().is_none_or(|host| !self.dead[host]) => {
+                self.faulted_packets = self.faulted_packets.saturating_add(fault.faulted_packets());
+                simulation.inject(fault.resolve(|host| self.endpoints[host].ip()))?;
             }
             Step::Kill { host, crash } if !self.dead[host] => {
-                (self.dead[host], self.strikes) = (true, u32::MAX);
+                (self.dead[host], self.faulted_packets) = (true, u32::MAX);
                 simulation.inject(if crash { Fault::Crash } else { Fault::DeviceFatal }(
-                    self.places[host].ip(),
+                    self.endpoints[host].ip(),
                 ))?;
             }
             _ => {}
@@ -170,30 +183,34 @@ impl<'a> Driver<'a> for Run<'a> {
 
     fn finish(&mut self) -> Verdict {
         self.wait(Duration::from_micros(20))?;
-        self.stage.simulation()?.inject(Fault::Heal)?;
-        for lane in self.lanes.iter_mut().flatten().filter(|lane| !self.dead[lane.hosts[1]]) {
-            lane.stock(&self.benches[lane.hosts[1]], 0)?;
+        self.harness.simulation()?.inject(Fault::Heal)?;
+        for stream in self.streams.iter_mut().flatten().filter(|stream| !self.dead[stream.hosts[1]])
+        {
+            stream.post_receives(&self.resources[stream.hosts[1]], 0)?;
         }
-        self.lanes.iter_mut().flatten().for_each(|lane| lane.abandoned = self.dead[lane.hosts[0]]);
-        self.run_out()?;
-        for index in 0..self.lanes.len() {
-            let Some(lane) = &self.lanes[index] else { continue };
-            let verdict = lane.audit(self.excuses(index), !self.dead[lane.hosts[1]]);
-            verdict.map_err(|failure| failure.about(format_args!("lane {index}")))?;
+        self.streams
+            .iter_mut()
+            .flatten()
+            .for_each(|stream| stream.abandoned = self.dead[stream.hosts[0]]);
+        self.wait_until_idle()?;
+        for index in 0..self.streams.len() {
+            let Some(stream) = &self.streams[index] else { continue };
+            let verdict = stream.check_final_state(self.causes(index), !self.dead[stream.hosts[1]]);
+            verdict.map_err(|failure| failure.about(format_args!("stream {index}")))?;
         }
         // Every connection that has survived must work as if nothing had happened.
-        self.strikes = 0;
-        for index in 0..self.lanes.len() {
-            if let Some((lane, benches)) = self.open_lane(index)
-                && lane.is_reliable()
-                && (0..2).all(|end| benches[end].is_ready(&lane.ends[end]))
+        self.faulted_packets = 0;
+        for index in 0..self.streams.len() {
+            if let Some((stream, resources)) = self.live_stream(index)
+                && stream.is_reliable()
+                && (0..2).all(|end| resources[end].is_ready(&stream.qps[end]))
             {
-                lane.post(
-                    benches,
+                stream.post(
+                    resources,
                     Request { op: Op::SendWithImm, len: 600, unsignalled: false, early: false },
                 )?;
             }
         }
-        self.run_out()
+        self.wait_until_idle()
     }
 }

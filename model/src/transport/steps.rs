@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use softverbs_api::{Mtu, QpType};
 
-use crate::dice::{Dice, Roll, RollFor};
-use crate::faults::{DATA_PACKETS, Trouble};
-use crate::wiring::Tuning;
+use crate::choices::{Choices, Decode, DecodeFor};
+use crate::faults::{DATA_PACKETS, FaultSpec};
+use crate::resources::QpParams;
 
 /// The longest send.
 pub(super) const LONGEST_SEND: usize = 1024;
@@ -17,20 +17,20 @@ const DELAY: Duration = Duration::from_micros(300);
 #[derive(Debug)]
 pub(crate) struct Setup {
     pub(super) hosts: usize,
-    pub(super) links: Vec<Link>,
+    pub(super) connections: Vec<Connection>,
     /// Whether faults may be more than a few struck packets.
-    harsh: bool,
+    heavy_faults: bool,
     /// What is wrong from the start.
-    pub(super) trouble: Trouble,
+    pub(super) fault: FaultSpec,
 }
 
 /// Two QPs, on one host or two.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Link {
+pub(super) struct Connection {
     pub qp_type: QpType,
     pub hosts: [usize; 2],
     pub srq: bool,
-    pub tuning: Tuning,
+    pub params: QpParams,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,16 +60,16 @@ pub(crate) struct Request {
 #[derive(Debug)]
 pub(crate) enum Step {
     Post {
-        lane: usize,
+        stream: usize,
         requests: Vec<Request>,
     },
     /// Posts the receives that are lacking.
-    Stock {
-        lane: usize,
+    PostReceives {
+        stream: usize,
     },
     /// Lets time pass, and polls.
     Wait(Duration),
-    Trouble(Trouble),
+    Fault(FaultSpec),
     /// The host crashes, or only its device fails.
     Kill {
         host: usize,
@@ -77,38 +77,38 @@ pub(crate) enum Step {
     },
 }
 
-impl Roll for Setup {
-    fn roll(dice: &mut Dice<'_>) -> Self {
+impl Decode for Setup {
+    fn decode(choices: &mut Choices<'_>) -> Self {
         use QpType::*;
-        let (harsh, hosts, count) =
-            (dice.below(3) > 0, dice.pick(&[2, 2, 3]), dice.pick(&[1, 1, 2, 3]));
-        let link = |_| Link {
-            qp_type: dice.pick(&[Rc, Rc, Rc, Rc, Rc, XrcSend, Uc, Ud]),
-            hosts: dice.pick(&[[0, 1], [0, 1], [1, 0], [hosts - 1, 0], [1, 1]]),
-            srq: dice.one_in(4),
-            tuning: Tuning {
-                mtu: dice.pick(&[Mtu::B256, Mtu::B256, Mtu::B1024]),
-                psn: dice.psn(),
-                timeout: dice.pick(&[8, 8, 10]),
-                retry_cnt: dice.mostly(7, 6, &[0, 2]),
-                rnr_retry: dice.mostly(7, 8, &[0, 3]),
-                reads: dice.pick(&[4, 1, 2, 16]),
+        let (heavy_faults, hosts, count) =
+            (choices.below(3) > 0, choices.pick(&[2, 2, 3]), choices.pick(&[1, 1, 2, 3]));
+        let connection = |_| Connection {
+            qp_type: choices.pick(&[Rc, Rc, Rc, Rc, Rc, XrcSend, Uc, Ud]),
+            hosts: choices.pick(&[[0, 1], [0, 1], [1, 0], [hosts - 1, 0], [1, 1]]),
+            srq: choices.one_in(4),
+            params: QpParams {
+                mtu: choices.pick(&[Mtu::B256, Mtu::B256, Mtu::B1024]),
+                psn: choices.psn(),
+                timeout: choices.pick(&[8, 8, 10]),
+                retry_cnt: choices.mostly(7, 6, &[0, 2]),
+                rnr_retry: choices.mostly(7, 8, &[0, 3]),
+                reads: choices.pick(&[4, 1, 2, 16]),
             },
         };
-        let links = (0..count).map(link).collect();
-        let trouble = if harsh {
-            Trouble::weather(dice, None, DELAY)
+        let connections = (0..count).map(connection).collect();
+        let fault = if heavy_faults {
+            FaultSpec::conditions(choices, None, DELAY)
         } else {
-            Trouble::strike(dice, DATA_PACKETS, DELAY)
+            FaultSpec::rule(choices, DATA_PACKETS, DELAY)
         };
-        Self { hosts, links, harsh, trouble }
+        Self { hosts, connections, heavy_faults, fault }
     }
 }
 
 impl Request {
-    fn roll(dice: &mut Dice<'_>) -> Self {
+    fn decode(choices: &mut Choices<'_>) -> Self {
         use Op::*;
-        let op = dice.pick(&[
+        let op = choices.pick(&[
             Send,
             Send,
             SendWithImm,
@@ -122,32 +122,36 @@ impl Request {
             CompareSwap,
             AtomicWrite,
         ]);
-        let op = dice.mostly(op, 200, &[Overrun]);
-        let len = dice.pick(&[16, 0, 9, 256, 257, 600, 771, LONGEST_SEND]);
+        let op = choices.mostly(op, 200, &[Overrun]);
+        let len = choices.pick(&[16, 0, 9, 256, 257, 600, 771, LONGEST_SEND]);
         // Longer than a QP's turn, and than one read request asks for.
-        let long = dice.mostly(len, 64, &[5_000, 5_000, 17_000, 66_000]);
+        let long = choices.mostly(len, 64, &[5_000, 5_000, 17_000, 66_000]);
         let len = match op {
             FetchAdd | CompareSwap | AtomicWrite => 8,
             Send | SendWithImm => len,
             _ => long,
         };
-        Self { op, len, unsignalled: dice.one_in(4), early: dice.one_in(10) }
+        Self { op, len, unsignalled: choices.one_in(4), early: choices.one_in(10) }
     }
 }
 
-impl RollFor<Setup> for Step {
-    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self {
-        let (choice, lane) = (dice.below(200), dice.below(2 * setup.links.len()));
+impl DecodeFor<Setup> for Step {
+    fn decode(choices: &mut Choices<'_>, setup: &Setup) -> Self {
+        let (choice, stream) = (choices.below(200), choices.below(2 * setup.connections.len()));
         match choice {
             0..=79 => Self::Post {
-                lane,
-                requests: (0..dice.pick(&[1, 1, 2, 3])).map(|_| Request::roll(dice)).collect(),
+                stream,
+                requests: (0..choices.pick(&[1, 1, 2, 3]))
+                    .map(|_| Request::decode(choices))
+                    .collect(),
             },
-            80..=104 => Self::Stock { lane },
-            105..=184 => Self::Wait(Duration::from_micros(dice.pick(&[2, 2, 10, 100, 400, 1500]))),
-            _ if !setup.harsh => Self::Trouble(Trouble::strike(dice, DATA_PACKETS, DELAY)),
-            185..=198 => Self::Trouble(Trouble::any(dice, setup.hosts, DATA_PACKETS, DELAY)),
-            _ => Self::Kill { host: dice.below(setup.hosts), crash: dice.one_in(2) },
+            80..=104 => Self::PostReceives { stream },
+            105..=184 => {
+                Self::Wait(Duration::from_micros(choices.pick(&[2, 2, 10, 100, 400, 1500])))
+            }
+            _ if !setup.heavy_faults => Self::Fault(FaultSpec::rule(choices, DATA_PACKETS, DELAY)),
+            185..=198 => Self::Fault(FaultSpec::any(choices, setup.hosts, DATA_PACKETS, DELAY)),
+            _ => Self::Kill { host: choices.below(setup.hosts), crash: choices.one_in(2) },
         }
     }
 }

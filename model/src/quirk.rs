@@ -7,7 +7,7 @@ use crate::Deviation;
 /// The model notes these while it predicts a step. A step that meets one which the subject is
 /// spared is not carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Situation {
+pub(crate) enum Quirk {
     /// The specification leaves the outcome open, or timing decides it.
     Open,
     /// Real devices differ here, or no capability flag tells whether they have the feature.
@@ -37,40 +37,40 @@ pub(crate) enum Situation {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Situations(u64);
+pub(crate) struct Quirks(u64);
 
-impl Situations {
-    pub fn note(&mut self, situation: Situation, met: bool) {
-        self.0 |= u64::from(met) << situation as u32;
+impl Quirks {
+    pub fn note(&mut self, quirk: Quirk, applies: bool) {
+        self.0 |= u64::from(applies) << quirk as u32;
     }
 
-    pub fn has(self, situation: Situation) -> bool {
-        self.0 >> situation as u32 & 1 != 0
+    pub fn has(self, quirk: Quirk) -> bool {
+        self.0 >> quirk as u32 & 1 != 0
     }
 
-    pub fn meets(self, other: Self) -> bool {
+    pub fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
 
     /// What the emulator is spared.
     pub fn of_emulator() -> Self {
-        Self(1 << Situation::Open as u32)
+        Self(1 << Quirk::Open as u32)
     }
 
     /// What a real device is spared.
     pub fn of_hardware(attr: &DeviceAttr) -> Self {
         let windows = DeviceCaps::MEM_WINDOW | DeviceCaps::MEM_WINDOW_TYPE_2B;
-        let mut spared = Self::of_emulator();
-        spared.note(Situation::Varies, true);
-        spared.note(Situation::Xrc, !attr.caps.contains(DeviceCaps::XRC));
-        spared.note(Situation::Srq, attr.max_srq == 0);
-        spared.note(Situation::Windows, !attr.caps.contains(windows));
-        spared.note(Situation::OnDemand, !attr.odp.explicit);
-        spared.note(Situation::DeviceMemory, attr.max_dm_size == 0);
-        spared.note(Situation::Atomics, attr.atomic_cap == AtomicCap::NONE);
-        for situation in Deviation::of_hardware(attr).iter().filter_map(|it| it.situation) {
-            spared.note(situation, true);
+        let mut avoided = Self::of_emulator();
+        avoided.note(Quirk::Varies, true);
+        avoided.note(Quirk::Xrc, !attr.caps.contains(DeviceCaps::XRC));
+        avoided.note(Quirk::Srq, attr.max_srq == 0);
+        avoided.note(Quirk::Windows, !attr.caps.contains(windows));
+        avoided.note(Quirk::OnDemand, !attr.odp.explicit);
+        avoided.note(Quirk::DeviceMemory, attr.max_dm_size == 0);
+        avoided.note(Quirk::Atomics, attr.atomic_cap == AtomicCap::NONE);
+        for quirk in Deviation::of_hardware(attr).iter().filter_map(|it| it.quirk) {
+            avoided.note(quirk, true);
         }
-        spared
+        avoided
     }
 }

@@ -12,7 +12,7 @@ pub(crate) const QKEY: u32 = 0x1111;
 const DEPTH: u32 = 224;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tuning {
+pub(crate) struct QpParams {
     pub mtu: Mtu,
     pub psn: u32,
     pub timeout: u8,
@@ -22,7 +22,7 @@ pub(crate) struct Tuning {
 }
 
 /// A context with one PD and one CQ.
-pub(crate) struct Bench {
+pub(crate) struct Resources {
     pub verbs: Arc<dyn Verbs>,
     pub pd: PdHandle,
     cq: CqHandle,
@@ -30,20 +30,20 @@ pub(crate) struct Bench {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct End {
+pub(crate) struct TestQp {
     pub qp: QpHandle,
     pub num: u32,
     pub qp_type: QpType,
     pub srq: Option<SrqInfo>,
 }
 
-impl Bench {
+impl Resources {
     pub fn new(verbs: Arc<dyn Verbs>) -> Result<Self> {
         let (pd, cq) = (verbs.alloc_pd()?, verbs.create_cq(&CqDesc::new(4 * DEPTH))?.handle);
         Ok(Self { xrcd: verbs.open_xrcd(&XrcdDesc::default())?, verbs, pd, cq })
     }
 
-    pub fn create(&self, qp_type: QpType, srq: bool) -> Result<End> {
+    pub fn create(&self, qp_type: QpType, srq: bool) -> Result<TestQp> {
         let xrc = qp_type == QpType::XrcRecv;
         let mut desc = SrqDesc::new(self.pd, SrqAttr::new(DEPTH, 2));
         desc.xrc = xrc.then_some((self.xrcd, self.cq));
@@ -56,50 +56,50 @@ impl Bench {
             desc.srq = srq.map(|srq| srq.handle);
         }
         let info = self.verbs.create_qp(&desc)?;
-        Ok(End { qp: info.handle, num: info.qp_num, qp_type, srq })
+        Ok(TestQp { qp: info.handle, num: info.qp_num, qp_type, srq })
     }
 
     /// Takes a QP from RESET to RTS.
-    pub fn connect(&self, end: &End, path: AhAttr, peer: u32, tuning: &Tuning) -> Result<()> {
+    pub fn connect(&self, qp: &TestQp, path: AhAttr, peer: u32, params: &QpParams) -> Result<()> {
         let all = QpAttr::default()
             .pkey_index(0)
             .port(path.port)
             .qkey(QKEY)
             .access(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC)
             .av(path)
-            .path_mtu(tuning.mtu)
+            .path_mtu(params.mtu)
             .dest_qp_num(peer)
-            .rq_psn(tuning.psn)
-            .sq_psn(tuning.psn)
+            .rq_psn(params.psn)
+            .sq_psn(params.psn)
             .min_rnr_timer(12)
-            .timeout(tuning.timeout)
-            .retry_cnt(tuning.retry_cnt)
-            .rnr_retry(tuning.rnr_retry)
-            .max_rd_atomic(tuning.reads)
-            .max_dest_rd_atomic(tuning.reads);
+            .timeout(params.timeout)
+            .retry_cnt(params.retry_cnt)
+            .rnr_retry(params.rnr_retry)
+            .max_rd_atomic(params.reads)
+            .max_dest_rd_atomic(params.reads);
         [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].windows(2).try_for_each(
             |step| {
-                let (required, _) = table::masks(end.qp_type, step[0], step[1]).unwrap_or_default();
-                self.verbs.modify_qp(end.qp, &all.only(required).state(step[1]))
+                let (required, _) = table::masks(qp.qp_type, step[0], step[1]).unwrap_or_default();
+                self.verbs.modify_qp(qp.qp, &all.only(required).state(step[1]))
             },
         )
     }
 
     /// The buffer is one that is never lent out.
-    pub fn receive(&self, end: &End, id: u64, sges: &[Sge]) -> Result<(), BadWr> {
+    pub fn receive(&self, qp: &TestQp, id: u64, sges: &[Sge]) -> Result<(), BadWr> {
         let wrs = [RecvWr::new(id, sges)];
-        match end.srq {
+        match qp.srq {
             // SAFETY: all registered memory is in arenas, which only ever give out copies.
             Some(srq) => unsafe { self.verbs.post_srq_recv(srq.handle, &wrs) },
             // SAFETY: the same.
-            None => unsafe { self.verbs.post_recv(end.qp, &wrs) },
+            None => unsafe { self.verbs.post_recv(qp.qp, &wrs) },
         }
     }
 
     /// The request is neither inline nor a bind.
-    pub fn send(&self, end: &End, wr: SendWr<'_>) -> Result<(), BadWr> {
+    pub fn send(&self, qp: &TestQp, wr: SendWr<'_>) -> Result<(), BadWr> {
         // SAFETY: as in `receive`.
-        unsafe { self.verbs.post_send(end.qp, &[wr]) }
+        unsafe { self.verbs.post_send(qp.qp, &[wr]) }
     }
 
     /// Takes all the completions that there are.
@@ -114,7 +114,7 @@ impl Bench {
         }
     }
 
-    pub fn is_ready(&self, end: &End) -> bool {
-        self.verbs.query_qp(end.qp).is_ok_and(|attr| attr.state == Some(QpState::Rts))
+    pub fn is_ready(&self, qp: &TestQp) -> bool {
+        self.verbs.query_qp(qp.qp).is_ok_and(|attr| attr.state == Some(QpState::Rts))
     }
 }

@@ -6,16 +6,16 @@
 use softverbs_api::raw::{SendOp, SendWr, Target, Wc};
 use softverbs_api::{Access, GRH_LEN, QpType, SendFlags, WcFlags, WcOpcode, WcStatus};
 
-use super::steps::{LONGEST_SEND, Link, Op, Request};
-use crate::arena::{BLANK, Buffer, pattern};
+use super::steps::{Connection, LONGEST_SEND, Op, Request};
+use crate::guarded::{BLANK, Buffer, pattern};
 use crate::qp::table::is_reliable;
+use crate::resources::{Resources, TestQp};
 use crate::verdict::Verdict;
-use crate::wiring::{Bench, End};
 
 /// The bit of a `wr_id` that marks a receive. The lane is above it, and the serial number below.
 pub(super) const RECEIVE: u64 = 1 << 16;
 /// The most strikes that seven retries must make up for.
-const FEW: u32 = 5;
+const RECOVERABLE_FAULTS: u32 = 5;
 
 struct Message {
     request: Request,
@@ -36,19 +36,19 @@ impl Message {
 
 /// What may excuse a failure.
 #[derive(Clone, Copy)]
-pub(super) struct Excuses {
+pub(super) struct FailureCauses {
     /// The most packets that faults may have struck.
-    pub strikes: u32,
+    pub faulted_packets: u32,
     /// Whether the requester's host or QP, and the responder's, has failed for another reason.
     pub failed: [bool; 2],
 }
 
-pub(super) struct Lane {
+pub(super) struct Stream {
     index: usize,
-    pub link: Link,
+    pub connection: Connection,
     /// The requester's, and the responder's.
     pub hosts: [usize; 2],
-    pub ends: [End; 2],
+    pub qps: [TestQp; 2],
     target: Target,
     messages: Vec<Message>,
     /// How many of them have ended.
@@ -56,9 +56,9 @@ pub(super) struct Lane {
     /// One has failed.
     pub broken: bool,
     /// One has been posted before its receive.
-    starved: bool,
+    had_late_receive: bool,
     /// One is an overrun, which fails the responder.
-    pub doomed: bool,
+    pub has_overrun: bool,
     /// Nobody waits for its completions, as the requester's host is dead.
     pub abandoned: bool,
     receives: Vec<Buffer>,
@@ -69,32 +69,41 @@ pub(super) struct Lane {
     counter: (Buffer, u64),
 }
 
-impl Lane {
+impl Stream {
     pub fn new(
         index: usize,
-        link: Link,
-        ends: [End; 2],
+        connection: Connection,
+        qps: [TestQp; 2],
         target: Target,
-        responder: &Bench,
+        responder: &Resources,
     ) -> Verdict<Self> {
         let counter = Buffer::new(&*responder.verbs, responder.pd, 8, Access::READ_WRITE_ATOMIC)?;
         let (counter, hosts) = (
             (counter, u64::from_ne_bytes([BLANK; 8])),
-            [0, 1].map(|end| link.hosts[(end + index) % 2]),
+            [0, 1].map(|end| connection.hosts[(end + index) % 2]),
         );
-        let (messages, ended, broken, starved, doomed, abandoned, receives, taken, delivered) =
-            Default::default();
+        let (
+            messages,
+            ended,
+            broken,
+            had_late_receive,
+            has_overrun,
+            abandoned,
+            receives,
+            taken,
+            delivered,
+        ) = Default::default();
         Ok(Self {
             index,
-            link,
+            connection,
             hosts,
-            ends,
+            qps,
             target,
             messages,
             ended,
             broken,
-            starved,
-            doomed,
+            had_late_receive,
+            has_overrun,
             abandoned,
             receives,
             taken,
@@ -104,7 +113,7 @@ impl Lane {
     }
 
     fn header_len(&self) -> usize {
-        if self.link.qp_type == QpType::Ud { GRH_LEN } else { 0 }
+        if self.connection.qp_type == QpType::Ud { GRH_LEN } else { 0 }
     }
 
     fn consumers(&self) -> impl Iterator<Item = (usize, &Message)> {
@@ -112,19 +121,23 @@ impl Lane {
     }
 
     /// Posts a receive for each message that needs one, and `more`.
-    pub fn stock(&mut self, bench: &Bench, more: usize) -> Verdict {
+    pub fn post_receives(&mut self, resources: &Resources, more: usize) -> Verdict {
         for serial in self.receives.len()..self.consumers().count() + more {
             let len = self.header_len() + LONGEST_SEND;
-            let buffer = Buffer::new(&*bench.verbs, bench.pd, len, Access::LOCAL_WRITE)?;
+            let buffer = Buffer::new(&*resources.verbs, resources.pd, len, Access::LOCAL_WRITE)?;
             let id = (self.index as u64) << 17 | RECEIVE | serial as u64;
-            bench.receive(&self.ends[1], id, &[buffer.sge(0, 300), buffer.sge(300, len)])?;
+            resources.receive(&self.qps[1], id, &[buffer.sge(0, 300), buffer.sge(300, len)])?;
             self.receives.push(buffer);
         }
         Ok(())
     }
 
-    pub fn post(&mut self, [requester, responder]: [&Bench; 2], mut request: Request) -> Verdict {
-        request.op = match (self.link.qp_type, request.op) {
+    pub fn post(
+        &mut self,
+        [requester, responder]: [&Resources; 2],
+        mut request: Request,
+    ) -> Verdict {
+        request.op = match (self.connection.qp_type, request.op) {
             (QpType::Rc | QpType::XrcSend, op) | (_, op @ (Op::Send | Op::SendWithImm)) => op,
             (QpType::Uc, op @ (Op::Write | Op::WriteWithImm | Op::Overrun)) => op,
             _ => {
@@ -136,14 +149,14 @@ impl Lane {
             (self.messages.len(), request.len.max(usize::from(request.op == Op::Overrun)));
         let data = pattern(self.index * 41 + serial, len);
         let local = Buffer::new(&*requester.verbs, requester.pd, len, Access::LOCAL_WRITE)?;
-        let has_place =
+        let has_target =
             !matches!(request.op, Op::Send | Op::SendWithImm | Op::FetchAdd | Op::CompareSwap);
         let access = if request.op == Op::Read {
             Access::REMOTE_READ
         } else {
             Access::LOCAL_WRITE | Access::REMOTE_WRITE
         };
-        let remote = has_place
+        let remote = has_target
             .then(|| Buffer::new(&*responder.verbs, responder.pd, len, access))
             .transpose()?;
         let at = remote.as_ref().unwrap_or(&self.counter.0).remote();
@@ -162,9 +175,9 @@ impl Lane {
             Op::AtomicWrite => SendOp::AtomicWrite(at, *data.first_chunk().unwrap_or(&[0; 8])),
         };
         match (request.op, &remote) {
-            (Op::Read, Some(remote)) => remote.arena.write(data),
+            (Op::Read, Some(remote)) => remote.memory.write(data),
             (Op::FetchAdd | Op::CompareSwap, _) => self.counter.1 += add,
-            _ => local.arena.write(data),
+            _ => local.memory.write(data),
         }
         let pieces = [local.sge(0, len / 3), local.sge(len / 3, len)];
         let sges = match request.op {
@@ -174,17 +187,17 @@ impl Lane {
         };
         self.messages.push(Message { request, data, local, remote, counter, succeeded: false });
         if !request.early {
-            self.stock(responder, 0)?;
+            self.post_receives(responder, 0)?;
         }
-        self.starved |= self.receives.len() < self.consumers().count();
-        self.doomed |= request.op == Op::Overrun && self.is_reliable();
+        self.had_late_receive |= self.receives.len() < self.consumers().count();
+        self.has_overrun |= request.op == Op::Overrun && self.is_reliable();
         let flags = if request.unsignalled { SendFlags::empty() } else { SendFlags::SIGNALED };
         let wr = SendWr::new((self.index as u64) << 17 | serial as u64, op, sges);
-        Ok(requester.send(&self.ends[0], wr.flags(flags).target(self.target))?)
+        Ok(requester.send(&self.qps[0], wr.flags(flags).target(self.target))?)
     }
 
     pub fn is_reliable(&self) -> bool {
-        is_reliable(self.link.qp_type)
+        is_reliable(self.connection.qp_type)
     }
 
     /// Whether a completion is still to come for a request.
@@ -193,7 +206,7 @@ impl Lane {
             && self.messages[self.ended..].iter().any(|it| self.broken || !it.request.unsignalled)
     }
 
-    pub fn sent(&mut self, serial: usize, wc: &Wc, excuses: Excuses) -> Verdict {
+    pub fn sent(&mut self, serial: usize, wc: &Wc, causes: FailureCauses) -> Verdict {
         ensure!(
             (self.ended..self.messages.len()).contains(&serial),
             "request {serial} completed twice, or out of order"
@@ -204,9 +217,10 @@ impl Lane {
             self.succeed(earlier)?;
         }
         self.ended = serial + 1;
-        let (request, tuning) = (self.messages[serial].request, self.link.tuning);
-        let lossy = excuses.strikes > FEW || excuses.strikes > 0 && tuning.retry_cnt < 7;
-        let excused = match wc.status {
+        let (request, params) = (self.messages[serial].request, self.connection.params);
+        let lossy = causes.faulted_packets > RECOVERABLE_FAULTS
+            || causes.faulted_packets > 0 && params.retry_cnt < 7;
+        let has_cause = match wc.status {
             status if self.broken => status == WcStatus::WR_FLUSH_ERR,
             WcStatus::SUCCESS => {
                 ensure!(
@@ -215,16 +229,16 @@ impl Lane {
                 );
                 return self.succeed(serial);
             }
-            WcStatus::WR_FLUSH_ERR => excuses.failed[0],
+            WcStatus::WR_FLUSH_ERR => causes.failed[0],
             _ if !self.is_reliable() => false,
             WcStatus::RETRY_EXC_ERR => {
-                lossy || excuses.failed[1] || self.doomed && excuses.strikes > 0
+                lossy || causes.failed[1] || self.has_overrun && causes.faulted_packets > 0
             }
-            WcStatus::RNR_RETRY_EXC_ERR => self.starved && tuning.rnr_retry < 7,
+            WcStatus::RNR_RETRY_EXC_ERR => self.had_late_receive && params.rnr_retry < 7,
             WcStatus::REM_ACCESS_ERR => request.op == Op::Overrun,
             _ => false,
         };
-        ensure!(excused, "request {serial}, {request:?}, has no reason to end {}", wc.status);
+        ensure!(has_cause, "request {serial}, {request:?}, has no reason to end {}", wc.status);
         self.broken = true;
         Ok(())
     }
@@ -241,17 +255,17 @@ impl Lane {
         };
         ensure!(done, "request {serial}, {request:?}, succeeded without its effect");
         let blank = vec![BLANK; data.len()];
-        local.arena.write(&blank);
+        local.memory.write(&blank);
         // The receiver of an immediate has yet to look.
         if let Some(remote) = remote.as_ref().filter(|_| reliable && request.op != Op::WriteWithImm)
         {
-            remote.arena.write(&blank);
+            remote.memory.write(&blank);
         }
         message.succeeded = true;
         Ok(())
     }
 
-    pub fn received(&mut self, serial: usize, wc: &Wc, excuses: Excuses) -> Verdict {
+    pub fn received(&mut self, serial: usize, wc: &Wc, causes: FailureCauses) -> Verdict {
         ensure!(
             serial == self.taken,
             "receive {serial} completed, and receive {} is next",
@@ -259,7 +273,7 @@ impl Lane {
         );
         self.taken += 1;
         if wc.status != WcStatus::SUCCESS {
-            let failed = excuses.failed[1] || self.doomed;
+            let failed = causes.failed[1] || self.has_overrun;
             ensure!(
                 failed && wc.status == WcStatus::WR_FLUSH_ERR,
                 "receive {serial} has no reason to end {}",
@@ -268,7 +282,7 @@ impl Lane {
             return Ok(());
         }
         let (buffer, header) = (&self.receives[serial], self.header_len());
-        let Some(bytes) = buffer.arena.read() else {
+        let Some(bytes) = buffer.memory.read() else {
             fail!("a byte beside receive {serial} has changed")
         };
         let is_it = |(number, it): &(usize, &Message)| {
@@ -286,7 +300,7 @@ impl Lane {
                 && placed
                 && clean
         };
-        let in_order = self.is_reliable() || excuses.strikes == 0 && !self.starved;
+        let in_order = self.is_reliable() || causes.faulted_packets == 0 && !self.had_late_receive;
         let (skip, among) = if in_order { (self.delivered, 1) } else { (0, usize::MAX) };
         let Some((number, _)) = self.consumers().skip(skip).take(among).find(is_it) else {
             fail!("receive {serial} does not hold a whole message, or not the next one: {wc:?}")
@@ -303,8 +317,8 @@ impl Lane {
     }
 
     /// The last checks, when nothing is in flight. `alive` says whether the responder's host is.
-    pub fn audit(&self, excuses: Excuses, alive: bool) -> Verdict {
-        let certain = self.is_reliable() || excuses.strikes == 0 && !self.starved;
+    pub fn check_final_state(&self, causes: FailureCauses, alive: bool) -> Verdict {
+        let certain = self.is_reliable() || causes.faulted_packets == 0 && !self.had_late_receive;
         let acknowledged = self.consumers().filter(|(_, it)| it.succeeded).count();
         ensure!(
             !certain || !alive || self.delivered >= acknowledged,
@@ -320,7 +334,7 @@ impl Lane {
             );
             let Some(remote) = remote else { continue };
             let wiped = *succeeded && self.is_reliable() && request.op != Op::WriteWithImm;
-            let intact = match remote.arena.read() {
+            let intact = match remote.memory.read() {
                 _ if wiped || request.op == Op::Overrun => remote.is_blank_from(0),
                 _ if *succeeded && certain => remote.starts_with(data),
                 bytes => bytes.is_some_and(|bytes| {

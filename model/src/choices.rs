@@ -5,23 +5,23 @@
 //! makes the plainest choice, so shrinking the bytes simplifies the step.
 
 /// The bytes that decide one step, or the setup.
-pub(crate) type Gene = [u8; 48];
+pub(crate) type Block = [u8; 48];
 
 /// A machine's setup, which a gene decides.
-pub(crate) trait Roll {
-    fn roll(dice: &mut Dice<'_>) -> Self;
+pub(crate) trait Decode {
+    fn decode(choices: &mut Choices<'_>) -> Self;
 }
 
 /// A machine's step, which a gene and the setup decide.
-pub(crate) trait RollFor<Setup> {
-    fn roll(dice: &mut Dice<'_>, setup: &Setup) -> Self;
+pub(crate) trait DecodeFor<Setup> {
+    fn decode(choices: &mut Choices<'_>, setup: &Setup) -> Self;
 }
 
-pub(crate) struct Dice<'a>(std::slice::Iter<'a, u8>);
+pub(crate) struct Choices<'a>(std::slice::Iter<'a, u8>);
 
-impl<'a> Dice<'a> {
-    pub fn new(gene: &'a [u8]) -> Self {
-        Self(gene.iter())
+impl<'a> Choices<'a> {
+    pub fn new(block: &'a [u8]) -> Self {
+        Self(block.iter())
     }
 
     pub fn byte(&mut self) -> u8 {

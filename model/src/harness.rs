@@ -10,25 +10,25 @@ use softverbs_api::{AhAttr, GidEntry, GlobalRoute, Host, Mtu, PortAttr, Result};
 use softverbs_sim::{DeviceConfig, HostConfig, Simulation};
 
 use crate::case::mix;
-use crate::situation::Situations;
+use crate::quirk::Quirks;
 use crate::verdict::Verdict;
 use crate::{Coverage, Report};
 
 /// The longest wait, in real time, for something that must happen.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What cases run on.
 #[derive(Clone, Debug)]
 pub struct Subject {
     /// `None` if each run makes a simulation of its own.
-    places: Option<[Place; 2]>,
-    spared: Situations,
+    endpoints: Option<[Endpoint; 2]>,
+    avoided: Quirks,
 }
 
 impl Subject {
     /// The emulator on the `virtual` link, with a new simulation for each run.
     pub fn simulated() -> Self {
-        Self { places: None, spared: Situations::of_emulator() }
+        Self { endpoints: None, avoided: Quirks::of_emulator() }
     }
 
     /// Two hosts that reach each other in real time, or one host twice. They get no faults.
@@ -37,29 +37,29 @@ impl Subject {
     ///
     /// `NotFound` if one has no such device, or no active port.
     pub fn hosts(hosts: [&Host; 2], device: Option<&str>) -> Result<Self> {
-        let places = [Place::new(hosts[0], device)?, Place::new(hosts[1], device)?];
-        let spared = match hosts[0].provider().backend() {
-            "hw" => Situations::of_hardware(&places[0].open()?.query_device()?),
-            _ => Situations::of_emulator(),
+        let endpoints = [Endpoint::new(hosts[0], device)?, Endpoint::new(hosts[1], device)?];
+        let avoided = match hosts[0].provider().backend() {
+            "hw" => Quirks::of_hardware(&endpoints[0].open()?.query_device()?),
+            _ => Quirks::of_emulator(),
         };
-        Ok(Self { places: Some(places), spared })
+        Ok(Self { endpoints: Some(endpoints), avoided })
     }
 
     pub(crate) fn is_simulated(&self) -> bool {
-        self.places.is_none()
+        self.endpoints.is_none()
     }
 }
 
 /// One port of one host.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct Endpoint {
     pub host: Host,
     device: String,
     pub gid: GidEntry,
     pub port: PortAttr,
 }
 
-impl Place {
+impl Endpoint {
     pub fn new(host: &Host, device: Option<&str>) -> Result<Self> {
         let context = device.map_or_else(|| host.open_default(), |name| host.open(name))?;
         let gid = context.default_gid()?;
@@ -81,14 +81,14 @@ impl Place {
     }
 }
 
-pub(crate) struct Stage<'a> {
+pub(crate) struct Harness<'a> {
     subject: &'a Subject,
     simulation: Option<Simulation>,
     trace: Cell<u64>,
     coverage: RefCell<Coverage>,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Harness<'a> {
     pub fn new(subject: &'a Subject, seed: u64) -> Self {
         let simulation = subject.is_simulated().then(|| {
             let simulation = softverbs_sim::Network::builder().ipv6(seed % 4 == 3).simulation(seed);
@@ -107,20 +107,20 @@ impl<'a> Stage<'a> {
         Ok(simulation)
     }
 
-    pub fn spared(&self) -> Situations {
-        self.subject.spared
+    pub fn avoided(&self) -> Quirks {
+        self.subject.avoided
     }
 
     /// `count` new hosts, or the subject's two in turn.
-    pub fn places(&self, count: usize) -> Verdict<Vec<Place>> {
-        let place = |index: usize| -> Verdict<Place> {
-            if let Some(places) = &self.subject.places {
-                return Ok(places[index % 2].clone());
+    pub fn endpoints(&self, count: usize) -> Verdict<Vec<Endpoint>> {
+        let endpoint = |index: usize| -> Verdict<Endpoint> {
+            if let Some(endpoints) = &self.subject.endpoints {
+                return Ok(endpoints[index % 2].clone());
             }
             let config = HostConfig::new().device(DeviceConfig::new().mtu(Mtu::B1024));
-            Ok(Place::new(&self.simulation()?.host_with(config)?, None)?)
+            Ok(Endpoint::new(&self.simulation()?.host_with(config)?, None)?)
         };
-        (0..count).map(place).collect()
+        (0..count).map(endpoint).collect()
     }
 
     pub fn coverage(&self) -> RefMut<'_, Coverage> {
@@ -132,7 +132,7 @@ impl<'a> Stage<'a> {
         self.trace.set(mix(self.trace.get(), word));
     }
 
-    pub fn saw(&self, wc: &Wc) {
+    pub fn record_completion(&self, wc: &Wc) {
         self.coverage().status(wc.status);
         self.trace(wc.wr_id << 8 | u64::from(wc.status.0));
     }
@@ -143,13 +143,13 @@ impl<'a> Stage<'a> {
         host: &Host,
         mut check: impl FnMut() -> Verdict<Option<String>>,
     ) -> Verdict {
-        let deadline = host.now() + if self.is_simulated() { Duration::ZERO } else { PATIENCE };
+        let deadline = host.now() + if self.is_simulated() { Duration::ZERO } else { TIMEOUT };
         loop {
             // The clock is read first, so that a thread which was held up still looks once more.
             let late = host.now() >= deadline;
             match check()? {
                 None => return Ok(()),
-                Some(complaint) if late => fail!("{complaint}"),
+                Some(mismatch) if late => fail!("{mismatch}"),
                 Some(_) => host.sleep(Duration::from_millis(1))?,
             }
         }

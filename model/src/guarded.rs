@@ -24,14 +24,14 @@ pub(crate) fn pattern(name: usize, len: usize) -> &'static [u8] {
 }
 
 /// The owner drops it only after the context that it is registered with.
-pub(crate) struct Arena {
+pub(crate) struct GuardedMemory {
     words: Vec<AtomicU64>,
     len: usize,
     /// Whether a device may be at work while this thread looks.
     concurrent: bool,
 }
 
-impl Arena {
+impl GuardedMemory {
     pub fn new(len: usize, concurrent: bool) -> Self {
         let count = (len + 2 * GUARD).div_ceil(8);
         let mut words = Vec::<AtomicU64>::with_capacity(count);
@@ -87,15 +87,15 @@ impl Arena {
 
 /// An arena that is one whole region, on a simulated device.
 pub(crate) struct Buffer {
-    pub arena: Arena,
+    pub memory: GuardedMemory,
     mr: MrInfo,
 }
 
 impl Buffer {
     pub fn new(verbs: &dyn Verbs, pd: PdHandle, len: usize, access: Access) -> Result<Self> {
         // A region cannot be empty.
-        let arena = Arena::new(len.max(1), false);
-        Ok(Self { mr: arena.register(verbs, pd, access, len.is_multiple_of(3))?, arena })
+        let memory = GuardedMemory::new(len.max(1), false);
+        Ok(Self { mr: memory.register(verbs, pd, access, len.is_multiple_of(3))?, memory })
     }
 
     pub fn sge(&self, from: usize, to: usize) -> Sge {
@@ -107,11 +107,11 @@ impl Buffer {
     }
 
     pub fn starts_with(&self, data: &[u8]) -> bool {
-        self.arena.read().is_some_and(|bytes| bytes.starts_with(data))
+        self.memory.read().is_some_and(|bytes| bytes.starts_with(data))
     }
 
     /// Whether nothing has been written from `offset` on, nor to the guards.
     pub fn is_blank_from(&self, offset: usize) -> bool {
-        self.arena.read().is_some_and(|bytes| bytes[offset..] == vec![BLANK; bytes.len() - offset])
+        self.memory.read().is_some_and(|bytes| bytes[offset..] == vec![BLANK; bytes.len() - offset])
     }
 }
