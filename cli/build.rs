@@ -1,4 +1,4 @@
-//! Links the empty `librdmacm.so.1` that `softverbs run` carries.
+//! Links the empty `librdmacm.so.1` that the command embeds.
 //!
 //! The code of both drop-in libraries is in `libibverbs.so.1`. This one has only what the loader
 //! checks: the soname, the version nodes, and a dependency on the other.
@@ -24,14 +24,14 @@ fn main() {
     let nodes: String = (0..=5).map(|minor| format!("RDMACM_1.{minor} {{}};\n")).collect();
     fs::write(out.join("versions.map"), nodes).expect("OUT_DIR is writable");
     let link = |name: &str, args: &[&str]| {
-        // The C compiler driver that rustc itself links with.
+        // Use the same C compiler driver that rustc links with.
         let mut linker = Command::new(env::var("RUSTC_LINKER").unwrap_or("cc".into()));
         linker.current_dir(&out).args(["-shared", "-nostdlib", "-o", name, "-Wl,-z,noexecstack"]);
         linker.arg(format!("-Wl,-soname,{name},--no-as-needed")).args(args);
         let status = linker.status().expect("the linker runs");
         assert!(status.success(), "{linker:?} failed");
     };
-    // This first one is only there to be named.
+    // The first library is a placeholder, which lets the second record its dependency.
     link("libibverbs.so.1", &["-lc"]);
     link("librdmacm.so.1", &["-Wl,--version-script=versions.map", "libibverbs.so.1"]);
 }

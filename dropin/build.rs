@@ -12,7 +12,7 @@ fn main() {
     }
     let link = |arg: &str| println!("cargo::rustc-cdylib-link-arg={arg}");
 
-    // The nodes are empty: `.symver` in src/export.rs puts each symbol in its own.
+    // The nodes are empty here, because `.symver` in src/export.rs assigns each symbol to a node.
     let public = [0, 1].into_iter().chain(5..=18).map(|minor| format!("IBVERBS_1.{minor}"));
     let private = [34, 57, 59, 64, 65].map(|release| format!("IBVERBS_PRIVATE_{release}"));
     let cm = (0..=5).map(|minor| format!("RDMACM_1.{minor}"));
@@ -21,10 +21,11 @@ fn main() {
     fs::write(&script, nodes).expect("OUT_DIR is writable");
     link(&format!("-Wl,--version-script={}", script.display()));
     link("-Wl,-soname,libibverbs.so.1");
-    // The emulator's thread runs this code until the process ends.
+    // The library must stay loaded, because the emulator's thread runs until the process ends.
     link("-Wl,-z,nodelete");
 
-    // GNU ld refuses named nodes beside rustc's own anonymous one. Rust ships lld.
+    // GNU ld refuses named nodes beside rustc's anonymous one, so this uses the lld that Rust
+    // ships.
     let sysroot = Command::new(var("RUSTC")).args(["--print", "sysroot"]).output();
     let sysroot = String::from_utf8(sysroot.expect("rustc runs").stdout).expect("a UTF-8 path");
     let lld = Path::new(sysroot.trim()).join("lib/rustlib").join(var("HOST")).join("bin/gcc-ld");

@@ -1,4 +1,4 @@
-//! `softverbs devices`: what each backend has to offer.
+//! `softverbs devices` lists the devices of each backend.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -9,17 +9,17 @@ use crate::{Exit, blame_input};
 
 /// List the emulator's devices and this machine's real ones
 ///
-/// Shows each port with its state, link layer, MTU and GIDs. Where a backend has no device, says
-/// why.
+/// Shows each port with its state, link layer, MTU and GIDs. If a backend has no device, the output
+/// gives the reason.
 #[derive(clap::Args)]
 pub struct Args {
-    /// List this backend alone, and fail if it has no device
+    /// List only this backend, and fail if it has no device
     #[arg(short, long, value_parser = crate::backends())]
     backend: Option<Backend>,
 }
 
 pub fn run(args: &Args) -> Exit {
-    // The environment's addresses are for the backend that it chooses.
+    // The `SOFTVERBS_*` variables apply only to the backend that `SOFTVERBS_BACKEND` names.
     let chosen = Backend::from_env().map_err(blame_input)?;
     let mut out = io::stdout().lock();
     for backend in args.backend.map_or(vec![Backend::Udp, Backend::Hw], |only| vec![only]) {

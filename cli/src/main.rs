@@ -16,10 +16,10 @@ use clap::{CommandFactory, Parser};
 use softverbs::sim::Simulation;
 use softverbs::{Backend, ErrorKind};
 
-/// How a subcommand ends. An error is printed, and the exit status is then 1, or 2 for [`Usage`].
+/// A subcommand's result. An error is printed, and gives the exit status 1, or 2 for [`Usage`].
 type Exit = Result<ExitCode, Box<dyn std::error::Error>>;
 
-/// A mistake in the arguments or the `SOFTVERBS_*` variables that the parser cannot see.
+/// An error in the arguments or the `SOFTVERBS_*` variables that clap cannot detect.
 #[derive(Debug)]
 struct Usage(String);
 
@@ -31,7 +31,7 @@ impl fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
-/// The error of a call whose only input is the user's: [`Usage`], if it refused that input.
+/// Converts `InvalidInput` to [`Usage`], for a call whose input all came from the user.
 fn blame_input(error: softverbs::Error) -> Box<dyn std::error::Error> {
     match error.kind() {
         ErrorKind::InvalidInput => Usage(error.explanation().into()).into(),
@@ -39,14 +39,14 @@ fn blame_input(error: softverbs::Error) -> Box<dyn std::error::Error> {
     }
 }
 
-/// The seed in `SOFTVERBS_SEED`, unless that is unset or empty.
+/// Returns the seed in `SOFTVERBS_SEED`, or `None` if the variable is unset or empty.
 fn seed_from_env() -> Result<Option<u64>, Box<dyn std::error::Error>> {
     let is_set = std::env::var_os("SOFTVERBS_SEED").is_some_and(|seed| !seed.is_empty());
     let simulation = is_set.then(Simulation::from_env).transpose().map_err(blame_input)?;
     Ok(simulation.map(|simulation| simulation.seed()))
 }
 
-/// Writes a line on standard error. Unlike `eprintln!`, it does not panic if nobody reads that.
+/// Writes a line on standard error. Unlike `eprintln!`, it does not panic on a closed pipe.
 fn complain(message: impl fmt::Display) {
     let _ = writeln!(io::stderr(), "softverbs: {message}");
 }
@@ -64,12 +64,12 @@ enum Command {
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(softverbs completions bash)")]
     Completions {
-        /// The shell that is to read it
+        /// The shell to print the script for
         shell: clap_complete::Shell,
     },
 }
 
-/// The values of a `--backend` option.
+/// Parses the value of a `--backend` option.
 fn backends() -> impl TypedValueParser<Value = Backend> {
     let values = [
         PossibleValue::new("udp").help("The emulator, on loopback UDP sockets"),

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-/// The exit status, the standard output and the standard error of `softverbs` with these words.
+/// Runs `softverbs`, and returns its exit status, standard output and standard error.
 fn softverbs(words: &str) -> (i32, String, String) {
     softverbs_with(words, &[])
 }
@@ -122,6 +122,21 @@ fn bench_reports_a_figure_beside_its_baseline() {
 }
 
 #[test]
+fn only_the_json_of_bench_has_targets() {
+    let bench =
+        |option| softverbs(&format!("bench {option} --rounds 1 --millis 1 virtual-setup")).1;
+    let table = bench("");
+    let ends: Vec<_> = table.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    assert!(matches!(ends[..], ["ratio", ratio] if ratio.parse::<f64>().is_ok()), "{table}");
+
+    let report: serde_json::Value = serde_json::from_str(&bench("--json")).unwrap();
+    let row = report["rows"][0].as_object().unwrap();
+    let fields = "baseline baseline_name figure met name ratio status target unit";
+    assert!(row.keys().eq(fields.split(' ')), "{report}");
+    assert!(report["format"] == 1 && row["target"] == "≤ 5 ×" && row["met"].is_boolean());
+}
+
+#[test]
 fn bench_skips_what_lacks_its_program_and_names_the_rows() {
     let (status, out, _) = softverbs_with("bench udp-rate-ucx", &[("PATH", "/nonexistent")]);
     assert!(status == 0 && out.contains("skipped: ucx_perftest is not installed"), "{out}");
@@ -173,7 +188,7 @@ fn output_that_nobody_reads_is_no_panic() {
         #[cfg(dropin)]
         ("run --network lab true", 2),
     ] {
-        // A socket, since a child that another test is starting may still hold a pipe's other end.
+        // This is a socket, because a child that another test is starting could hold a pipe open.
         let (closed, _peer) = UnixStream::pair().unwrap();
         closed.shutdown(Shutdown::Write).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_softverbs"));

@@ -16,7 +16,7 @@ fn run(options: &str, command: &[&str]) -> Output {
     run.env_remove("SOFTVERBS_ADDR").env_remove("SOFTVERBS_NETWORK").output().unwrap()
 }
 
-/// What a script that succeeds prints.
+/// Runs a script that must succeed, and returns its output.
 fn shell(options: &str, script: &str) -> String {
     let output = run(options, &["sh", "-ec", script]);
     assert!(output.status.success(), "{output:?}");
@@ -101,7 +101,7 @@ fn a_rust_program_has_the_devices_of_the_run_until_it_is_given_others() {
 /// The role of a copy of this test: `server`, or the address of one.
 const ROLE: &str = "ROLE_IN_TEST";
 const DELAY: Duration = Duration::from_millis(5);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MESSAGES: u8 = 10;
 
 #[test]
@@ -118,9 +118,9 @@ fn two_rust_processes_get_the_faults_and_share_a_capture() -> Result<(), Box<dyn
             let listener = host.listen((host.ip()?, 0))?;
             let ([program, name], address) = (this()?, listener.local_addr().to_string());
             let mut client = Command::new(program).arg(name).env(ROLE, address).spawn()?;
-            let connection = listener.request(PATIENCE)?.accept([])?;
+            let connection = listener.request(TIMEOUT)?.accept([])?;
             for number in 0..MESSAGES {
-                assert_eq!(connection.recv(PATIENCE)?, message(number));
+                assert_eq!(connection.recv(TIMEOUT)?, message(number));
                 connection.send(b"next")?;
             }
             assert!(client.wait()?.success());
@@ -131,7 +131,7 @@ fn two_rust_processes_get_the_faults_and_share_a_capture() -> Result<(), Box<dyn
             for number in 0..MESSAGES {
                 let start = Instant::now();
                 connection.send(message(number))?;
-                connection.recv(PATIENCE)?;
+                connection.recv(TIMEOUT)?;
                 assert!(start.elapsed() >= 2 * DELAY, "a round trip took {:?}", start.elapsed());
             }
         }
@@ -150,7 +150,7 @@ fn two_rust_processes_get_the_faults_and_share_a_capture() -> Result<(), Box<dyn
                 assert!(output.status.success(), "{backend}: {output:?}");
                 let capture = fs::read(&path)?;
                 fs::remove_file(path)?;
-                // A busy machine may make a message go again, but hardly all of them.
+                // A busy machine may cause some retransmissions, but not of every message.
                 let copies =
                     |number| capture.windows(16).filter(|it| *it == message(number)).count();
                 assert_eq!((0..MESSAGES).map(copies).min(), Some(1), "{backend}");

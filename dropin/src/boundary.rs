@@ -1,4 +1,4 @@
-//! The edge between C and Rust: no panic leaves, no cancellation enters, and errors become errnos.
+//! Wrappers for entry points. They catch panics, defer thread cancellation and set `errno`.
 
 use std::borrow::Cow;
 use std::ffi::c_int;
@@ -14,17 +14,17 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
-/// Runs the body of an entry point. A failure is explained, and left in `errno`.
+/// Runs the body of an entry point. On failure, prints the explanation and sets `errno`.
 ///
-/// The emulator makes system calls under its locks, where `pthread_cancel` must not act.
+/// Cancellation is disabled meanwhile, because the emulator makes system calls under its locks.
 #[inline]
 pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
     let (before, mut cancel) = (last_errno(), 0);
-    // SAFETY: `cancel` is a valid place.
+    // SAFETY: `cancel` is valid for writes.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel) };
     let result = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(result) => result.map_err(explain),
-        // The panic hook has printed it.
+        // The panic hook has already printed the message.
         Err(_) => Err(libc::EIO),
     };
     // SAFETY: as above.
@@ -36,23 +36,23 @@ pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
 #[cold]
 fn explain(error: Error) -> c_int {
     if !error.explanation().is_empty() {
-        report::say(format_args!("{error}"));
+        report::print(format_args!("{error}"));
     }
     error.errno()
 }
 
-/// For a function that returns 0 or an errno.
+/// Wraps a C function that returns 0 or an errno.
 #[inline]
 pub fn or_errno(verb: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
     guard(|| body().map_err(|error| error.in_verb(verb))).err().unwrap_or(0)
 }
 
-/// For a function that returns 0, or -1 with `errno` set.
+/// Wraps a C function that returns 0, or -1 with `errno` set.
 pub fn or_minus_one(verb: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
     -c_int::from(or_errno(verb, body) != 0)
 }
 
-/// For a function that returns null with `errno` set, or nothing.
+/// Wraps a C function that returns nothing, or that fails by returning null with `errno` set.
 pub fn or_null<T: Default>(verb: &'static str, body: impl FnOnce() -> Result<T>) -> T {
     guard(|| body().map_err(|error| error.in_verb(verb))).unwrap_or_default()
 }
@@ -67,22 +67,22 @@ pub fn set_errno(errno: c_int) {
     unsafe { *libc::__errno_location() = errno };
 }
 
-/// `EINVAL`.
+/// Makes an `EINVAL` error.
 pub fn invalid(why: impl Into<Cow<'static, str>>) -> Error {
     Error::new(ErrorKind::InvalidInput, why)
 }
 
-/// `EOPNOTSUPP`.
+/// Makes an `EOPNOTSUPP` error.
 pub fn unsupported(why: impl Into<Cow<'static, str>>) -> Error {
     Error::new(ErrorKind::Unsupported, why)
 }
 
-/// An answer that correct programs expect, and that so needs no explanation.
+/// Makes an error that prints no explanation, for results that correct programs expect.
 pub fn expected(errno: c_int) -> Error {
     Error::from_errno(errno, "")
 }
 
-/// `EOPNOTSUPP` if the member `name`, which is `bits`, has a bit outside `known`.
+/// Fails with `EOPNOTSUPP` if `bits`, the value of the member `name`, has a bit outside `known`.
 pub fn only_bits<T: Into<u64>>(name: &str, bits: T, known: T) -> Result<()> {
     match bits.into() & !known.into() {
         0 => Ok(()),
@@ -90,7 +90,7 @@ pub fn only_bits<T: Into<u64>>(name: &str, bits: T, known: T) -> Result<()> {
     }
 }
 
-/// A C count as an unsigned number.
+/// Converts a C `int` to an unsigned number, or fails with `EINVAL`.
 pub fn unsigned<T: TryFrom<c_int>>(name: &str, value: c_int) -> Result<T> {
     T::try_from(value).map_err(|_| invalid(format!("{name} is {value}, which is out of range")))
 }

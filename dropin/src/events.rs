@@ -1,23 +1,24 @@
-//! What the three kinds of event share: a descriptor to block on, and acknowledgements.
+//! Blocking and acknowledgement for completion, asynchronous and CM events.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+use rustix::thread::futex;
 use softverbs_api::raw::Waitable;
 use softverbs_api::{Error, Result};
 
 use crate::boundary::{guard, last_errno, or_null};
 use crate::report;
 
-// Declared here because a thread that is cancelled in one unwinds.
+// These are cancellation points, so they must be the C library's and must be allowed to unwind.
 unsafe extern "C-unwind" {
     fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
     safe fn pause() -> c_int;
 }
 
-/// The descriptor that the program polls, and may make non-blocking.
+/// Returns the descriptor that the program polls and may make non-blocking.
 pub fn descriptor(events: &dyn Waitable) -> Result<c_int> {
     let none = || Error::from_errno(libc::EMFILE, "there is no descriptor left for its events");
     events.fd().map(|fd| fd.as_raw_fd()).ok_or_else(none)
@@ -26,21 +27,21 @@ pub fn descriptor(events: &dyn Waitable) -> Result<c_int> {
 /// The outcome of one try to take an event.
 pub enum Taken<T> {
     Event(T),
-    /// There is none until this descriptor is readable.
+    /// No event is queued. This descriptor becomes readable when one is.
     NoneUntil(c_int),
 }
 
-/// What `check` makes of a call's arguments, or else the reason in `errno`. A call that takes an
-/// event checks them first, so that a refusal neither waits nor loses one.
+/// Runs the argument checks of a call, and returns `None` with `errno` set if they fail. A call
+/// checks before it takes an event, so that a bad argument neither blocks nor loses the event.
 pub fn checked<T>(verb: &'static str, check: impl FnOnce() -> Result<T>) -> Option<T> {
     or_null(verb, || check().map(Some))
 }
 
-/// Calls `take` until it has an event, or else leaves the reason in `errno`.
+/// Calls `take` until it returns an event. Returns `None` with `errno` set on failure.
 ///
-/// The C libraries block in `read`. Peeking at the descriptor behaves the same towards
-/// `O_NONBLOCK`, signals and `pthread_cancel`. Cancellation unwinds through the callers, so they
-/// are `extern "C-unwind"` and hold nothing that needs dropping, as `Copy` ensures here.
+/// The C libraries block in `read`. Peeking at the descriptor treats `O_NONBLOCK`, signals and
+/// `pthread_cancel` the same way. Cancellation unwinds through the callers, so they must be `extern
+/// "C-unwind"` and hold nothing that needs dropping. The `Copy` bounds ensure that here.
 pub fn take_blocking<T: Copy>(
     verb: &'static str,
     take: impl Copy + Fn() -> Result<Taken<T>>,
@@ -55,7 +56,8 @@ pub fn take_blocking<T: Copy>(
         match unsafe { recv(fd, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
             1.. => {}
             -1 if last_errno() != libc::EBADF => return None,
-            // Another thread has closed it. A `read` would go on waiting, and programs exit so.
+            // Another thread closed the descriptor. A `read` would keep waiting, and programs rely
+            // on that while they exit.
             _ => loop {
                 pause();
             },
@@ -65,38 +67,36 @@ pub fn take_blocking<T: Copy>(
 
 /// Counts the events of one object that the program has taken and not acknowledged.
 ///
-/// It has no lock, which a wait would have to hold against a fork.
+/// It uses a futex, because a lock that was held while waiting would block `fork`.
 #[derive(Default)]
-pub struct Unacked(AtomicI32);
+pub struct Unacked(AtomicU32);
 
 impl Unacked {
-    /// How long another thread gets to acknowledge before the wait is reported.
-    const PATIENCE: Duration = Duration::from_secs(1);
+    /// A wait that lasts this long is reported on standard error.
+    const REPORT_AFTER: Duration = Duration::from_secs(1);
 
     pub fn taken(&self) {
         self.0.fetch_add(1, Ordering::Relaxed);
     }
 
     pub fn acknowledged(&self, events: u32) {
-        let (word, events) = (self.0.as_ptr(), events as i32);
         if self.0.fetch_sub(events, Ordering::Release) == events {
-            let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-            // SAFETY: a waiter may have freed the word by now, but waking uses only its address.
-            unsafe { libc::syscall(libc::SYS_futex, word, wake, c_int::MAX) };
+            // A waiter may have freed the count by now, but waking uses only its address.
+            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, i32::MAX as u32);
         }
     }
 
     /// Blocks, as the C libraries do, until the program has acknowledged exactly what it took.
-    pub fn settle(&self, call: &str, ack: &str) {
+    pub fn wait_for_acks(&self, call: &str, ack: &str) {
         let mut unreported = Some(Instant::now());
-        while let count @ (..=-1 | 1..) = self.0.load(Ordering::Acquire) {
-            match unreported.take_if(|since| since.elapsed() >= Self::PATIENCE) {
+        while let count @ (..=-1 | 1..) = self.0.load(Ordering::Acquire) as i32 {
+            match unreported.take_if(|since| since.elapsed() >= Self::REPORT_AFTER) {
                 None => self.wait_while(count),
-                Some(_) if count > 0 => report::say(format_args!(
+                Some(_) if count > 0 => report::print(format_args!(
                     "{call} is blocked until {ack} acknowledges {count} more of the events that \
                      were taken"
                 )),
-                Some(_) => report::say(format_args!(
+                Some(_) => report::print(format_args!(
                     "{call} is blocked for ever: {ack} acknowledged {} more than were taken",
                     count.unsigned_abs()
                 )),
@@ -104,11 +104,9 @@ impl Unacked {
         }
     }
 
-    /// Sleeps if the count is still `count`, until it is settled or the patience is spent.
+    /// Sleeps while the count is `count`, until it reaches zero or `REPORT_AFTER` has passed.
     fn wait_while(&self, count: i32) {
-        let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-        let limit = libc::timespec { tv_sec: Self::PATIENCE.as_secs() as _, tv_nsec: 0 };
-        // SAFETY: the word and the limit are live.
-        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), wait, count, &raw const limit) };
+        let limit = futex::Timespec { tv_sec: Self::REPORT_AFTER.as_secs() as _, tv_nsec: 0 };
+        let _ = futex::wait(&self.0, futex::Flags::PRIVATE, count as u32, Some(&limit));
     }
 }

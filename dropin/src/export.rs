@@ -60,11 +60,11 @@ macro_rules! export_private {
     };
 }
 
-/// Fills slots of a C table of functions.
+/// Fills slots of a C table of function pointers.
 macro_rules! slots {
     ($table:expr; $($slot:ident = $function:expr),+ $(,)?) => {$(
-        // SAFETY: the function has the slot's C signature. It only spells pointers as `Ptr`, `Out`
-        // or an optional reference, which are passed as pointers are.
+        // SAFETY: the function has the slot's C signature, except that it declares pointers as
+        // `Ptr`, `Out` or an optional reference, which have the same ABI.
         #[allow(clippy::missing_transmute_annotations)]
         let function = unsafe { std::mem::transmute($function as *const ()) };
         $table.$slot = function;

@@ -1,8 +1,8 @@
 //! Locks that a forked child never finds held.
 //!
-//! A thread that holds any lock of this library, or sets up a shared value, also holds a share of
-//! one gate, and a fork takes the whole gate. Such a thread may be waiting for the emulator, so the
-//! gate is taken before the emulator's own locks. Posting and polling do not touch it.
+//! A thread that holds any lock of this library, or initialises a shared value, also holds a read
+//! lock on `FORK_LOCK`, and `fork` takes the write lock. Such a thread may be waiting for the
+//! emulator, so `fork` takes this lock before the emulator's. Posting and polling do not take it.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -11,60 +11,64 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-static GATE: RwLock<()> = RwLock::new(());
+static FORK_LOCK: RwLock<()> = RwLock::new(());
 
-enum Hold {
-    Share { _guard: RwLockReadGuard<'static, ()> },
-    Whole { _guard: RwLockWriteGuard<'static, ()> },
+enum ForkGuard {
+    Read { _guard: RwLockReadGuard<'static, ()> },
+    Write { _guard: RwLockWriteGuard<'static, ()> },
 }
 
-// Neither has a destructor, so both work while a thread or the process ends.
+// Neither value has a destructor, so both still work while a thread or the process exits.
 thread_local! {
-    /// How often this thread has entered and not left.
+    /// The number of nested `enter` calls on this thread.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static HOLD: Cell<ManuallyDrop<Option<Hold>>> = const { Cell::new(ManuallyDrop::new(None)) };
+    static GUARD: Cell<ManuallyDrop<Option<ForkGuard>>> = const { Cell::new(ManuallyDrop::new(None)) };
 }
 
-/// Only the outermost entry takes the gate: a second share would wait behind a waiting fork.
-fn enter(take: impl FnOnce() -> Hold) {
+/// Takes the lock in the outermost call only. A second read lock would queue behind a waiting fork.
+fn enter(take: impl FnOnce() -> ForkGuard) {
     if DEPTH.replace(DEPTH.get() + 1) == 0 {
-        HOLD.set(ManuallyDrop::new(Some(take())));
+        GUARD.set(ManuallyDrop::new(Some(take())));
     }
 }
 
 extern "C" fn leave() {
     if DEPTH.get() == 1 {
-        drop(ManuallyDrop::into_inner(HOLD.take()));
+        drop(ManuallyDrop::into_inner(GUARD.take()));
     }
     DEPTH.set(DEPTH.get() - 1);
 }
 
 extern "C" fn before_fork() {
-    enter(|| Hold::Whole { _guard: GATE.write().unwrap_or_else(PoisonError::into_inner) });
+    enter(|| ForkGuard::Write {
+        _guard: FORK_LOCK.write().unwrap_or_else(PoisonError::into_inner),
+    });
 }
 
-/// Run as the library loads. No first call can then meet a fork half way, and the program's own
-/// hooks run before these, so it may hold its locks around calls.
+/// Installs the hooks when the library loads, so that no first call can race with a fork. The
+/// program's own hooks then run before these, so it may hold its own locks around calls.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = install_hooks;
 
-/// Has each fork take the gate.
+/// Makes every `fork` take `FORK_LOCK`.
 extern "C" fn install_hooks() {
-    // The last hook to be added runs first. The gate comes before the emulator's locks, and both
-    // before those of a replaced `malloc`, which adds its hooks at its first use.
+    // The hook that was added last runs first. The order must be `FORK_LOCK`, the emulator's locks,
+    // and then those of a replaced `malloc`, which adds its hooks on the first allocation.
     drop(std::hint::black_box(Box::new(0u8)));
     softverbs_sim::install_fork_hooks();
     // SAFETY: the hooks take no argument and do not unwind, and the library is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(leave), Some(leave)) };
 }
 
-/// Keeps other threads from forking. It belongs to the thread that made it.
+/// Keeps other threads from forking. It must be dropped on the thread that made it.
 pub struct NoFork(PhantomData<*const ()>);
 
 impl NoFork {
     pub fn new() -> Self {
-        enter(|| Hold::Share { _guard: GATE.read().unwrap_or_else(PoisonError::into_inner) });
+        enter(|| ForkGuard::Read {
+            _guard: FORK_LOCK.read().unwrap_or_else(PoisonError::into_inner),
+        });
         Self(PhantomData)
     }
 }
@@ -78,7 +82,7 @@ impl Drop for NoFork {
 /// A locked mutex.
 pub struct Locked<'a, T> {
     guard: MutexGuard<'a, T>,
-    /// Last, so that it outlasts the guard.
+    /// This field is last, so that it is dropped after the guard.
     _no_fork: NoFork,
 }
 
@@ -102,7 +106,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
     Locked { guard: mutex.lock().unwrap_or_else(PoisonError::into_inner), _no_fork }
 }
 
-/// The value in `cell`, which the first use makes.
+/// Returns the value in `cell`. No thread can fork while the first call initialises it.
 pub fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
     cell.get().unwrap_or_else(|| {
         let _no_fork = NoFork::new();

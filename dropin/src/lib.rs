@@ -1,12 +1,12 @@
 //! `libibverbs.so.1` and `librdmacm.so.1` over the emulator: what `softverbs run` preloads.
 //!
 //! This crate has no Rust interface. It holds the code of both libraries, so that a process has one
-//! emulator; `librdmacm.so.1` is an empty shell that depends on it. It translates and keeps the
-//! books that the C libraries keep. Every decision about the protocol is the backend's.
+//! emulator; `librdmacm.so.1` is an empty library that depends on it. The crate converts structures
+//! and tracks objects and events, as the C libraries do. It has no protocol logic.
 //!
-//! Each entry point trusts its caller as the C function of its name does: a pointer is null, or
-//! is to a live object of the kind that the manual page says. That is "the C contract" in the
-//! safety comments.
+//! Each entry point trusts its caller as the C function of the same name does: a pointer is null,
+//! or points to a live object of the kind that the manual page names. The safety comments call this
+//! "the C contract".
 
 #![cfg(all(
     target_os = "linux",

@@ -20,7 +20,7 @@ impl<C, R> Object<C, R> {
         Self { c: UnsafeCell::new(c), rust }
     }
 
-    /// The public structure. The program may use it at any time, so go through `get!` and `set!`.
+    /// Returns the C structure. The program may use it at any time, so use `get!` and `set!`.
     pub fn c(&self) -> *mut C {
         self.c.get()
     }
@@ -64,7 +64,7 @@ impl<T> Clone for Ptr<T> {
 
 impl<T> Copy for Ptr<T> {}
 
-// SAFETY: the C interfaces let any thread use any object, and what changes in one is under a lock.
+// SAFETY: the C interfaces let any thread use any object, and its mutable state is under a lock.
 unsafe impl<T> Send for Ptr<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Ptr<T> {}
@@ -76,7 +76,7 @@ impl<T> Default for Ptr<T> {
 }
 
 impl<C, R> Ptr<Object<C, R>> {
-    /// Makes an object.
+    /// Allocates an object, which lives until [`free`](Self::free).
     pub fn new(c: C, rust: R) -> Self {
         Self(Box::into_raw(Box::new(Object::new(c, rust))))
     }
@@ -88,13 +88,13 @@ impl<C, R> Ptr<Object<C, R>> {
         Self(c.cast())
     }
 
-    /// The pointer as C sees it: to the public structure, or to one that it starts with.
+    /// Casts to the pointer that C sees: to the public structure, or to its first member.
     pub fn raw<P>(self) -> *mut P {
         self.0.cast()
     }
 
     pub fn optional<'a>(self) -> Option<&'a Object<C, R>> {
-        // SAFETY: the type's invariant.
+        // SAFETY: a `Ptr` is null or points to a live object.
         unsafe { self.0.as_ref() }
     }
 
@@ -106,12 +106,12 @@ impl<C, R> Ptr<Object<C, R>> {
     ///
     /// The object came from [`new`](Self::new), and is not used again.
     pub unsafe fn free(self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the object, which `new` boxed.
         drop(unsafe { Box::from_raw(self.0) });
     }
 }
 
-/// The object that a member of a C structure points to.
+/// Converts a pointer member of a C structure to a [`Ptr`].
 macro_rules! follow {
     ($ty:ty, $pointer:expr) => {{
         let pointer = $pointer;
@@ -120,12 +120,27 @@ macro_rules! follow {
     }};
 }
 
-/// Where the caller wants a result.
+/// Expands to the body of an entry point that destroys an object with no events. It calls `verb`,
+/// removes `number` from the object table and frees the object.
+macro_rules! destroy {
+    ($object:ident, $verb:ident($handle:expr), $number:expr) => {
+        or_errno(stringify!($verb), || {
+            let (pointer, $object) = ($object, $object.get()?);
+            $object.session().verbs.$verb($handle)?;
+            $object.session().remove($number);
+            // SAFETY: by the C contract the program does not use a destroyed object.
+            unsafe { pointer.free() };
+            Ok(())
+        })
+    };
+}
+
+/// An output parameter, which may be null or uninitialised.
 #[repr(transparent)]
 pub struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
 
 impl<'a, T> Out<'a, T> {
-    /// The place, for a call that must know that there is one before it acts.
+    /// Checks the pointer for null, for a call that must do so before it has any effect.
     pub fn place(self) -> Result<&'a mut MaybeUninit<T>> {
         self.0.ok_or_else(|| invalid("a pointer for a result is null"))
     }
@@ -136,8 +151,8 @@ impl<'a, T> Out<'a, T> {
     }
 }
 
-/// An argument that must not be null.
-pub fn given<T>(argument: Option<T>) -> Result<T> {
+/// Unwraps a pointer argument, or fails with `EINVAL` if it is null.
+pub fn non_null<T>(argument: Option<T>) -> Result<T> {
     argument.ok_or_else(null::<T>)
 }
 
@@ -147,13 +162,13 @@ fn null<T>() -> softverbs_api::Error {
     invalid(format!("a pointer to {name} is null"))
 }
 
-/// A copy of a C string.
+/// Copies a C string.
 ///
 /// # Safety
 ///
 /// `string` is null or ends in a NUL.
 pub unsafe fn text(string: *const std::ffi::c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that a string ends in a NUL.
     (!string.is_null())
         .then(|| unsafe { std::ffi::CStr::from_ptr(string) }.to_string_lossy().into())
 }

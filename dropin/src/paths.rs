@@ -1,7 +1,7 @@
 //! Shows the devices in `/sys` and `/dev` to programs that look there themselves.
 //!
-//! These functions stand in front of libc's, and send the RDMA paths to the tree that
-//! `softverbs run` wrote. They run in every process and before `main`, so they do not allocate.
+//! These functions interpose on libc's, and redirect the RDMA paths to the tree that `softverbs
+//! run` wrote. They run in every process, even before `main`, so they do not allocate.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -9,17 +9,17 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use crate::boundary::{expected, or_null, set_errno};
 use crate::object::text;
 
-/// What is redirected. The first takes in `infiniband_verbs` and its like.
+/// The paths that are redirected. The first prefix also matches `infiniband_verbs`.
 const PREFIXES: [&[u8]; 3] =
     [b"/sys/class/infiniband", b"/sys/class/misc/rdma_cm", b"/dev/infiniband"];
 
-/// Room for the tree's path and a path in it. A longer one is left as it is.
+/// The longest redirected path. A path that would be longer is not redirected.
 const MAX_PATH: usize = 1024;
 
 type Path = *const c_char;
 type Any = *mut c_void;
 
-/// `path`, or its place in the tree, written into `buffer`.
+/// Returns `path`, or the matching path in the tree, which it writes into `buffer`.
 unsafe fn redirect(path: Path, buffer: &mut [u8; MAX_PATH]) -> Path {
     if path.is_null() {
         return path;
@@ -42,13 +42,13 @@ unsafe fn redirect(path: Path, buffer: &mut [u8; MAX_PATH]) -> Path {
     joined.as_ptr().cast()
 }
 
-/// The definition of `name`, which ends in a NUL, that this library hides.
-fn hidden(name: &str, cache: &AtomicPtr<c_void>) -> Any {
+/// Finds the definition of `name` that this library shadows. `name` must end in a NUL.
+fn next_definition(name: &str, cache: &AtomicPtr<c_void>) -> Any {
     if cache.load(Relaxed).is_null() {
         let name = name.as_ptr().cast();
         // SAFETY: the names and versions are strings.
         let found = unsafe {
-            // Plain `dlsym` may give an ancient `realpath`, and misses the retired `__xstat`s.
+            // Plain `dlsym` may return an old `realpath`, and does not find the retired `__xstat`s.
             let version = |version: &CStr| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr());
             let some = |found: Any| (!found.is_null()).then_some(found);
             (CStr::from_ptr(name) == c"realpath")
@@ -67,8 +67,8 @@ fn hidden(name: &str, cache: &AtomicPtr<c_void>) -> Any {
 }
 
 /// Declares functions that redirect the argument in brackets, and return the given value if libc
-/// lacks them. The mode of `open` is variadic in C, and is passed like a fixed argument on the
-/// supported processors. A thread that is cancelled in one unwinds.
+/// lacks them. The mode of `open` is variadic in C, but the supported processors pass it like a
+/// fixed argument. The functions may unwind, because some are cancellation points.
 macro_rules! redirected {
     ($($($name:ident)+: $args:tt -> $ret:ty = $failure:expr;)+) => {
         $($(redirected!(@one $name $args -> $ret = $failure);)+)+
@@ -78,7 +78,7 @@ macro_rules! redirected {
         unsafe extern "C-unwind" fn $name($($a: $at,)* $path: Path $(, $b: $bt)*) -> $ret {
             type Function = unsafe extern "C-unwind" fn($($at,)* Path $(, $bt)*) -> $ret;
             static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-            let next = hidden(concat!(stringify!($name), "\0"), &NEXT);
+            let next = next_definition(concat!(stringify!($name), "\0"), &NEXT);
             if next.is_null() {
                 set_errno(libc::ENOSYS);
                 return $failure;
@@ -125,7 +125,7 @@ extern "C" fn ibv_get_sysfs_path() -> Path {
     c"/sys".as_ptr()
 }
 
-/// Reads a file's text without its newline, and gives the length, or -1.
+/// Reads a file's text without its newline. Returns the length, or -1.
 unsafe extern "C" fn ibv_read_sysfs_file(
     dir: Path,
     file: Path,

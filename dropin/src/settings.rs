@@ -1,6 +1,6 @@
 //! The options of `softverbs run`, which reach each process through its environment.
 //!
-//! [`Launch`] reads those that Rust programs obey too.
+//! [`Launch`] reads the options that also apply to Rust programs.
 
 use std::fs::File;
 use std::sync::{Arc, OnceLock};
@@ -12,7 +12,7 @@ use softverbs_sim::{Launch, Network};
 use crate::fork::once;
 use crate::report;
 
-/// What to report.
+/// The values of `--quiet` and `--warn`.
 pub struct Settings {
     pub quiet: bool,
     pub warn_changed_buffers: bool,
@@ -32,7 +32,7 @@ pub fn settings() -> &'static Settings {
     })
 }
 
-/// The process's emulator, which the first use makes.
+/// Returns the process's emulator. The first call starts it.
 pub fn provider() -> Result<&'static dyn Provider> {
     static HOST: OnceLock<Result<Host>> = OnceLock::new();
     let host = once(&HOST, make_host).as_ref().map_err(Clone::clone)?;
@@ -52,7 +52,7 @@ fn make_host() -> Result<Host> {
         match File::options().append(true).open(path) {
             Ok(file) => network.capture(file)?,
             Err(error) => {
-                report::say(format_args!("cannot capture to {}: {error}", path.display()))
+                report::print(format_args!("cannot capture to {}: {error}", path.display()))
             }
         }
     }

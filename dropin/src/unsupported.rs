@@ -1,12 +1,12 @@
 //! Symbols that must exist for programs to load, and that fail with `EOPNOTSUPP` when called.
 //!
-//! None looks at its arguments, so none declares them: the C calling conventions allow that.
+//! The functions ignore their arguments and declare none, which the C calling conventions allow.
 
 use std::ffi::c_int;
 
 use crate::boundary::{guard, set_errno, unsupported};
 
-/// What a function returns when it fails.
+/// The values with which a function can report failure.
 const NULL: isize = 0;
 const ERRNO: isize = libc::EOPNOTSUPP as isize;
 const MINUS_ONE: isize = -1;
@@ -46,8 +46,8 @@ refuse! {
         rsetsockopt rshutdown rsocket rwrite rwritev;
 }
 
-/// What vendor drivers import. They load beside perftest and pyverbs, and never get a device.
-macro_rules! inert {
+/// Exports stubs for vendor drivers, which load with perftest and pyverbs but never get a device.
+macro_rules! stubs {
     ($target:ident: $($name:ident)+) => { $(export_private!($name, $target);)+ };
 }
 
@@ -61,7 +61,7 @@ extern "C" fn nothing() -> isize {
 }
 
 // `verbs_allow_disassociate_destroy` is a variable, which a driver reads only for its own devices.
-inert! { nothing:
+stubs! { nothing:
     __ioctl_final_num_attrs __verbs_log _verbs_init_and_alloc_context ibv_dmabuf_heap_alloc
     ibv_dmabuf_heap_cc_shared_init ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free ibv_dmabuf_heap_init
     verbs_allow_disassociate_destroy verbs_init_cq verbs_open_device verbs_register_driver_34
@@ -69,7 +69,7 @@ inert! { nothing:
     verbs_register_driver_65 verbs_set_ops verbs_uninit_context
 }
 
-inert! { no_kernel:
+stubs! { no_kernel:
     execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_dmah ibv_cmd_alloc_mw
     ibv_cmd_alloc_pd ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah
     ibv_cmd_create_comp_cntr ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex

@@ -1,4 +1,4 @@
-/* What the C interface promises and the packaged programs do not try. usage: api CASE */
+/* Tests the parts of the C interface that the packaged programs do not use. usage: api CASE */
 #include "check.h"
 #include <dirent.h>
 #include <dlfcn.h>
@@ -366,7 +366,7 @@ static void forking(void)
     take_cq_event();
 }
 
-/* The rest are judged by what they make the library say. */
+/* For the remaining cases, CI checks what the library prints. */
 
 static void bad_write(void)
 {

@@ -94,7 +94,7 @@ int main(void)
     shared = mmap(NULL, ALL * sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     for (int i = 0; i < CROWD; i += 2)
         start_pair(i);
-    /* The first has the network's well-known port; then its heir, a client, and the last. */
+    /* Kill the base port's holder, the process that takes it over, a client and the last one. */
     int victims[] = { 0, 2, 17, 31 }, late = 0, status;
     for (int turn = 0; turn < 4; turn++) {
         int victim = victims[turn], peer = victim ^ 1;

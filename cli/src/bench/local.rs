@@ -1,4 +1,4 @@
-//! The rows that need no second process: the `memory` and `virtual` links, and what idling costs.
+//! The rows that need no peer process: the `memory` and `virtual` links, and idle costs.
 
 use std::fs;
 use std::hint::black_box;
@@ -19,7 +19,7 @@ fn pair_on(network: &Network) -> Result<(End, End)> {
     End::pair(&network.host()?, &network.host()?)
 }
 
-/// `count` connected QPs with 16-deep queues on each of two ends.
+/// Creates `count` connected pairs of QPs with 16-deep queues.
 fn idle_qps(a: &End, b: &End, count: u32) -> Result<Vec<[Qp; 2]>> {
     let new = |end: &End| end.pd.create_qp(&QpInit::new(QpType::Rc, &end.cq, QpCap::new(16, 16)));
     let pairs = (0..count).map(|_| {
@@ -29,7 +29,7 @@ fn idle_qps(a: &End, b: &End, count: u32) -> Result<Vec<[Qp; 2]>> {
     pairs.collect()
 }
 
-/// 64 B messages per second, `window` at a time. One send in 32 is signalled.
+/// Returns 64 B messages per second, sent `window` at a time. One send in 32 is signalled.
 fn message_rate(a: &End, b: &End, window: u32, span: Duration) -> Result<f64> {
     let (message, mut sent) = (a.pd.buf_from([1; SMALL])?.freeze(), 0u64);
     b.post_receives(window)?;
@@ -49,7 +49,7 @@ fn message_rate(a: &End, b: &End, window: u32, span: Duration) -> Result<f64> {
     Ok(windows? * f64::from(window))
 }
 
-/// The µs from posting a 64 B send to having its receive, beside `idle` QPs on each device.
+/// Returns the µs from posting a 64 B send to polling its receive, with `idle` more QPs per device.
 pub fn memory_latency(idle: u32, span: Duration) -> Result<f64> {
     const BATCH: u32 = 256;
     let (a, b) = pair_on(&Network::memory())?;
@@ -70,7 +70,7 @@ pub fn memory_latency(idle: u32, span: Duration) -> Result<f64> {
     Ok(median(times) * 1e6)
 }
 
-/// Gbit/s of 1 MiB writes.
+/// Returns the Gbit/s of 1 MiB writes.
 pub fn memory_bandwidth(span: Duration) -> Result<f64> {
     const LEN: usize = 1 << 20;
     let (a, b) = pair_on(&Network::memory())?;
@@ -78,14 +78,14 @@ pub fn memory_bandwidth(span: Duration) -> Result<f64> {
     Ok(gbit(a.write_rate(span, target.remote(), LEN, (1, 1))? * LEN as f64))
 }
 
-/// Millions of 64 B messages per second of real time, `window` at a time.
+/// Returns millions of 64 B messages per second of real time, sent `window` at a time.
 pub fn virtual_rate(window: u32, span: Duration) -> Result<f64> {
     let simulation = Simulation::new(0);
     let (a, b) = pair_on(&simulation)?;
     Ok(message_rate(&a, &b, window, span)? / 1e6)
 }
 
-/// The µs to make a network of two hosts, connect them by CM, send 64 B and drop it all.
+/// Returns the µs to create two simulated hosts, connect them by CM, send 64 B and drop them.
 pub fn virtual_setup(span: Duration) -> Result<f64> {
     Ok(median_time(span, connect_and_send)? * 1e6)
 }
@@ -96,7 +96,7 @@ fn connect_and_send() -> Result<()> {
     let (near, far) =
         (simulation.host()?.create_event_channel()?, simulation.host()?.create_event_channel()?);
     let expect = |channel: &EventChannel, kind| channel.wait(None)?.require(kind);
-    let equip = |id: &CmId| -> Result<End> {
+    let add_qp = |id: &CmId| -> Result<End> {
         let pd = id.pd()?;
         let cq = pd.context().create_cq(2)?;
         let qp = id.create_qp(&pd, &QpInit::new(QpType::Rc, &cq, QpCap::new(1, 1)))?;
@@ -109,10 +109,10 @@ fn connect_and_send() -> Result<()> {
     expect(&near, CmEventKind::ADDR_RESOLVED)?;
     client.resolve_route(RESOLVE)?;
     expect(&near, CmEventKind::ROUTE_RESOLVED)?;
-    let a = equip(&client)?;
+    let a = add_qp(&client)?;
     client.connect(&ConnParam::new())?;
     let request = expect(&far, CmEventKind::CONNECT_REQUEST)?;
-    let b = equip(request.id())?;
+    let b = add_qp(request.id())?;
     b.post_receives(1)?;
     request.id().accept(&ConnParam::new())?;
     expect(&near, CmEventKind::ESTABLISHED)?;
@@ -121,7 +121,7 @@ fn connect_and_send() -> Result<()> {
     Ok(client.disconnect()?)
 }
 
-/// The sum of a field of the `status` files of this process or its threads.
+/// Sums the fields of a `/proc` status file whose names end in `field`.
 fn status_field(path: &str, field: &str) -> Result<f64> {
     let text = fs::read_to_string(path)?;
     let values = text
@@ -130,7 +130,7 @@ fn status_field(path: &str, field: &str) -> Result<f64> {
     values.map(|(_, value)| Ok(value.trim().trim_end_matches(" kB").parse::<f64>()?)).sum()
 }
 
-/// The resident KiB per QP with `qps` on each of two devices, in a process of its own.
+/// Returns the resident KiB per QP of a new process that has `qps` QPs on each of two devices.
 pub fn footprint(qps: u32) -> Result<f64> {
     Ok(Running::start(&mut worker(&["footprint", &qps.to_string()])?)?.finish()?.trim().parse()?)
 }
@@ -144,8 +144,8 @@ pub fn print_footprint(qps: u32) -> Result<()> {
     Ok(())
 }
 
-/// How often the process's other threads run in a second, with or without a `udp` connection that
-/// has carried traffic.
+/// Counts the context switches of the other threads in one second. If `with_device` is set, the
+/// process has an idle `udp` connection that has carried traffic.
 pub fn idle_wakeups(with_device: bool) -> Result<f64> {
     let ends = with_device.then(|| pair_on(&Network::udp()?)).transpose()?;
     ends.as_ref().map(|(a, b)| message_rate(a, b, 1, Duration::from_millis(10))).transpose()?;
@@ -162,7 +162,7 @@ pub fn idle_wakeups(with_device: bool) -> Result<f64> {
                 })
         })
     };
-    // The last ACK timer is looked at once more.
+    // Wait for the wake-up that the last ACK timer still causes.
     std::thread::sleep(Duration::from_millis(500));
     let before = switches()?;
     std::thread::sleep(Duration::from_secs(1));

@@ -1,6 +1,6 @@
-//! `softverbs bench`: each figure beside a baseline that is measured in the same run.
+//! `softverbs bench` measures each figure and its baseline in the same run.
 
-mod floor;
+mod baseline;
 mod local;
 mod outside;
 mod pair;
@@ -18,7 +18,7 @@ use crate::{Exit, Usage, complain};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Measure the emulator against this machine's limits and against UCX
+/// Measure the emulator beside raw sockets, memcpy and UCX
 ///
 /// Each row measures its figure and its baseline in turn, several times, and reports the medians and
 /// the median ratio. A row whose outside program (ucx_perftest, perftest, valgrind) is missing is
@@ -30,13 +30,13 @@ pub struct Args {
     /// Print JSON in place of the table
     #[arg(long)]
     json: bool,
-    /// The pairs of measurements in each row
+    /// How many times each row measures its figure and its baseline
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
-    /// The length of one measurement
+    /// How long one measurement takes
     #[arg(long, value_name = "MS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=60_000))]
     millis: u64,
-    /// The part of a measurement that needs a process of its own
+    /// Run the part of a measurement that needs its own process
     #[arg(long, hide = true, num_args = 1..)]
     worker: Vec<String>,
 }
@@ -72,7 +72,9 @@ fn measure(args: &Args) -> Result<ExitCode> {
         );
     }
     if cfg!(debug_assertions) {
-        complain("this is a debug build, whose figures mean nothing");
+        complain(
+            "this is a debug build, so its figures are not representative; build with --release",
+        );
     }
     let (mut out, mut results) = (io::stdout(), Vec::new());
     if !args.json {
@@ -97,7 +99,7 @@ fn median(mut values: Vec<f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
-/// The median seconds that one `step` takes, over `span`.
+/// Repeats `step` for `span`, and returns its median time in seconds.
 fn median_time(span: Duration, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
     let (start, mut times) = (Instant::now(), Vec::with_capacity(1 << 18));
     let mut last = start;
@@ -110,7 +112,7 @@ fn median_time(span: Duration, mut step: impl FnMut() -> Result<()>) -> Result<f
     Ok(median(times))
 }
 
-/// How often `step` runs in a second, over `span`. The clock is read after every `batch` steps.
+/// Repeats `step` for `span`, and returns steps per second. It reads the clock once per `batch`.
 fn rate(span: Duration, batch: u32, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
     let (start, mut steps) = (Instant::now(), 0.0);
     loop {
@@ -126,7 +128,7 @@ fn gbit(bytes_per_second: f64) -> f64 {
     bytes_per_second * 8e-9
 }
 
-/// This program, as the worker that `words` describe.
+/// Returns a command that runs this program as the worker that `words` describe.
 fn worker(words: &[&str]) -> Result<std::process::Command> {
     let mut command = std::process::Command::new(std::env::current_exe()?);
     command.args(["bench", "--worker"]).args(words);

@@ -8,10 +8,10 @@ use std::{env, fmt, fs, thread};
 
 use super::{Result, gbit, worker};
 
-/// The longest that any program may take.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The time limit for each outside program.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
-/// A program is not installed, so its row is skipped.
+/// The error that skips a row. It names a missing program and its Debian package.
 #[derive(Debug)]
 pub struct Missing(&'static str, &'static str);
 
@@ -37,14 +37,14 @@ impl Running {
         command.stdout(Stdio::piped()).spawn().map(Self)
     }
 
-    /// Waits for it to succeed, and gives its output, which must fit a pipe.
+    /// Waits for the child to succeed, and returns its output, which must fit in a pipe's buffer.
     pub fn finish(mut self) -> Result<String> {
         let (start, mut output) = (Instant::now(), String::new());
         let status = loop {
             match self.0.try_wait()? {
                 Some(status) => break status,
-                None if start.elapsed() > PATIENCE => {
-                    return Err(format!("a program ran for over {PATIENCE:?}").into());
+                None if start.elapsed() > TIME_LIMIT => {
+                    return Err(format!("a program ran for over {TIME_LIMIT:?}").into());
                 }
                 None => thread::sleep(Duration::from_millis(20)),
             }
@@ -65,7 +65,7 @@ impl Drop for Running {
     }
 }
 
-/// Runs `command` as a server and then as its client, and gives the client's last row of numbers.
+/// Runs `command` as a server and as its client, and returns the client's last row of numbers.
 fn client_and_server(command: impl Fn() -> Result<Command>) -> Result<Vec<f64>> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
     let on_port = || -> Result<Command> {
@@ -74,10 +74,10 @@ fn client_and_server(command: impl Fn() -> Result<Command>) -> Result<Vec<f64>> 
         Ok(command)
     };
     let mut server = Running::start(&mut on_port()?)?;
-    // Connecting to see whether it listens would use up its one connection.
+    // The server accepts only one connection, so look for its socket in /proc.
     let (entry, start) = (format!(":{port:04X} 00000000:0000 0A"), Instant::now());
     while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
-        if server.0.try_wait()?.is_some() || start.elapsed() > PATIENCE {
+        if server.0.try_wait()?.is_some() || start.elapsed() > TIME_LIMIT {
             return Err(format!("{:?} did not listen", on_port()?).into());
         }
         thread::sleep(Duration::from_millis(10));
@@ -93,12 +93,12 @@ fn client_and_server(command: impl Fn() -> Result<Command>) -> Result<Vec<f64>> 
         .ok_or_else(|| format!("there are no figures in {output:?}").into())
 }
 
-/// The iterations that fill `span` at about `per_second`.
+/// Returns how many iterations take `span` at about `per_second`.
 fn iterations(span: Duration, per_second: f64) -> String {
     ((span.as_secs_f64() * per_second) as u32).max(32).next_multiple_of(32).to_string()
 }
 
-/// A column of `ucx_perftest`'s result. Shared memory is about ten times as fast as TCP.
+/// Returns one column of `ucx_perftest`'s result. Shared memory gets ten times TCP's iterations.
 fn ucx(
     transport: &str,
     span: Duration,
@@ -119,22 +119,23 @@ fn ucx(
     row.get(column).copied().ok_or_else(|| "ucx_perftest printed too few columns".into())
 }
 
-/// The median half round trip of 64 B, in µs.
+/// Returns half the median round-trip time of 64 B messages, in µs.
 pub fn ucx_latency(transport: &str, span: Duration) -> Result<f64> {
     ucx(transport, span, ("tag_lat", "64", 1e5), 1)
 }
 
-/// Gbit/s of 64 KiB messages.
+/// Returns the Gbit/s of 64 KiB messages.
 pub fn ucx_bandwidth(transport: &str, span: Duration) -> Result<f64> {
     Ok(gbit(ucx(transport, span, ("tag_bw", "65536", 3e4), 7)? * 65536.0))
 }
 
-/// Millions of 64 B messages per second, posted singly.
+/// Returns millions of 64 B messages per second, posted one at a time.
 pub fn ucx_rate(transport: &str, span: Duration) -> Result<f64> {
     Ok(ucx(transport, span, ("tag_bw", "64", 2e5), 7)? / 1e6)
 }
 
-/// The fifth column of a perftest program under `softverbs run`: the median µs, or millions per second.
+/// Runs a perftest program under `softverbs run`, and returns its fifth column: the median µs of a
+/// latency test, or the millions of messages per second of a bandwidth test.
 fn perftest(program: &'static str, options: &[&str], count: &str) -> Result<f64> {
     need(program, "perftest")?;
     let row = client_and_server(|| {
@@ -157,7 +158,8 @@ pub fn perftest_rate(span: Duration) -> Result<f64> {
     perftest("ib_write_bw", &["-s", "64", "-N", "-l", "32", "-Q", "32"], &iterations(span, 3e6))
 }
 
-/// The instructions of one post and its poll, engine included, by the difference between two runs.
+/// Counts the instructions of one post and its poll, including the engine's. It subtracts a shorter
+/// run from a longer one, to leave out the set-up.
 pub fn instructions(layer: &str) -> Result<f64> {
     const MESSAGES: u32 = 10_000;
     need("valgrind", "valgrind")?;

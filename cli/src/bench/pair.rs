@@ -26,14 +26,14 @@ impl End {
         Ok(Self { pd, cq, qp })
     }
 
-    /// Two connected ends.
+    /// Creates two ends and connects them.
     pub fn pair(a: &Host, b: &Host) -> Result<(Self, Self)> {
         let (a, b) = (Self::new(a)?, Self::new(b)?);
         connect(&a.qp, &b.qp)?;
         Ok((a, b))
     }
 
-    /// Memory for the peer to write.
+    /// Allocates memory that the peer can write.
     pub fn target(&self, len: usize) -> Result<SharedRegion> {
         Ok(self.pd.alloc_shared(len, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?)
     }
@@ -59,7 +59,7 @@ impl End {
         Err("no completion came for 10 s".into())
     }
 
-    /// Spins for the next receive, passing over the completions of sends.
+    /// Spins for the next receive, and skips the completions of sends.
     #[inline]
     pub fn next_receive(&self) -> Result<Buf> {
         loop {
@@ -70,8 +70,8 @@ impl End {
         }
     }
 
-    /// Writes per second of `len` bytes to `to`, in lists of `list` whose last is signalled, with
-    /// `lists` of them in flight.
+    /// Returns writes of `len` bytes per second. It keeps `lists` lists of `list` writes in flight,
+    /// and signals the last write of each.
     pub fn write_rate(
         &self,
         span: Duration,
@@ -88,7 +88,7 @@ impl End {
         };
         (0..lists).try_for_each(|_| post())?;
         let mut step = || self.next().and_then(|_| Ok(post()?));
-        // Once round, so that no completion from before the start is counted.
+        // Warm up for one round, so that no completion from before the start is counted.
         (0..lists).try_for_each(|_| step())?;
         let per_second = rate(span, lists, step)?;
         (0..lists).try_for_each(|_| self.next().map(drop))?;

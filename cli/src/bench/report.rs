@@ -1,4 +1,4 @@
-//! The table and the JSON.
+//! Formats the results as a table or as JSON.
 
 use serde_json::{Value, json};
 
@@ -15,8 +15,8 @@ pub enum Outcome {
     Failed(String),
 }
 
-/// The target in words, and whether it is met.
-fn judge(target: Target, figure: f64, baseline: f64, ratio: f64) -> Option<(String, bool)> {
+/// Returns the JSON fields `target` and `met`. The table does not show them.
+fn check_target(target: Target, figure: f64, baseline: f64, ratio: f64) -> Option<(String, bool)> {
     Some(match target {
         Target::RatioAtMost(most) => (format!("≤ {most} ×"), ratio <= most),
         Target::RatioAtLeast(least) => (format!("≥ {least} ×"), ratio >= least),
@@ -26,31 +26,25 @@ fn judge(target: Target, figure: f64, baseline: f64, ratio: f64) -> Option<(Stri
     })
 }
 
-pub const TABLE_HEAD: &str = "row                     figure  unit          baseline                             ratio  target\n";
+pub const TABLE_HEAD: &str =
+    "row                     figure  unit          baseline                             ratio\n";
 
 pub fn table_line(row: &Row, outcome: &Outcome) -> String {
     let rest = match *outcome {
         Outcome::Measured { figure, baseline, ratio } => {
-            let verdict = judge(row.target, figure, baseline, ratio)
-                .map_or(String::new(), |(target, met)| {
-                    format!("{target}: {}", if met { "met" } else { "MISSED" })
-                });
             let ratio = if ratio.is_finite() { format!("{ratio:.2}") } else { "-".into() };
-            format!(
-                "{figure:9.2}  {:12} {baseline:9.2} {:25} {ratio:>7}  {verdict}",
-                row.unit, row.baseline.0
-            )
+            format!("{figure:9.2}  {:12} {baseline:9.2} {:25} {ratio:>7}", row.unit, row.baseline.0)
         }
         Outcome::Skipped(ref why) => format!("skipped: {why}"),
         Outcome::Failed(ref why) => format!("failed: {why}"),
     };
-    format!("{:20} {}", row.name, rest.trim_end())
+    format!("{:20} {rest}", row.name)
 }
 
 pub fn json(results: &[(&Row, Outcome)]) -> Value {
     let rows = results.iter().map(|(row, outcome)| match *outcome {
         Outcome::Measured { figure, baseline, ratio } => {
-            let (target, met) = judge(row.target, figure, baseline, ratio).unzip();
+            let (target, met) = check_target(row.target, figure, baseline, ratio).unzip();
             json!({
                 "name": row.name, "status": "measured", "unit": row.unit, "figure": figure,
                 "baseline_name": row.baseline.0, "baseline": baseline, "ratio": ratio,
@@ -71,7 +65,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_target_looks_at_its_own_number() {
-        let met = |target| judge(target, 30.0, 10.0, 3.0).map(|verdict| verdict.1);
+        let met = |target| check_target(target, 30.0, 10.0, 3.0).map(|verdict| verdict.1);
         let (loose, tight) = (
             [
                 Target::RatioAtMost(3.0),

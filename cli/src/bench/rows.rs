@@ -1,23 +1,23 @@
-//! What is measured, against what, and to which target.
+//! The list of rows, each with its measurement and its baseline.
 
 use std::time::Duration;
 
 use super::outside::{self, Missing};
 use super::report::Outcome;
-use super::{Result, floor, local, median, two_processes as udp};
+use super::{Result, baseline, local, median, two_processes as udp};
 
 type Measure = fn(Duration) -> Result<f64>;
 
+/// The threshold behind the JSON fields `target` and `met`, which format 1 has for each row.
 #[derive(Clone, Copy)]
 pub enum Target {
-    /// Of the figure over the baseline.
+    /// The figure divided by the baseline has this limit.
     RatioAtMost(f64),
     RatioAtLeast(f64),
-    /// Of the figure itself.
+    /// The figure has this limit.
     AtMost(f64),
-    /// Of the figure less the baseline.
+    /// The figure minus the baseline has this limit.
     ExcessAtMost(f64),
-    /// The row is there to compare.
     None,
 }
 
@@ -25,7 +25,7 @@ pub struct Row {
     pub name: &'static str,
     pub unit: &'static str,
     figure: Measure,
-    /// Its name, and how to measure it in the same unit.
+    /// The baseline's name, and the function that measures it in the figure's unit.
     pub baseline: (&'static str, Measure),
     pub target: Target,
     /// Whether the result is a count that does not vary, so that one round is enough.
@@ -64,9 +64,9 @@ impl Row {
     }
 }
 
-const RAW_LATENCY: (&str, Measure) = ("raw UDP", floor::udp_latency);
-const RAW_GSO: (&str, Measure) = ("raw UDP, GSO", floor::udp_bandwidth);
-const RAW_RATE: (&str, Measure) = ("raw UDP, unbatched", floor::udp_rate);
+const RAW_LATENCY: (&str, Measure) = ("raw UDP", baseline::udp_latency);
+const RAW_GSO: (&str, Measure) = ("raw UDP, GSO", baseline::udp_bandwidth);
+const RAW_RATE: (&str, Measure) = ("raw UDP, unbatched", baseline::udp_rate);
 const UCX_LATENCY: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_latency("tcp", span));
 const UCX_BANDWIDTH: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_bandwidth("tcp", span));
 const UCX_RATE: (&str, Measure) = ("UCX, TCP", |span| outside::ucx_rate("tcp", span));
@@ -83,13 +83,13 @@ pub const ROWS: &[Row] = &[
     Row::new("udp-latency", "µs", udp::latency, RAW_LATENCY, RatioAtMost(1.6)),
     Row::new("udp-latency-ucx", "µs", udp::latency, UCX_LATENCY, Target::None),
     Row::new("udp-latency-shm", "µs", udp::latency, SHM_LATENCY, Target::None),
-    Row::new("raw-ack", "µs", floor::udp_latency_with_ack, RAW_LATENCY, Target::None),
+    Row::new("raw-ack", "µs", baseline::udp_latency_with_ack, RAW_LATENCY, Target::None),
     Row::new("udp-bandwidth", "Gbit/s", udp::bandwidth, RAW_GSO, RatioAtLeast(0.7)),
-    Row::new("udp-bandwidth-least", "Gbit/s", udp::bandwidth, ("raw UDP, trains and CRC", floor::udp_bandwidth_with_crc), Target::None),
+    Row::new("udp-bandwidth-least", "Gbit/s", udp::bandwidth, ("raw UDP, trains and CRC", baseline::udp_bandwidth_with_crc), Target::None),
     Row::new("udp-bandwidth-ucx", "Gbit/s", udp::bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),
     Row::new("udp-bandwidth-shm", "Gbit/s", udp::bandwidth, SHM_BANDWIDTH, Target::None),
-    Row::new("raw-trains", "Gbit/s", floor::udp_bandwidth_in_two_trains, RAW_GSO, Target::None),
-    Row::new("raw-trains-crc", "Gbit/s", floor::udp_bandwidth_with_crc, RAW_GSO, Target::None),
+    Row::new("raw-trains", "Gbit/s", baseline::udp_bandwidth_in_two_batches, RAW_GSO, Target::None),
+    Row::new("raw-trains-crc", "Gbit/s", baseline::udp_bandwidth_with_crc, RAW_GSO, Target::None),
     Row::new("udp-rate-ucx", "M/s", udp::message_rate, UCX_RATE, RatioAtLeast(10.0)),
     Row::new("udp-rate-shm", "M/s", udp::message_rate, SHM_RATE, Target::None),
     Row::new("udp-loss", "Gbit/s", udp::lossy_bandwidth, ("no loss", udp::bandwidth), RatioAtLeast(0.3)),
@@ -98,10 +98,10 @@ pub const ROWS: &[Row] = &[
     Row::new("dropin-bandwidth-ucx", "Gbit/s", outside::perftest_bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),
     Row::new("dropin-rate-ucx", "M/s", outside::perftest_rate, UCX_RATE, RatioAtLeast(10.0)),
     Row::new("memory-latency", "µs", |span| local::memory_latency(0, span), RAW_LATENCY, RatioAtMost(0.2)),
-    Row::new("memory-bandwidth", "Gbit/s", local::memory_bandwidth, ("memcpy", floor::memcpy), RatioAtLeast(0.25)),
+    Row::new("memory-bandwidth", "Gbit/s", local::memory_bandwidth, ("memcpy", baseline::memcpy), RatioAtLeast(0.25)),
     Row::new("virtual-rate", "M/s", |span| local::virtual_rate(32, span), RAW_RATE, RatioAtLeast(3.0)),
     Row::new("virtual-rate-single", "M/s", |span| local::virtual_rate(1, span), RAW_RATE, Target::None),
-    Row::new("virtual-setup", "µs", local::virtual_setup, ("TCP connect, echo, close", floor::tcp_setup), RatioAtMost(5.0)),
+    Row::new("virtual-setup", "µs", local::virtual_setup, ("TCP connect, echo, close", baseline::tcp_setup), RatioAtMost(5.0)),
     Row::new("idle-qps", "µs", |span| local::memory_latency(10_000, span), ("no idle QPs", |span| local::memory_latency(0, span)), RatioAtMost(1.2)),
     Row::new("qp-memory", "KiB", |_| local::footprint(100_000), ("at 10,000 QPs", |_| local::footprint(10_000)), AtMost(8.0)).exact(),
     Row::new("safe-layer", "instructions", |_| outside::instructions("safe"), ("raw trait", |_| outside::instructions("raw")), ExcessAtMost(150.0)).exact(),

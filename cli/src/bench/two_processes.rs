@@ -13,8 +13,8 @@ use super::{Result, gbit, median_time, worker};
 
 const LARGE: usize = 64 << 10;
 
-/// Swaps endpoints and targets with the other process, and connects. Gives the peer's target.
-fn meet(
+/// Exchanges endpoints and write targets with the peer, connects, and returns the peer's target.
+fn handshake(
     end: &End,
     target: RemoteAddr,
     mut from: impl Read,
@@ -33,20 +33,20 @@ fn meet(
     Ok(target)
 }
 
-fn disturb(network: &Network, loss: f64) -> Result<()> {
+fn inject_loss(network: &Network, loss: f64) -> Result<()> {
     if loss > 0.0 {
         network.inject(Fault::Conditions(Direction::All, Conditions::new().loss(loss)))?;
     }
     Ok(())
 }
 
-/// The peer: answers each send, and offers memory to write, until its standard input closes.
+/// Runs the peer, which answers each send and offers memory to write until its input closes.
 pub fn serve(network: &str, loss: f64) -> Result<()> {
     let network = Network::builder().join(network)?;
-    disturb(&network, loss)?;
+    inject_loss(&network, loss)?;
     let end = End::new(&network.host()?)?;
     let (target, answer) = (end.target(LARGE)?, end.pd.buf_from([1; SMALL])?.freeze());
-    meet(&end, target.remote(), io::stdin(), io::stdout())?;
+    handshake(&end, target.remote(), io::stdin(), io::stdout())?;
     std::thread::spawn(|| std::process::exit(io::stdin().read(&mut [0]).map_or(1, |_| 0)));
     loop {
         let Some(completion) = end.cq.poll()? else { continue };
@@ -59,15 +59,15 @@ pub fn serve(network: &str, loss: f64) -> Result<()> {
 
 fn with_peer(loss: f64, measure: impl FnOnce(&End, RemoteAddr) -> Result<f64>) -> Result<f64> {
     let network = Network::udp()?;
-    disturb(&network, loss)?;
+    inject_loss(&network, loss)?;
     let end = End::new(&network.host()?)?;
     let mut command = worker(&["peer", &network.id().unwrap_or_default(), &loss.to_string()])?;
     let mut peer = Running::start(command.stdin(Stdio::piped()))?;
     let pipes = peer.0.stdout.as_mut().zip(peer.0.stdin.as_mut()).ok_or("the peer has no pipes")?;
-    measure(&end, meet(&end, RemoteAddr::default(), pipes.0, pipes.1)?)
+    measure(&end, handshake(&end, RemoteAddr::default(), pipes.0, pipes.1)?)
 }
 
-/// Half a round trip of signalled 64 B sends, in µs.
+/// Returns half the round-trip time of signalled 64 B sends, in µs.
 pub fn latency(span: Duration) -> Result<f64> {
     with_peer(0.0, |end, _| {
         let (message, mut spare) = (end.pd.buf_from([1; SMALL])?.freeze(), None);
@@ -85,17 +85,17 @@ fn write_bandwidth(loss: f64, span: Duration) -> Result<f64> {
     with_peer(loss, |end, to| Ok(gbit(end.write_rate(span, to, LARGE, (1, 32))? * LARGE as f64)))
 }
 
-/// Gbit/s of 64 KiB writes.
+/// Returns the Gbit/s of 64 KiB writes.
 pub fn bandwidth(span: Duration) -> Result<f64> {
     write_bandwidth(0.0, span)
 }
 
-/// The same with 1% of the packets lost in each direction.
+/// Returns the Gbit/s of 64 KiB writes when 1% of the packets are lost in each direction.
 pub fn lossy_bandwidth(span: Duration) -> Result<f64> {
     write_bandwidth(0.01, span)
 }
 
-/// Millions of 64 B writes per second, in lists of 32.
+/// Returns millions of 64 B writes per second, posted in lists of 32.
 pub fn message_rate(span: Duration) -> Result<f64> {
     with_peer(0.0, |end, to| Ok(end.write_rate(span, to, SMALL, (32, 4))? / 1e6))
 }

@@ -1,22 +1,22 @@
 //! The directory into which the libraries and the device tree are unpacked.
 
 use std::borrow::Cow;
-use std::ffi::CString;
 use std::fs::{self, DirBuilder, File};
-use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{env, io};
 
+use rustix::fs::{StatVfsMountFlags, statvfs};
+
 static LIBIBVERBS: &[u8] = softverbs_embed::include_cdylib!(softverbs_dropin);
 static LIBRDMACM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/librdmacm.so.1"));
 
-/// What has not been used for this long is removed when something new is unpacked.
+/// Directories that were unused for this long are removed when a new one is unpacked.
 const KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// Something to unpack.
+/// A file or link to unpack.
 pub enum Entry {
     File(Cow<'static, [u8]>),
     /// A symbolic link to this path.
@@ -31,8 +31,7 @@ impl Cache {
         let absolute =
             |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
         let home = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-        // SAFETY: it has no argument and cannot fail.
-        let user = unsafe { libc::geteuid() };
+        let user = rustix::process::geteuid().as_raw();
         let shared = absolute("TMPDIR").unwrap_or("/tmp".into()).join(format!("softverbs-{user}"));
         let mut reasons = Vec::new();
         for dir in home.map(|home| home.join("softverbs")).into_iter().chain([shared]) {
@@ -47,7 +46,7 @@ impl Cache {
         ))
     }
 
-    /// The directory that holds the drop-in libraries.
+    /// Unpacks the drop-in libraries, and returns their directory.
     pub fn libraries(&self) -> Result<PathBuf, String> {
         let both =
             [("libibverbs.so", LIBIBVERBS), ("librdmacm.so", LIBRDMACM)].map(|(name, bytes)| {
@@ -57,7 +56,8 @@ impl Cache {
         self.unpack("lib", both.as_flattened())
     }
 
-    /// A directory with these entries. It is named after them, so it never changes under a program.
+    /// Returns a directory that holds `entries`. Its name is a hash of them, so its contents never
+    /// change while a program uses it.
     pub fn unpack(&self, kind: &str, entries: &[(String, Entry)]) -> Result<PathBuf, String> {
         let (mut sum, mut size) = (crc32fast::Hasher::new(), 0);
         for (path, entry) in entries {
@@ -70,14 +70,14 @@ impl Cache {
             size += bytes.len();
         }
         let dir = self.0.join(format!("{kind}-{size:x}-{:08x}", sum.finalize()));
-        // A cleaner of temporary files may have removed a part.
+        // A cleaner of temporary files may have removed some of the entries.
         let is_whole = || entries.iter().all(|(path, _)| dir.join(path).symlink_metadata().is_ok());
         if !is_whole() {
             self.prune();
             let failed = |error| format!("cannot write {}: {error}", dir.display());
             entries
                 .iter()
-                .try_for_each(|(path, entry)| place(&dir.join(path), entry))
+                .try_for_each(|(path, entry)| write_entry(&dir.join(path), entry))
                 .map_err(failed)?;
         }
         let _ = File::open(&dir).and_then(|dir| dir.set_modified(SystemTime::now()));
@@ -111,20 +111,15 @@ fn prepare(dir: &Path, user: u32) -> io::Result<()> {
     if !metadata.is_dir() || metadata.uid() != user || metadata.mode() & 0o022 != 0 {
         return Err(io::Error::other("it is not a directory that only this user can change"));
     }
-    let (path, mut mount) = (CString::new(path)?, MaybeUninit::<libc::statvfs>::zeroed());
-    // SAFETY: the path is a string, and `mount` is a valid place whose zeros are a value.
-    let flags = unsafe {
-        libc::statvfs(path.as_ptr(), mount.as_mut_ptr());
-        mount.assume_init().f_flag
-    };
-    if flags & (libc::ST_NOEXEC | libc::ST_RDONLY) != 0 {
+    let unusable = StatVfsMountFlags::NOEXEC | StatVfsMountFlags::RDONLY;
+    if statvfs(dir).is_ok_and(|mount| mount.f_flag.intersects(unusable)) {
         return Err(io::Error::other("its file system is mounted noexec or read-only"));
     }
     Ok(())
 }
 
-/// Puts an entry in place whole, even while another process does the same.
-fn place(path: &Path, entry: &Entry) -> io::Result<()> {
+/// Writes an entry atomically, since another process may be writing the same one.
+fn write_entry(path: &Path, entry: &Entry) -> io::Result<()> {
     path.parent()
         .map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
     let draft = path.with_file_name(format!(".draft-{}", std::process::id()));

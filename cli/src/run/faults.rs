@@ -1,4 +1,4 @@
-//! The options that disturb and record the program's traffic.
+//! The options for fault injection and packet capture.
 
 use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
@@ -12,21 +12,21 @@ use crate::Usage;
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(next_help_heading = "Faults, which strike the packets that the program sends")]
+#[command(next_help_heading = "Faults in the packets that the program sends")]
 pub struct Args {
-    /// Lose this share of packets, such as 1% or 0.01
+    /// Drop this share of packets, such as 1% or 0.01
     #[arg(long, value_name = "CHANCE", value_parser = chance)]
     loss: Option<f64>,
 
-    /// Deliver this share twice
+    /// Deliver this share of packets twice
     #[arg(long, value_name = "CHANCE", value_parser = chance)]
     duplicate: Option<f64>,
 
-    /// Let this share fall behind later packets
+    /// Deliver this share of packets after later ones
     #[arg(long, value_name = "CHANCE", value_parser = chance)]
     reorder: Option<f64>,
 
-    /// Damage this share, so that the receiver drops them
+    /// Corrupt this share of packets, so that the receiver drops them
     #[arg(long, value_name = "CHANCE", value_parser = chance)]
     corrupt: Option<f64>,
 
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = time)]
     delay: Option<Duration>,
 
-    /// Add up to this much more at random
+    /// Add a random delay of up to this time to every packet
     #[arg(long, value_name = "TIME", value_parser = time)]
     jitter: Option<Duration>,
 
@@ -47,7 +47,7 @@ pub struct Args {
     pcap: Option<PathBuf>,
 }
 
-/// A number that is not negative, times the factor of the first of `units` that it ends in.
+/// Parses a non-negative number, and multiplies it by the factor of the first unit that matches.
 fn scaled(text: &str, units: &[(&str, f64)]) -> Option<f64> {
     let (number, factor) =
         units.iter().find_map(|(unit, factor)| Some((text.strip_suffix(unit)?, factor)))?;
@@ -76,7 +76,8 @@ fn rate(text: &str) -> Result<u64, &'static str> {
 }
 
 impl Args {
-    /// Tries the options on `network`, and hands them to the program.
+    /// Checks the options by applying them to `network`, and puts them in the program's
+    /// environment.
     pub fn apply(
         &self,
         network: &Network,
@@ -100,7 +101,7 @@ impl Args {
         }
         if let Some(path) = &self.pcap {
             let failed = |error| format!("--pcap: cannot write {}: {error}", path.display());
-            // Each process opens it anew, and would wait for a reader or repeat the header.
+            // Each process reopens the file. With a pipe it would block, or repeat the header.
             if path.metadata().is_ok_and(|it| it.file_type().is_fifo()) {
                 return Err(
                     Usage(format!("--pcap: {} is a pipe; name a file", path.display())).into()

@@ -1,7 +1,7 @@
-//! `softverbs run`: unmodified verbs programs on the emulator.
+//! `softverbs run` runs unmodified verbs programs on the emulator.
 //!
-//! It puts the drop-in libraries and the options in the environment, and then becomes the program.
-//! So the exit status, signals and standard streams are the program's own.
+//! It puts the drop-in libraries and the options in the environment, and then calls `exec`. The
+//! exit status, signals and standard streams are therefore the program's own.
 
 mod cache;
 mod faults;
@@ -10,18 +10,18 @@ mod tree;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::{env, io};
 
+use rustix::io::{FdFlags, fcntl_setfd};
 use softverbs::Mtu;
 use softverbs::sim::{Launch, Network};
 
 use crate::{Exit, Usage, blame_input, complain};
 
-/// The status when the program was not started, as `env` and `timeout` have it.
+/// The exit status when set-up fails. `env` and `timeout` use the same one.
 const NOT_STARTED: u8 = 125;
 
 /// Run a C, C++ or Python RDMA program on the emulator, unchanged
@@ -37,8 +37,9 @@ const NOT_STARTED: u8 = 125;
 pub struct Args {
     /// The device's IP addresses, in GID order. Repeat the option for more devices
     ///
-    /// Any of 127.0.0.0/8, ::1, or an address of this machine. One that is not loopback opens
-    /// registered memory to whoever can send to it. [default: $SOFTVERBS_ADDR, or 127.0.0.1]
+    /// Use any address in 127.0.0.0/8, ::1, or an address of this machine. With an address that is
+    /// not loopback, anyone who can send to it can reach registered memory. [default:
+    /// $SOFTVERBS_ADDR, or 127.0.0.1]
     #[arg(short, long, value_name = "IP[,IP...]", value_parser = addresses)]
     addr: Vec<Addresses>,
 
@@ -46,11 +47,11 @@ pub struct Args {
     #[arg(long, value_name = "N", conflicts_with = "addr", value_parser = clap::value_parser!(u8).range(1..=32))]
     devices: Option<u8>,
 
-    /// Lower the port's MTU: 256, 512, 1024, 2048 or 4096
+    /// Set the port's MTU to 256, 512, 1024, 2048 or 4096
     #[arg(long, value_name = "BYTES", value_parser = mtu)]
     mtu: Option<Mtu>,
 
-    /// Use a new network that only the program and its children are on
+    /// Use a private network for the program and its children
     #[arg(short, long)]
     isolate: bool,
 
@@ -78,7 +79,7 @@ pub struct Args {
 enum Warning {
     /// A send buffer that changes before its completion is polled
     Buffers,
-    /// Objects that are still there when their context closes or the process exits
+    /// Objects that still exist when their context closes or the process exits
     Leaks,
 }
 
@@ -111,10 +112,10 @@ pub fn run(args: &Args) -> Exit {
     Ok(ExitCode::from(status))
 }
 
-/// Becomes the program, or gives the reason why `exec` failed.
+/// Replaces this process with the program. Returns `Ok` with the error of a failed `exec`.
 fn start(args: &Args) -> Result<io::Error, Box<dyn std::error::Error>> {
     let (network, devices) = (args.network().map_err(blame_input)?, args.devices().map_err(Usage)?);
-    // The same host as each process will make, so that a mistake shows here and once.
+    // Create the host that each process will create, so that a bad option is reported once.
     let addresses: Vec<_> = devices.iter().map(|Addresses(ips)| ips.clone()).collect();
     let config = Launch { mtu: args.mtu, ..Launch::default() }.host(&addresses);
     let host = network.host_with(config).map_err(blame_input)?;
@@ -124,7 +125,7 @@ fn start(args: &Args) -> Result<io::Error, Box<dyn std::error::Error>> {
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    load(&mut command, &libraries);
+    preload(&mut command, &libraries);
     let list = |Addresses(ips): &Addresses| {
         ips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(",")
     };
@@ -146,8 +147,7 @@ fn start(args: &Args) -> Result<io::Error, Box<dyn std::error::Error>> {
         .env("SOFTVERBS_RUN_TREE", tree);
     args.faults.apply(&network, &mut command)?;
     // The network stays claimed for as long as the program or a child of it has this socket.
-    // SAFETY: the descriptor is open, and only its close-on-exec flag changes.
-    network.claim_fd().map(|fd| unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, 0) });
+    network.claim_fd().map(|fd| fcntl_setfd(fd, FdFlags::empty())).transpose()?;
     Ok(command.exec())
 }
 
@@ -160,7 +160,7 @@ impl Args {
         }
     }
 
-    /// At least one device. Where it has no address, the network chooses.
+    /// Returns at least one device. The network picks the address of a device that has none.
     fn devices(&self) -> Result<Vec<Addresses>, String> {
         Ok(match (self.devices, inherited("SOFTVERBS_ADDR")) {
             (Some(count), _) => {
@@ -179,14 +179,14 @@ fn inherited(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// Has the program load the libraries in `dir`, however it looks for them.
-fn load(command: &mut Command, dir: &Path) {
+/// Makes the program load the libraries in `dir`, whichever way it searches for them.
+fn preload(command: &mut Command, dir: &Path) {
     let join = |parts: &[Option<OsString>]| {
         let parts: Vec<_> =
             parts.iter().flatten().filter(|part| !part.is_empty()).cloned().collect();
         parts.join(OsStr::new(":"))
     };
-    // The path serves `dlopen`; the preload serves programs with an RPATH, and bundled copies.
+    // The path covers `dlopen`. The preload covers programs with an RPATH or bundled libraries.
     let ours = |name: &str| Some(dir.join(name).into());
     command.env("LD_LIBRARY_PATH", join(&[Some(dir.into()), env::var_os("LD_LIBRARY_PATH")]));
     let (verbs, cm) = (ours("libibverbs.so.1"), ours("librdmacm.so.1"));
@@ -197,7 +197,7 @@ fn load(command: &mut Command, dir: &Path) {
     {
         command.env("LD_PRELOAD", join(&[earlier, verbs, cm]));
     }
-    // AddressSanitizer refuses to start behind a preload unless it is told that this is meant.
+    // Without this option, AddressSanitizer refuses to start after another preloaded library.
     let asan = Some("verify_asan_link_order=0".into());
     command.env("ASAN_OPTIONS", join(&[asan, env::var_os("ASAN_OPTIONS")]));
 }

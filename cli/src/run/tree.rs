@@ -6,7 +6,7 @@ use softverbs::{Host, Result};
 
 use super::cache::Entry;
 
-/// The tree of `host`, each entry under the path that programs ask for, less its first slash.
+/// Returns the files for the devices of `host`. Each path lacks its leading slash.
 pub fn files(host: &Host) -> Result<Vec<(String, Entry)>> {
     let (mut files, mut links) = (Vec::<(String, String)>::new(), Vec::new());
     let mut add = |dir: &str, rows: &[(&str, &dyn ToString)]| {
@@ -74,7 +74,7 @@ pub fn files(host: &Host) -> Result<Vec<(String, Entry)>> {
     Ok(files.into_iter().map(file).chain(links).collect())
 }
 
-/// Bytes as sysfs prints GUIDs and GIDs: `0002:c903:…`.
+/// Formats bytes as sysfs prints GUIDs and GIDs: `0002:c903:…`.
 fn groups(bytes: &[u8]) -> String {
     bytes
         .chunks(2)

@@ -9,9 +9,9 @@ use std::{env, fs};
 
 use proc_macro::TokenStream;
 
-/// The bytes of the named dependency's shared library, as a `&'static [u8]`.
+/// Expands to the bytes of the named dependency's shared library, as a `&'static [u8]`.
 ///
-/// They are empty where no code is generated, as under `cargo check`.
+/// The slice is empty when the compiler generates no code, as under `cargo check`.
 #[proc_macro]
 pub fn include_cdylib(dependency: TokenStream) -> TokenStream {
     let prefix = format!("{dependency}=");
@@ -29,7 +29,7 @@ pub fn include_cdylib(dependency: TokenStream) -> TokenStream {
     code.parse().expect("each arm is an expression")
 }
 
-/// The arguments that `arg` stands for: those in a file, if it is `@FILE`.
+/// Replaces an `@FILE` argument with the arguments in that file.
 fn expand(arg: String) -> Vec<String> {
     match arg.strip_prefix('@').map(fs::read_to_string) {
         Some(Ok(lines)) => lines.lines().map(str::to_owned).collect(),

@@ -1,4 +1,4 @@
-//! From names to addresses.
+//! Name resolution: `rdma_getaddrinfo` and its relatives.
 
 use std::ffi::{c_char, c_int};
 
@@ -7,7 +7,7 @@ use softverbs_abi::c::*;
 use softverbs_abi::convert::{port_space_from_c, qp_type_from_c, sockaddr_to_c};
 use softverbs_api::{AddrInfo, PortSpace, Result};
 
-use super::channel::answered;
+use super::channel::call_and_wait;
 use super::id::{Address, Id};
 use super::library;
 use crate::boundary::{invalid, or_errno, or_minus_one, unsupported};
@@ -18,10 +18,10 @@ export! {
     "RDMACM_1.4": rdma_resolve_addrinfo, rdma_query_addrinfo;
 }
 
-/// Asks InfiniBand's subnet administrator for a service.
+/// The flag that asks InfiniBand's subnet administrator for a service.
 const RAI_SA: c_int = 1 << 4;
 
-/// With the two addresses that it points to.
+/// An `rdma_addrinfo` and the two addresses that it points to.
 type Info = Object<rdma_addrinfo, Box<[sockaddr_storage; 2]>>;
 
 fn from_c(hints: Option<&rdma_addrinfo>) -> Result<AddrInfo> {
@@ -69,7 +69,7 @@ fn to_c(info: &AddrInfo, ai_flags: c_int) -> Ptr<Info> {
     made
 }
 
-/// Gives 0, an `EAI_*` code for a name that is not found, or -1.
+/// Returns 0 on success, `EAI_NONAME` if the name is not found, and -1 on other errors.
 unsafe extern "C" fn rdma_getaddrinfo(
     node: *const c_char,
     service: *const c_char,
@@ -94,7 +94,7 @@ unsafe extern "C" fn rdma_getaddrinfo(
 }
 
 unsafe extern "C" fn rdma_freeaddrinfo(info: Ptr<Info>) {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     info.optional().map(drop).inspect(|()| unsafe { info.free() });
 }
 
@@ -104,7 +104,7 @@ unsafe extern "C-unwind" fn rdma_resolve_addrinfo(
     service: *const c_char,
     hints: Option<&rdma_addrinfo>,
 ) -> c_int {
-    answered("resolve_addrinfo", id, |library, id| {
+    call_and_wait("resolve_addrinfo", id, |library, id| {
         // SAFETY: by the C contract each is null or a string.
         let (record, node, service) =
             unsafe { (library.record(id.handle)?, text(node), text(service)) };

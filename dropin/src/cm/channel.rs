@@ -23,11 +23,11 @@ export! {
 }
 symbol!(rdma_write_cm_event, rdma_write_cm_event, "RDMACM_1.4", "RDMACM_1.5");
 
-/// The kind of event that a program writes itself.
+/// `RDMA_CM_EVENT_USER`, the only event that a program can write.
 const USER: CmEventKind = CmEventKind(18);
 
-/// An event thread is often on its way back to a channel that the program destroys as it ends. So
-/// this many stay in memory, and such a thread waits as if it had come a moment sooner.
+/// An exiting program often destroys a channel just before its event thread waits on it again. This
+/// many destroyed channels stay in memory, so that the thread blocks instead of crashing.
 const KEPT_CLOSED: usize = 16;
 
 pub struct ChannelState {
@@ -59,8 +59,8 @@ impl Library {
         ))
     }
 
-    /// Has `place` put an id on `channel`, or if that is null on a new one, which a failure
-    /// destroys again. Gives the channel too.
+    /// Calls `place` to put an id on `channel`, and returns its result and the channel. If
+    /// `channel` is null, this creates one, and destroys it again if `place` fails.
     pub fn on_channel<T>(
         &mut self,
         channel: Ptr<Channel>,
@@ -76,7 +76,7 @@ impl Library {
         Ok((placed?, channel))
     }
 
-    /// Destroys a channel and, as closing the kernel's would, ends the ids that are still on it.
+    /// Destroys a channel and the ids that are still on it, as closing the kernel's channel does.
     ///
     /// # Safety
     ///
@@ -93,7 +93,7 @@ impl Library {
         set!(this.fd = -1);
         self.closed.push_back(channel);
         if self.closed.len() > KEPT_CLOSED {
-            // SAFETY: the caller's promise, made when that one was destroyed.
+            // SAFETY: the caller that destroyed this channel promised not to use it again.
             self.closed.pop_front().inspect(|oldest| unsafe { oldest.free() });
         }
         Ok(())
@@ -119,7 +119,7 @@ impl Library {
                 c.param = rdma_event_param::default();
                 c.param.conn.private_data = usize::from_ne_bytes(arg) as *const _;
             } else if let Some(error) = event.error() {
-                report::say(format_args!("CM event {}: {}", event.kind, error.explanation()));
+                report::print(format_args!("CM event {}: {}", event.kind, error.explanation()));
             }
             self.refresh(event.id)?;
             owner.get()?.events.taken();
@@ -134,11 +134,11 @@ extern "C" fn rdma_create_event_channel() -> Ptr<Channel> {
 }
 
 unsafe extern "C" fn rdma_destroy_event_channel(channel: Ptr<Channel>) {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     or_null("destroy_event_channel", || unsafe { library()?.destroy_channel(channel) })
 }
 
-/// The channel's next event, or else the reason in `errno`. See [`take_blocking`].
+/// Waits for the next event. Returns `None` with `errno` set on failure; see [`take_blocking`].
 pub fn next_event(channel: Ptr<Channel>) -> Option<Ptr<Event>> {
     take_blocking("get_cm_event", || library()?.take(channel.get()?))
 }
@@ -153,7 +153,7 @@ extern "C-unwind" fn rdma_get_cm_event(channel: Ptr<Channel>, out: Out<'_, Ptr<E
 unsafe extern "C" fn rdma_ack_cm_event(event: Ptr<Event>) -> c_int {
     or_minus_one("ack_cm_event", || {
         let owner = event.get()?.owner.get()?;
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { event.free() };
         owner.events.acknowledged(1);
         Ok(())
@@ -170,9 +170,9 @@ pub fn release_event(id: &Id) {
     }
 }
 
-/// Runs a call that an event answers. On a synchronous id, waits for that event and returns its
-/// outcome. It blocks as [`take_blocking`] does.
-pub fn answered(
+/// Runs `call`, which returns whether an event will follow. On a synchronous id, this then waits
+/// for the event as [`take_blocking`] does, and returns its outcome.
+pub fn call_and_wait(
     verb: &'static str,
     id: Ptr<Id>,
     call: impl Copy + FnOnce(&mut Library, &Id) -> Result<bool>,
@@ -192,7 +192,7 @@ pub fn answered(
     or_minus_one(verb, || outcome(event.get()?))
 }
 
-/// Whether an event reports success. A failure was explained when the event was taken.
+/// Fails if the event reports an error. The explanation was printed when the event was taken.
 pub fn outcome(event: &Event) -> Result<()> {
     event.event.error().map_or(Ok(()), |error| Err(expected(error.errno())))
 }

@@ -10,11 +10,11 @@ use softverbs_abi::convert::{
 use softverbs_api::raw::Verbs;
 use softverbs_api::{JoinMode, QpType, Result};
 
-use super::channel::{Channel, answered};
+use super::channel::{Channel, call_and_wait};
 use super::id::{Address, Id};
 use super::library;
 use crate::boundary::{invalid, only_bits, or_minus_one, or_null};
-use crate::object::{Out, Ptr, given};
+use crate::object::{Out, Ptr, non_null};
 use crate::verbs::context::Context;
 
 export! {
@@ -25,11 +25,12 @@ export! {
     "RDMACM_1.3": rdma_reject_ece, rdma_set_local_ece, rdma_get_remote_ece;
 }
 
-/// The least time from a new event channel to its first request. With a NIC, resolving and making
-/// a QP take that long, and servers that tell a client to connect before they listen count on it.
+/// The shortest time from creating an event channel to sending its first request. Resolving and
+/// creating a QP take this long on a NIC, and some servers rely on that: they tell the client to
+/// connect before they listen.
 const SET_UP_TIME: Duration = Duration::from_millis(5);
 
-/// The context of an id's device.
+/// Returns the context of an id's device.
 pub fn context_of<'a>(id: &Id) -> Result<&'a Context> {
     let none = || invalid("the id has no device yet: bind it to one, or resolve an address");
     follow!(Context, get!(id.verbs)).optional().ok_or_else(none)
@@ -40,7 +41,7 @@ fn device<'a>(id: &Id) -> Result<&'a dyn Verbs> {
 }
 
 extern "C" fn rdma_listen(id: Ptr<Id>, backlog: c_int) -> c_int {
-    answered("listen", id, |library, id| {
+    call_and_wait("listen", id, |library, id| {
         library.cm.listen(id.handle, backlog.max(0) as u32).map(|()| false)
     })
 }
@@ -52,7 +53,7 @@ unsafe extern "C-unwind" fn rdma_connect(id: Ptr<Id>, param: Option<&rdma_conn_p
         std::thread::sleep(SET_UP_TIME.saturating_sub(age));
         Ok(())
     });
-    answered("connect", id, |library, id| {
+    call_and_wait("connect", id, |library, id| {
         // SAFETY: by the C contract the private data has its stated length.
         let param = param.map(|param| unsafe { conn_param_from_c(param) });
         library.record(id.handle)?.managed.connect(device(id)?, param.as_ref()).map(|()| true)
@@ -60,7 +61,7 @@ unsafe extern "C-unwind" fn rdma_connect(id: Ptr<Id>, param: Option<&rdma_conn_p
 }
 
 unsafe extern "C-unwind" fn rdma_accept(id: Ptr<Id>, param: Option<&rdma_conn_param>) -> c_int {
-    answered("accept", id, |library, id| {
+    call_and_wait("accept", id, |library, id| {
         // SAFETY: by the C contract the private data has its stated length.
         let param = param.map(|param| unsafe { conn_param_from_c(param) });
         let managed = &mut library.record(id.handle)?.managed;
@@ -94,11 +95,11 @@ extern "C" fn rdma_notify(id: Ptr<Id>, event: u32) -> c_int {
 }
 
 extern "C-unwind" fn rdma_disconnect(id: Ptr<Id>) -> c_int {
-    answered("disconnect", id, |library, id| {
+    call_and_wait("disconnect", id, |library, id| {
         let managed = &library.record(id.handle)?.managed;
-        // Before the flush, which another thread may poll at once.
+        // Mark the QP first, because another thread may poll the flushed requests at once.
         if let Some(qp) = managed.qp() {
-            context_of(id)?.books().flushing.insert(qp.qp_num);
+            context_of(id)?.objects().flushing.insert(qp.qp_num);
         }
         managed.disconnect().map(|()| true)
     })
@@ -110,7 +111,7 @@ extern "C" fn rdma_init_qp_attr(
     mask: Out<'_, u32>,
 ) -> c_int {
     or_minus_one("init_qp_attr", || {
-        let (attr, mask) = (given(attr)?, mask.place()?);
+        let (attr, mask) = (non_null(attr)?, mask.place()?);
         let wanted =
             library()?.cm.init_qp_attr(id.get()?.handle, qp_state_from_c(attr.qp_state)?)?;
         let (c, bits) = qp_attr_to_c(&wanted);
@@ -122,7 +123,7 @@ extern "C" fn rdma_init_qp_attr(
 
 extern "C" fn rdma_set_local_ece(id: Ptr<Id>, ece: Option<&ibv_ece>) -> c_int {
     or_minus_one("set_local_ece", || {
-        let ece = given(ece)?;
+        let ece = non_null(ece)?;
         if ece.vendor_id == 0 || ece.comp_mask != 0 {
             return Err(invalid("the options need a vendor, and comp_mask must be 0"));
         }
@@ -137,7 +138,7 @@ extern "C" fn rdma_get_remote_ece(id: Ptr<Id>, out: Out<'_, ibv_ece>) -> c_int {
 }
 
 fn join(id: Ptr<Id>, group: Address, mode: JoinMode, context: *mut c_void) -> c_int {
-    answered("join_multicast", id, |library, id| {
+    call_and_wait("join_multicast", id, |library, id| {
         let (record, group) = (library.record(id.handle)?, group.get()?.ip());
         record.managed.join_multicast(group, mode)?;
         record.groups.push((group, context));
@@ -167,7 +168,7 @@ extern "C-unwind" fn rdma_join_multicast_ex(
             join(id, group, JoinMode::SendOnly, context)
         }
         _ => or_minus_one("join_multicast_ex", || {
-            only_bits("comp_mask", given(attr)?.comp_mask, BOTH)?;
+            only_bits("comp_mask", non_null(attr)?.comp_mask, BOTH)?;
             Err(invalid("it needs an address and one of the two join flags"))
         }),
     }

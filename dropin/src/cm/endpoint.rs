@@ -1,4 +1,4 @@
-//! Endpoints: synchronous ids that are made from an `rdma_addrinfo`, QP and all.
+//! Endpoints, which are synchronous ids that are made with their QP from an `rdma_addrinfo`.
 
 use std::ffi::c_int;
 
@@ -11,14 +11,14 @@ use super::id::*;
 use super::library;
 use super::queues::{create_qp, rdma_destroy_qp, rdma_destroy_srq};
 use crate::boundary::{invalid, last_errno, or_minus_one, set_errno};
-use crate::object::{Out, Ptr, given};
+use crate::object::{Out, Ptr, non_null};
 use crate::verbs::pd::Pd;
 
 export! {
     "RDMACM_1.0": rdma_create_ep, rdma_destroy_ep, rdma_get_request;
 }
 
-/// How long an endpoint lets each resolution take.
+/// The timeout for resolving the address, and again for the route.
 const TIMEOUT_MS: c_int = 2000;
 
 unsafe extern "C-unwind" fn rdma_create_ep(
@@ -29,7 +29,7 @@ unsafe extern "C-unwind" fn rdma_create_ep(
 ) -> c_int {
     let mut made = None;
     or_minus_one("create_ep", || {
-        let (out, info) = (out.place()?, given(info)?);
+        let (out, info) = (out.place()?, non_null(info)?);
         let kind = (
             port_space_from_c(info.ai_port_space as u32)?,
             qp_type_from_c(info.ai_qp_type as u32)?,
@@ -47,7 +47,7 @@ unsafe extern "C-unwind" fn rdma_create_ep(
                 && rdma_resolve_route(id, TIMEOUT_MS) == 0
         }
     };
-    let equip = || {
+    let add_qp = || {
         let id = id.get()?;
         if passive && pd.optional().is_some() {
             set!(id.pd = pd.raw());
@@ -61,7 +61,7 @@ unsafe extern "C-unwind" fn rdma_create_ep(
         qp.qp_type = get!(id.qp_type);
         create_qp(id, pd, qp)
     };
-    if placed && or_minus_one("create_ep", equip) == 0 {
+    if placed && or_minus_one("create_ep", add_qp) == 0 {
         out.write(id);
         return 0;
     }
@@ -75,7 +75,7 @@ unsafe extern "C-unwind" fn rdma_create_ep(
 unsafe extern "C" fn rdma_destroy_ep(id: Ptr<Id>) {
     let has_qp = id.optional().is_some_and(|id| !get!(id.qp).is_null());
     let has_srq = id.optional().is_some_and(|id| !get!(id.srq).is_null());
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     unsafe {
         if has_qp {
             rdma_destroy_qp(id);
@@ -98,7 +98,7 @@ extern "C-unwind" fn rdma_get_request(listener: Ptr<Id>, out: Out<'_, Ptr<Id>>) 
     let Some((out, listener, template)) = ready else { return -1 };
     release_event(listener);
     let Some(event) = next_event(follow!(Channel, get!(listener.channel))) else { return -1 };
-    // The listener keeps an event that does not become an id.
+    // If the call fails, the listener keeps the event.
     set!(listener.event = event.raw());
     or_minus_one("get_request", || {
         let request = event.get()?;

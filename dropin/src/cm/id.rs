@@ -1,4 +1,4 @@
-//! Ids: their lives, addresses and options.
+//! Creating and destroying CM ids, and their addresses and options.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -11,11 +11,11 @@ use softverbs_abi::convert::{port_space_from_c, sockaddr_from_c, sockaddr_from_s
 use softverbs_api::raw::{CmEvent, CmIdHandle, CmIdInfo, ManagedId};
 use softverbs_api::{CmOption, Error, PortSpace, QpType, Result};
 
-use super::channel::{Channel, answered, release_event};
+use super::channel::{Channel, call_and_wait, release_event};
 use super::{Library, Record, library};
 use crate::boundary::{invalid, or_minus_one, unsigned};
 use crate::events::Unacked;
-use crate::object::{Object, Out, Ptr, given};
+use crate::object::{Object, Out, Ptr, non_null};
 use crate::verbs::qp::Qp;
 
 export! {
@@ -27,10 +27,10 @@ export! {
 pub struct IdState {
     pub handle: CmIdHandle,
     pub events: Unacked,
-    /// What `route.path_rec` points to.
+    /// The record that `route.path_rec` points to.
     path: Cell<ibv_sa_path_rec>,
-    /// What the public structure was last filled from, under the library's lock.
-    shown: Cell<CmIdInfo>,
+    /// The values last copied to the public structure. The library's lock guards this field.
+    last_info: Cell<CmIdInfo>,
 }
 
 pub type Id = Object<rdma_cm_id, IdState>;
@@ -48,7 +48,7 @@ impl Library {
             self.on_channel(channel, |cm, on| cm.create_id(on, space, qp_type))?;
         let (channel, ps, qp_type_c) = (channel.raw(), space as u32, qp_type as u32);
         let c = rdma_cm_id { channel, context, ps, qp_type: qp_type_c, ..Default::default() };
-        Ok(self.enter(
+        Ok(self.insert(
             c,
             handle,
             ManagedId::new(self.cm.clone(), handle, space, qp_type),
@@ -56,15 +56,15 @@ impl Library {
         ))
     }
 
-    fn enter(
+    fn insert(
         &mut self,
         c: rdma_cm_id,
         handle: CmIdHandle,
         managed: ManagedId,
         synchronous: bool,
     ) -> Ptr<Id> {
-        let (events, path, shown) = Default::default();
-        let id = Ptr::new(c, IdState { handle, events, path, shown });
+        let (events, path, last_info) = Default::default();
+        let id = Ptr::new(c, IdState { handle, events, path, last_info });
         let (groups, qp_template, addrinfo_flags) = Default::default();
         self.ids.insert(
             handle,
@@ -73,7 +73,7 @@ impl Library {
         id
     }
 
-    /// Makes the id of a request that came to `listener`.
+    /// Creates the id for a connection request that `listener` received.
     pub fn adopt_request(&mut self, listener: &Id, request: &CmEvent) -> Result<()> {
         let c = rdma_cm_id {
             channel: get!(listener.channel),
@@ -84,11 +84,11 @@ impl Library {
         };
         let parent = self.record(listener.handle)?;
         let (managed, synchronous) = (parent.managed.child(request), parent.synchronous);
-        let id = self.enter(c, request.id, managed, false);
+        let id = self.insert(c, request.id, managed, false);
         if synchronous { self.migrate(id.get()?, Ptr::default()) } else { Ok(()) }
     }
 
-    /// Moves an id to `channel`, or if that is null to one of its own.
+    /// Moves an id to `channel`. A null channel makes the id synchronous.
     fn migrate(&mut self, id: &Id, channel: Ptr<Channel>) -> Result<()> {
         let (was, will_be) = (self.record(id.handle)?.synchronous, channel.optional().is_none());
         let old = follow!(Channel, get!(id.channel));
@@ -106,14 +106,14 @@ impl Library {
     pub fn refresh(&mut self, handle: CmIdHandle) -> Result<()> {
         let (id, info) = (self.record(handle)?.id.get()?, self.cm.query_id(handle)?);
         if let Some(own) = self.record(handle)?.managed.qp()
-            // The program may have destroyed it behind the id's back, with `ibv_destroy_qp`.
+            // The program may have destroyed the QP directly, with `ibv_destroy_qp`.
             && let Ok(Some(state)) = own.verbs.query_qp(own.handle).map(|attr| attr.state)
             && let Some(qp) = follow!(Qp, get!(id.qp)).optional()
         {
             set!(qp.qp_base.state = state as u32);
         }
         // Other threads read the addresses, so they are written only when they change.
-        if id.shown.replace(info.clone()) == info {
+        if id.last_info.replace(info.clone()) == info {
             return Ok(());
         }
         set!(id.route.addr = (&info).into());
@@ -124,7 +124,7 @@ impl Library {
             set!(id.port_num = info.port);
         }
         if let Some(mtu) = info.mtu {
-            /// The selector that says "exactly this value".
+            /// The path record selector for an exact value.
             const EXACTLY: u8 = 2;
             let rdma_ib_addr { sgid, dgid, pkey } = get!(id.route.addr.ibaddr);
             let path = ibv_sa_path_rec {
@@ -164,7 +164,7 @@ extern "C" fn rdma_create_id(
 pub unsafe extern "C" fn rdma_destroy_id(id: Ptr<Id>) -> c_int {
     or_minus_one("destroy_id", || {
         let (this, mut library) = (id.get()?, library()?);
-        // It has no record if its channel was destroyed first.
+        // The id has no record if its channel was destroyed first.
         if let Some(record) = library.ids.remove(&this.handle) {
             library.cm.destroy_id(this.handle)?;
             if record.synchronous {
@@ -175,8 +175,8 @@ pub unsafe extern "C" fn rdma_destroy_id(id: Ptr<Id>) -> c_int {
         }
         drop(library);
         release_event(this);
-        this.events.settle("rdma_destroy_id", "rdma_ack_cm_event");
-        // SAFETY: the C contract.
+        this.events.wait_for_acks("rdma_destroy_id", "rdma_ack_cm_event");
+        // SAFETY: the caller keeps the C contract.
         unsafe { id.free() };
         Ok(())
     })
@@ -187,7 +187,7 @@ extern "C" fn rdma_migrate_id(id: Ptr<Id>, channel: Ptr<Channel>) -> c_int {
         let id = id.get()?;
         library()?.migrate(id, channel)?;
         release_event(id);
-        id.events.settle("rdma_migrate_id", "rdma_ack_cm_event");
+        id.events.wait_for_acks("rdma_migrate_id", "rdma_ack_cm_event");
         Ok(())
     })
 }
@@ -198,7 +198,7 @@ extern "C" fn rdma_migrate_id(id: Ptr<Id>, channel: Ptr<Channel>) -> c_int {
 pub struct Address(pub *const sockaddr);
 
 impl Address {
-    /// The address, unless it is null or of no family.
+    /// Returns `None` if the pointer is null or the family is `AF_UNSPEC`.
     pub fn optional(self) -> Result<Option<SocketAddr>> {
         // SAFETY: by the C contract it is null, or a whole address of its family.
         let (address, family) =
@@ -218,7 +218,7 @@ impl Address {
 }
 
 pub extern "C" fn rdma_bind_addr(id: Ptr<Id>, address: Address) -> c_int {
-    answered("bind_addr", id, |library, id| {
+    call_and_wait("bind_addr", id, |library, id| {
         library.cm.bind_addr(id.handle, address.get()?).map(|()| false)
     })
 }
@@ -233,13 +233,13 @@ pub extern "C-unwind" fn rdma_resolve_addr(
     dst: Address,
     ms: c_int,
 ) -> c_int {
-    answered("resolve_addr", id, |library, id| {
+    call_and_wait("resolve_addr", id, |library, id| {
         library.cm.resolve_addr(id.handle, src.optional()?, dst.get()?, timeout(ms)?).map(|()| true)
     })
 }
 
 pub extern "C-unwind" fn rdma_resolve_route(id: Ptr<Id>, ms: c_int) -> c_int {
-    answered("resolve_route", id, |library, id| {
+    call_and_wait("resolve_route", id, |library, id| {
         library.cm.resolve_route(id.handle, timeout(ms)?).map(|()| true)
     })
 }
@@ -264,7 +264,7 @@ unsafe extern "C" fn rdma_set_option(
     len: usize,
 ) -> c_int {
     or_minus_one("set_option", || {
-        let value = given(std::ptr::NonNull::new(value))?;
+        let value = non_null(std::ptr::NonNull::new(value))?;
         let wrong = |size| invalid(format!("the option has {size} bytes, not {len}"));
         // SAFETY: by the C contract there are `len` bytes.
         let byte = || (len == 1).then(|| unsafe { value.read() }).ok_or_else(|| wrong(1));

@@ -1,4 +1,4 @@
-//! librdmacm. The sequences of calls around a QP are [`ManagedId`]'s.
+//! The librdmacm entry points. [`ManagedId`] does the QP transitions.
 
 mod addrinfo;
 mod channel;
@@ -29,35 +29,35 @@ export! {
     "RDMACM_1.0": rdma_get_devices, rdma_free_devices;
 }
 
-/// The library's state. Only a look-up of a name blocks under its lock.
+/// The library's state. Only a name look-up blocks while holding its lock.
 struct Library {
     cm: Arc<dyn Cm>,
     adapters: Vec<Adapter>,
     ids: HashMap<CmIdHandle, Record>,
-    /// The latest channels to be destroyed.
+    /// The most recently destroyed channels, which are kept in memory.
     closed: VecDeque<Ptr<channel::Channel>>,
-    /// The process that made it.
+    /// The id of the process that initialised the library.
     process: u32,
 }
 
-/// A device as all ids share it, until the process ends.
+/// An open device that all ids share until the process ends.
 struct Adapter {
     context: Ptr<Context>,
-    /// For the QPs and SRQs that name none.
+    /// The default PD, for QPs and SRQs that name none.
     pd: Ptr<Pd>,
-    /// Likewise, made at first need.
+    /// The default XRC domain, which is opened on first use.
     xrcd: Option<Ptr<Xrcd>>,
 }
 
-/// What changes about an id.
+/// The mutable state of an id.
 struct Record {
     id: Ptr<id::Id>,
     managed: ManagedId,
-    /// Whether it has a channel to itself, and its calls wait for their events.
+    /// Whether the id has a private channel, and its calls wait for their events.
     synchronous: bool,
-    /// What the program passed with each group that it joined.
+    /// Each joined multicast group, with the context that the program passed.
     groups: Vec<(IpAddr, *mut c_void)>,
-    /// The QP that a passive endpoint gives each request.
+    /// The attributes of the QP that a passive endpoint creates for each request.
     qp_template: Option<ibv_qp_init_attr>,
     /// The `ai_flags` of the last `rdma_resolve_addrinfo`.
     addrinfo_flags: c_int,
@@ -83,7 +83,7 @@ impl Library {
         self.ids.get_mut(&id).ok_or_else(|| invalid("the id's event channel was destroyed"))
     }
 
-    /// The first adapter that `wanted` accepts, opening devices until there is one.
+    /// Returns the first adapter that `wanted` accepts, and opens devices as needed.
     fn adapter(&mut self, wanted: impl Fn(&Context) -> bool) -> Result<&mut Adapter> {
         for (at, &device) in devices()?.iter().enumerate() {
             if at == self.adapters.len() {
@@ -101,7 +101,7 @@ impl Adapter {
     fn open(device: Ptr<Device>) -> Result<Self> {
         let context = context::open(device)?;
         let pd = pd::alloc(context.get()?)?;
-        context.get()?.books().disown(pd.get().map(|pd| get!(pd.handle))?);
+        context.get()?.objects().mark_internal(pd.get().map(|pd| get!(pd.handle))?);
         Ok(Self { context, pd, xrcd: None })
     }
 
@@ -110,7 +110,7 @@ impl Adapter {
             return Ok(xrcd);
         }
         let xrcd = pd::open_domain(self.context.get()?, &XrcdDesc::default())?;
-        self.context.get()?.books().disown(xrcd.get()?.1);
+        self.context.get()?.objects().mark_internal(xrcd.get()?.1);
         Ok(*self.xrcd.insert(xrcd))
     }
 }
@@ -131,11 +131,11 @@ unsafe extern "C" fn rdma_free_devices(list: *mut Ptr<Context>) {
     unsafe { libc::free(list.cast()) }
 }
 
-/// Says how many ids the process leaves behind.
+/// Reports how many ids the process has not destroyed.
 pub fn report_leaks() {
     let _no_fork = NoFork::new();
     let Some(Ok(library)) = LIBRARY.get().map(Mutex::try_lock) else { return };
     if library.process == std::process::id() && !library.ids.is_empty() {
-        report::say(format_args!("leaked at exit: {} CM id", library.ids.len()));
+        report::print(format_args!("leaked at exit: {} CM id", library.ids.len()));
     }
 }

@@ -11,7 +11,7 @@ use super::connect::context_of;
 use super::id::Id;
 use super::library;
 use crate::boundary::{invalid, or_minus_one, or_null};
-use crate::object::{Ptr, given};
+use crate::object::{Ptr, non_null};
 use crate::verbs::cq::{self, Channel, Cq};
 use crate::verbs::pd::Pd;
 use crate::verbs::qp::{self, Qp};
@@ -22,7 +22,7 @@ export! {
     "RDMACM_1.0": rdma_create_srq, rdma_create_srq_ex, rdma_destroy_srq;
 }
 
-/// Gives an id a CQ of `entries` with a channel, in the two members, unless it has one.
+/// Returns the id's CQ. If it has none, creates a channel and a CQ with `entries` entries.
 macro_rules! ensure_cq {
     ($id:ident . $cq:ident, $channel:ident, $entries:expr) => {{
         if get!($id.$cq).is_null() && $entries > 0 {
@@ -35,11 +35,11 @@ macro_rules! ensure_cq {
     }};
 }
 
-/// Destroys the CQs that the id made, but for one that its XRC SRQ still completes on.
+/// Destroys the CQs that the id created, except one that its XRC SRQ still uses.
 fn destroy_cqs(id: &Id) {
     let destroy = |cq: *mut ibv_cq, channel: *mut ibv_comp_channel| {
         let (cq, channel) = (follow!(Cq, cq), follow!(Channel, channel));
-        // SAFETY: the id made them, and forgets them next.
+        // SAFETY: the id created them, and its pointers to them are cleared below.
         unsafe {
             cq.optional().map(|_| cq::ibv_destroy_cq(cq));
             channel.optional().map(|_| cq::ibv_destroy_comp_channel(channel));
@@ -51,7 +51,7 @@ fn destroy_cqs(id: &Id) {
         set!(id.recv_cq = null_mut());
         set!(id.recv_cq_channel = null_mut());
     }
-    // A CQ that was refused leaves its channel behind.
+    // If creating the CQ failed, its channel still needs destroying.
     if send_cq.is_null() || send_cq != recv_cq {
         destroy(send_cq, get!(id.send_cq_channel));
     }
@@ -59,7 +59,7 @@ fn destroy_cqs(id: &Id) {
     set!(id.send_cq_channel = null_mut());
 }
 
-/// The PD that the program named if it did, and otherwise the id's.
+/// Returns the PD that the program named, or else the id's.
 fn choose_pd(id: &Id, named: Option<*mut ibv_pd>) -> Result<*mut ibv_pd> {
     let context = context_of(id)?;
     match named.and_then(|pd| follow!(Pd, pd).optional()) {
@@ -134,11 +134,11 @@ extern "C" fn rdma_create_qp(
     pd: Ptr<Pd>,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
-    or_minus_one("create_qp", || create_qp(id.get()?, pd, given(attr)?))
+    or_minus_one("create_qp", || create_qp(id.get()?, pd, non_null(attr)?))
 }
 
 extern "C" fn rdma_create_qp_ex(id: Ptr<Id>, attr: Option<&mut ibv_qp_init_attr_ex>) -> c_int {
-    or_minus_one("create_qp_ex", || create_qp_ex(id.get()?, given(attr)?))
+    or_minus_one("create_qp_ex", || create_qp_ex(id.get()?, non_null(attr)?))
 }
 
 pub unsafe extern "C" fn rdma_destroy_qp(id: Ptr<Id>) {
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn rdma_destroy_qp(id: Ptr<Id>) {
         library()?.ids.get_mut(&id.handle).map(|record| record.managed.release_qp());
         let qp = follow!(Qp, get!(id.qp));
         set!(id.qp = null_mut());
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { qp::ibv_destroy_qp(qp) };
         destroy_cqs(id);
         Ok(())
@@ -190,7 +190,7 @@ extern "C" fn rdma_create_srq(
     attr: Option<&mut ibv_srq_init_attr>,
 ) -> c_int {
     or_minus_one("create_srq", || {
-        let (id, attr) = (id.get()?, given(attr)?);
+        let (id, attr) = (id.get()?, non_null(attr)?);
         let mut ex = srq::extend(attr, pd);
         ex.comp_mask |= IBV_SRQ_INIT_ATTR_TYPE;
         ex.srq_type =
@@ -200,14 +200,14 @@ extern "C" fn rdma_create_srq(
 }
 
 extern "C" fn rdma_create_srq_ex(id: Ptr<Id>, attr: Option<&mut ibv_srq_init_attr_ex>) -> c_int {
-    or_minus_one("create_srq_ex", || create_srq_ex(id.get()?, given(attr)?))
+    or_minus_one("create_srq_ex", || create_srq_ex(id.get()?, non_null(attr)?))
 }
 
 pub unsafe extern "C" fn rdma_destroy_srq(id: Ptr<Id>) {
     or_null("destroy_srq", || {
         let id = id.get()?;
         let srq = follow!(Srq, get!(id.srq));
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { srq::ibv_destroy_srq(srq) };
         set!(id.srq = null_mut());
         destroy_unused_cqs(id);

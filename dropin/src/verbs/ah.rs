@@ -10,7 +10,7 @@ use super::context::Context;
 use super::pd::Pd;
 use super::session::Session;
 use crate::boundary::{or_errno, or_minus_one, or_null};
-use crate::object::{Object, Out, Ptr, given};
+use crate::object::{Object, Out, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_create_ah, ibv_destroy_ah, ibv_init_ah_from_wc, ibv_create_ah_from_wc;
@@ -25,22 +25,15 @@ fn create(pd: &Pd, attr: &AhAttr) -> Result<Ptr<Ah>> {
 }
 
 extern "C" fn ibv_create_ah(pd: Ptr<Pd>, attr: Option<&ibv_ah_attr>) -> Ptr<Ah> {
-    or_null("create_ah", || create(pd.get()?, &given(attr)?.into()))
+    or_null("create_ah", || create(pd.get()?, &non_null(attr)?.into()))
 }
 
 unsafe extern "C" fn ibv_destroy_ah(ah: Ptr<Ah>) -> c_int {
-    or_errno("destroy_ah", || {
-        let this = ah.get()?;
-        this.session().verbs.destroy_ah(**this)?;
-        this.session().remove(get!(this.handle));
-        // SAFETY: the C contract.
-        unsafe { ah.free() };
-        Ok(())
-    })
+    destroy!(ah, destroy_ah(**ah), get!(ah.handle))
 }
 
 fn reply(session: &Session, port: u8, wc: Option<&ibv_wc>, grh: Option<&Grh>) -> Result<AhAttr> {
-    reply_address(&*session.verbs, port, &given(wc)?.into(), grh.unwrap_or(&[0; GRH_LEN]))
+    reply_address(&*session.verbs, port, &non_null(wc)?.into(), grh.unwrap_or(&[0; GRH_LEN]))
 }
 
 extern "C" fn ibv_init_ah_from_wc(

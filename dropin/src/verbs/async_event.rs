@@ -30,34 +30,34 @@ extern "C-unwind" fn ibv_get_async_event(
 }
 
 fn take(context: &Context) -> Result<Taken<ibv_async_event>> {
-    let books = context.books();
+    let objects = context.objects();
     let Some(event) = context.verbs.get_async_event()? else {
         return Ok(Taken::NoneUntil(get!(context.async_fd)));
     };
     let mut c = ibv_async_event { event_type: event.kind.0, ..Default::default() };
     match event.element {
         Element::Port(port) => c.element.port_num = port.into(),
-        Element::Cq(cq) => c.element.cq = books.cqs.get(&cq).copied().unwrap_or_default().raw(),
-        Element::Qp(qp) => match (books.qps.get(&qp), books.wqs.get(&qp)) {
+        Element::Cq(cq) => c.element.cq = objects.cqs.get(&cq).copied().unwrap_or_default().raw(),
+        Element::Qp(qp) => match (objects.qps.get(&qp), objects.wqs.get(&qp)) {
             (Some(qp), _) => c.element.qp = qp.raw(),
             // A work queue has no other event.
             (_, Some(wq)) => (c.event_type, c.element.wq) = (IBV_EVENT_WQ_FATAL, wq.raw()),
-            // It came before `ibv_open_qp` had returned.
+            // The event arrived before `ibv_open_qp` returned.
             _ => return Ok(Taken::NoneUntil(get!(context.async_fd))),
         },
         Element::Srq(srq) => {
-            c.element.srq = books.srqs.get(&srq).copied().unwrap_or_default().raw()
+            c.element.srq = objects.srqs.get(&srq).copied().unwrap_or_default().raw()
         }
         _ => {}
     }
     unacked(&c).inspect(|unacked| unacked.taken());
     if let Some(why) = &event.explanation {
-        report::say(format_args!("event {}: {why}", event.kind));
+        report::print(format_args!("event {}: {why}", event.kind));
     }
     Ok(Taken::Event(c))
 }
 
-/// The count of the object that an event is about, if it is about one.
+/// Returns the event count of the CQ, QP, SRQ or WQ that an event names.
 fn unacked(event: &ibv_async_event) -> Option<&Unacked> {
     // SAFETY: any bits are a pointer. The event's type says whether it points to anything.
     let element = unsafe { event.element.cq };

@@ -2,16 +2,17 @@
 
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::sync::Arc;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use softverbs_abi::c::*;
 use softverbs_api::{Error, Result};
 
 use super::device::Device;
 use super::session::Session;
 use super::{cq, cq_ex, dm, flow, mr, mw, pd, post, qp, query, rss, srq};
-use crate::boundary::{last_errno, or_minus_one, or_null};
+use crate::boundary::{or_minus_one, or_null};
 use crate::events::descriptor;
 use crate::object::{Object, Ptr};
 
@@ -22,7 +23,7 @@ export! {
 
 pub type Context = Object<ibv_context, Arc<Session>>;
 
-/// The headers find the extended verbs just before the `ibv_context`.
+/// The allocation behind a context. The C headers expect the extended verbs directly before it.
 #[repr(C)]
 struct Extended {
     verbs: verbs_context,
@@ -34,27 +35,23 @@ const _: () = assert!(CONTEXT_AT + size_of::<Context>() == size_of::<Extended>()
 
 pub fn open(device: Ptr<Device>) -> Result<Ptr<Context>> {
     // The file stands for the session, so that a copy of the descriptor can import it.
-    // SAFETY: the name is a string.
-    let fd = unsafe { libc::memfd_create(c"softverbs".as_ptr(), libc::MFD_CLOEXEC) };
-    if fd < 0 {
-        return Err(Error::from_errno(last_errno(), "there is no descriptor for the context"));
-    }
-    // SAFETY: the descriptor is new.
-    let fd = unsafe { OwnedFd::from_raw_fd(fd) };
-    let context = make(Session::open(device, file_of(fd.as_raw_fd())?)?, fd.as_raw_fd())?;
+    let fd = memfd_create(c"softverbs", MemfdFlags::CLOEXEC).map_err(|errno| {
+        Error::from_errno(errno.raw_os_error(), "there is no descriptor for the context")
+    })?;
+    let context = make(Session::open(device, file_id(fd.as_raw_fd())?)?, fd.as_raw_fd())?;
     let _ = fd.into_raw_fd();
     Ok(context)
 }
 
-fn file_of(fd: c_int) -> Result<(u64, u64)> {
+fn file_id(fd: c_int) -> Result<(u64, u64)> {
     let mut stat = MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: `stat` is a valid place, which a call that succeeds has filled.
+    // SAFETY: `stat` is valid for writes, which a call that succeeds has filled.
     let stat = unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) };
     let closed = || Error::from_errno(libc::EBADF, format!("descriptor {fd} is not open"));
     stat.map(|stat| (stat.st_dev, stat.st_ino)).ok_or_else(closed)
 }
 
-/// A context of `session`, which owns `cmd_fd`.
+/// Creates a context for `session`. The context takes ownership of `cmd_fd`.
 fn make(session: Arc<Session>, cmd_fd: c_int) -> Result<Ptr<Context>> {
     // `sz` tells newer headers that the slots they have added are absent.
     let mut verbs = verbs_context { sz: size_of::<verbs_context>(), ..Default::default() };
@@ -114,7 +111,7 @@ extern "C" fn ibv_open_device(device: Ptr<Device>) -> Ptr<Context> {
 }
 
 extern "C" fn ibv_import_device(cmd_fd: c_int) -> Ptr<Context> {
-    or_null("import_device", || make(Session::find(file_of(cmd_fd)?)?, cmd_fd))
+    or_null("import_device", || make(Session::find(file_id(cmd_fd)?)?, cmd_fd))
 }
 
 unsafe extern "C" fn ibv_close_device(context: Ptr<Context>) -> c_int {
@@ -130,9 +127,9 @@ unsafe extern "C" fn ibv_close_device(context: Ptr<Context>) -> c_int {
     })
 }
 
-/// A public structure that names its context.
+/// A C structure that has a pointer to its context.
 pub trait InContext {
-    /// Where it does.
+    /// The offset of that pointer.
     const CONTEXT_AT: usize = 0;
 }
 

@@ -32,11 +32,11 @@ pub struct CqState {
     pub handle: CqHandle,
     pub async_events: Unacked,
     comp_events: Unacked,
-    /// What the extended calls read, under the public structure's mutex.
+    /// The completion that `ibv_wc_read_*` read. The public structure's mutex guards it.
     pub current: Cell<Wc>,
 }
 
-/// An `ibv_cq` is the start of an `ibv_cq_ex`, so every CQ is the larger.
+/// An `ibv_cq_ex` starts with the members of `ibv_cq`, so one type serves both.
 pub type Cq = Object<ibv_cq_ex, CqState>;
 
 pub fn create_channel(context: &Context) -> Result<Ptr<Channel>> {
@@ -53,28 +53,21 @@ extern "C" fn ibv_create_comp_channel(context: Ptr<Context>) -> Ptr<Channel> {
 }
 
 pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: Ptr<Channel>) -> c_int {
-    or_errno("destroy_comp_channel", || {
-        let this = channel.get()?;
-        this.session().verbs.destroy_comp_channel(this.handle)?;
-        this.session().remove(this.number);
-        // SAFETY: the C contract.
-        unsafe { channel.free() };
-        Ok(())
-    })
+    destroy!(channel, destroy_comp_channel(channel.handle), channel.number)
 }
 
-/// Makes a CQ whose public structure starts as `c`, which names its channel if it has one.
+/// Creates a CQ. `c` holds the initial public members, including the channel if there is one.
 pub fn create(context: &Context, mut desc: CqDesc, c: ibv_cq_ex) -> Result<Ptr<Cq>> {
     let channel = follow!(Channel, c.channel).optional();
     desc.channel = channel.map(|channel| channel.handle);
-    // Not under the lock of the books: this may call the program's allocator.
+    // This may call the program's allocator, so the object table is not locked yet.
     let CqInfo { handle, entries, .. } = context.verbs.create_cq(&desc)?;
-    let mut books = context.books();
-    let (number, cqe) = (books.add(Item::Other("CQ")), entries as c_int);
+    let mut objects = context.objects();
+    let (number, cqe) = (objects.add(Item::Other("CQ")), entries as c_int);
     let (async_events, comp_events, current) = Default::default();
     let state = CqState { handle, async_events, comp_events, current };
     let cq = Ptr::new(ibv_cq_ex { context: context.c(), handle: number, cqe, ..c }, state);
-    books.cqs.insert(handle, cq);
+    objects.cqs.insert(handle, cq);
     channel.inspect(|channel| set!(channel.refcnt = get!(channel.refcnt) + 1));
     Ok(cq)
 }
@@ -106,16 +99,16 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Ptr<Cq>) -> c_int {
     or_errno("destroy_cq", || {
         let this = cq.get()?;
         this.session().verbs.destroy_cq(this.handle)?;
-        let mut books = this.session().books();
-        books.cqs.remove(&this.handle);
-        books.items.remove(&get!(this.handle));
+        let mut objects = this.session().objects();
+        objects.cqs.remove(&this.handle);
+        objects.items.remove(&get!(this.handle));
         if let Some(channel) = follow!(Channel, get!(this.channel)).optional() {
             set!(channel.refcnt = get!(channel.refcnt) - 1);
         }
-        drop(books);
-        this.comp_events.settle("ibv_destroy_cq", "ibv_ack_cq_events");
-        this.async_events.settle("ibv_destroy_cq", "ibv_ack_async_event");
-        // SAFETY: the C contract.
+        drop(objects);
+        this.comp_events.wait_for_acks("ibv_destroy_cq", "ibv_ack_cq_events");
+        this.async_events.wait_for_acks("ibv_destroy_cq", "ibv_ack_async_event");
+        // SAFETY: the caller keeps the C contract.
         unsafe { cq.free() };
         Ok(())
     })
@@ -170,9 +163,9 @@ extern "C-unwind" fn ibv_get_cq_event(
 }
 
 fn take(channel: &Channel) -> Result<Taken<Ptr<Cq>>> {
-    let books = channel.session().books();
+    let objects = channel.session().objects();
     let event = channel.session().verbs.get_cq_event(channel.handle)?;
-    let Some(&cq) = event.and_then(|cq| books.cqs.get(&cq)) else {
+    let Some(&cq) = event.and_then(|cq| objects.cqs.get(&cq)) else {
         return Ok(Taken::NoneUntil(get!(channel.fd)));
     };
     cq.get()?.comp_events.taken();

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::cq::{self, Cq};
 use super::pd::Pd;
 use crate::boundary::{invalid, only_bits, or_errno, or_null};
-use crate::object::{Ptr, given};
+use crate::object::{Ptr, non_null};
 
 pub extern "C" fn create_cq_ex(
     context: Ptr<Context>,
@@ -18,7 +18,7 @@ pub extern "C" fn create_cq_ex(
 ) -> Ptr<Cq> {
     const TIMESTAMP: u64 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
     or_null("create_cq_ex", || {
-        let attr = given(attr)?;
+        let attr = non_null(attr)?;
         let has = |bit| attr.comp_mask & bit != 0;
         if has(!(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD)) {
             return Err(invalid(format!("comp_mask {:#x} has an unknown bit", attr.comp_mask)));
@@ -40,7 +40,7 @@ pub extern "C" fn create_cq_ex(
     })
 }
 
-/// Declares the readers. As with a driver, the slot of one that was not asked for stays null.
+/// Declares the `ibv_wc_read_*` functions. As in a driver, a slot that was not requested is null.
 macro_rules! readers {
     ($($name:ident if $flag:tt -> $ty:ty = |$wc:ident| $value:expr;)+) => {
         $(extern "C" fn $name(cq: Ptr<Cq>) -> $ty {
@@ -76,7 +76,7 @@ extern "C" fn start_poll(cq: Ptr<Cq>, attr: Option<&ibv_poll_cq_attr>) -> c_int 
     let Some(this) = cq.optional().filter(|_| attr.is_none_or(|attr| attr.comp_mask == 0)) else {
         return or_errno("start_poll", || Err(invalid("the CQ is null, or comp_mask is not 0")));
     };
-    // SAFETY: the mutex was made as zeros, which is an unlocked one.
+    // SAFETY: the mutex was zero-initialised, which makes a valid unlocked mutex.
     unsafe { libc::pthread_mutex_lock(&raw mut (*this.c()).mutex) };
     let errno = next_poll(cq);
     if errno != 0 {

@@ -18,7 +18,7 @@ export! {
     "IBVERBS_1.9": ibv_get_device_index;
 }
 
-/// Vendor libraries read what follows an `ibv_device` to learn whether it is theirs.
+/// An `ibv_device` followed by zeros, which vendor libraries read to see whether it is theirs.
 #[repr(C)]
 pub struct Padded(ibv_device, [usize; 8]);
 
@@ -29,7 +29,7 @@ pub struct DeviceState {
 
 pub type Device = Object<Padded, DeviceState>;
 
-/// The process's devices, which are never freed.
+/// Returns the process's devices, which are never freed.
 pub fn devices() -> Result<&'static [Ptr<Device>]> {
     static DEVICES: OnceLock<Result<Vec<Ptr<Device>>>> = OnceLock::new();
     let list = || Ok(provider()?.devices()?.into_iter().zip(0..).map(describe).collect());
@@ -49,7 +49,7 @@ fn describe((info, index): (DeviceInfo, c_int)) -> Ptr<Device> {
     Ptr::new(Padded(c, [0; 8]), DeviceState { info, index })
 }
 
-/// A copy of `items` that ends in a null pointer, for `free`. Its length goes to `count`, if given.
+/// Copies `items` to a null-terminated array that `free` releases, and sets `count` if present.
 pub fn null_terminated<T>(items: &[Ptr<T>], count: Out<'_, c_int>) -> *mut Ptr<T> {
     let _ = count.set(items.len() as c_int);
     // SAFETY: the allocation has room for the items and for one more, which stays null.

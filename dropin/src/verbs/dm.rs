@@ -12,7 +12,7 @@ use super::mr::{self, Mr};
 use super::pd::Pd;
 use super::session::Item;
 use crate::boundary::{invalid, or_errno, or_null};
-use crate::object::{Object, Ptr, given};
+use crate::object::{Object, Ptr, non_null};
 
 export! {
     "IBVERBS_1.13": ibv_import_dm, ibv_unimport_dm;
@@ -29,24 +29,17 @@ fn object(context: Ptr<Context>, dm: DmHandle, handle: u32) -> Ptr<Dm> {
 
 pub extern "C" fn alloc_dm(context: Ptr<Context>, attr: Option<&ibv_alloc_dm_attr>) -> Ptr<Dm> {
     or_null("alloc_dm", || {
-        let (session, attr) = (context.get()?, given(attr)?);
+        let (session, attr) = (context.get()?, non_null(attr)?);
         if attr.comp_mask != 0 {
             return Err(invalid("comp_mask must be 0"));
         }
         let dm = session.verbs.alloc_dm(attr.length, attr.log_align_req)?;
-        Ok(object(context, dm, session.books().add(Item::Dm(dm))))
+        Ok(object(context, dm, session.objects().add(Item::Dm(dm))))
     })
 }
 
 pub unsafe extern "C" fn free_dm(dm: Ptr<Dm>) -> c_int {
-    or_errno("free_dm", || {
-        let this = dm.get()?;
-        this.session().verbs.free_dm(**this)?;
-        this.session().remove(get!(this.handle));
-        // SAFETY: the C contract.
-        unsafe { dm.free() };
-        Ok(())
-    })
+    destroy!(dm, free_dm(**dm), get!(dm.handle))
 }
 
 extern "C" fn ibv_import_dm(context: Ptr<Context>, handle: u32) -> Ptr<Dm> {
@@ -57,12 +50,12 @@ extern "C" fn ibv_import_dm(context: Ptr<Context>, handle: u32) -> Ptr<Dm> {
 }
 
 unsafe extern "C" fn ibv_unimport_dm(dm: Ptr<Dm>) {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     or_null("unimport_dm", || dm.get().map(drop).map(|()| unsafe { dm.free() }))
 }
 
-/// The start of a slice of `len` bytes of the program's memory.
-fn host(start: *mut u8, len: usize) -> Result<*mut u8> {
+/// Checks a range of the program's memory, and returns a pointer that is valid for a slice.
+fn slice_start(start: *mut u8, len: usize) -> Result<*mut u8> {
     match len {
         0 => Ok(std::ptr::dangling_mut()),
         _ if start.is_null() || len > isize::MAX as usize => {
@@ -75,7 +68,8 @@ fn host(start: *mut u8, len: usize) -> Result<*mut u8> {
 unsafe extern "C" fn memcpy_to_dm(dm: Ptr<Dm>, offset: u64, from: *mut u8, len: usize) -> c_int {
     or_errno("memcpy_to_dm", || {
         // SAFETY: by the C contract there are `len` bytes.
-        let (dm, from) = (dm.get()?, unsafe { slice::from_raw_parts(host(from, len)?, len) });
+        let (dm, from) =
+            (dm.get()?, unsafe { slice::from_raw_parts(slice_start(from, len)?, len) });
         dm.session().verbs.memcpy_to_dm(**dm, offset, from)
     })
 }
@@ -83,7 +77,8 @@ unsafe extern "C" fn memcpy_to_dm(dm: Ptr<Dm>, offset: u64, from: *mut u8, len: 
 unsafe extern "C" fn memcpy_from_dm(to: *mut u8, dm: Ptr<Dm>, offset: u64, len: usize) -> c_int {
     or_errno("memcpy_from_dm", || {
         // SAFETY: by the C contract there are `len` bytes.
-        let (dm, to) = (dm.get()?, unsafe { slice::from_raw_parts_mut(host(to, len)?, len) });
+        let (dm, to) =
+            (dm.get()?, unsafe { slice::from_raw_parts_mut(slice_start(to, len)?, len) });
         dm.session().verbs.memcpy_from_dm(**dm, offset, to)
     })
 }
@@ -98,6 +93,6 @@ pub extern "C" fn reg_dm_mr(
     or_null("reg_dm_mr", || {
         let (pd, access) = (pd.get()?, mr::access_from_c(access));
         let info = pd.session().verbs.reg_dm_mr(**pd, **dm.get()?, offset, len, access)?;
-        Ok(mr::enter(pd, info, None, len))
+        Ok(mr::insert(pd, info, None, len))
     })
 }

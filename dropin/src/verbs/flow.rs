@@ -1,4 +1,4 @@
-//! What steers traffic to a QP: multicast groups and flow rules.
+//! Multicast groups and flow rules.
 
 use std::ffi::c_int;
 
@@ -9,7 +9,7 @@ use softverbs_api::raw::FlowHandle;
 
 use super::qp::Qp;
 use crate::boundary::{or_errno, or_null};
-use crate::object::{Object, Ptr, given};
+use crate::object::{Object, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_attach_mcast, ibv_detach_mcast;
@@ -20,20 +20,20 @@ pub type Flow = Object<ibv_flow, FlowHandle>;
 extern "C" fn ibv_attach_mcast(qp: Ptr<Qp>, gid: Option<&[u8; 16]>, lid: u16) -> c_int {
     or_errno("attach_mcast", || {
         let qp = qp.get()?;
-        qp.session().verbs.attach_mcast(qp.handle, Gid(*given(gid)?), lid)
+        qp.session().verbs.attach_mcast(qp.handle, Gid(*non_null(gid)?), lid)
     })
 }
 
 extern "C" fn ibv_detach_mcast(qp: Ptr<Qp>, gid: Option<&[u8; 16]>, lid: u16) -> c_int {
     or_errno("detach_mcast", || {
         let qp = qp.get()?;
-        qp.session().verbs.detach_mcast(qp.handle, Gid(*given(gid)?), lid)
+        qp.session().verbs.detach_mcast(qp.handle, Gid(*non_null(gid)?), lid)
     })
 }
 
 pub unsafe extern "C" fn create_flow(qp: Ptr<Qp>, attr: *mut ibv_flow_attr) -> Ptr<Flow> {
     or_null("create_flow", || {
-        let (qp, attr) = (qp.get()?, given(std::ptr::NonNull::new(attr))?);
+        let (qp, attr) = (qp.get()?, non_null(std::ptr::NonNull::new(attr))?);
         // SAFETY: by the C contract the specifications follow the head.
         let flow =
             qp.session().verbs.create_flow(qp.handle, &unsafe { flow_from_c(attr.as_ptr()) }?)?;
@@ -43,12 +43,5 @@ pub unsafe extern "C" fn create_flow(qp: Ptr<Qp>, attr: *mut ibv_flow_attr) -> P
 }
 
 pub unsafe extern "C" fn destroy_flow(flow: Ptr<Flow>) -> c_int {
-    or_errno("destroy_flow", || {
-        let this = flow.get()?;
-        this.session().verbs.destroy_flow(**this)?;
-        this.session().remove(get!(this.handle));
-        // SAFETY: the C contract.
-        unsafe { flow.free() };
-        Ok(())
-    })
+    destroy!(flow, destroy_flow(**flow), get!(flow.handle))
 }

@@ -1,7 +1,8 @@
-//! libibverbs.
+//! The libibverbs entry points.
 
 mod ah;
 mod async_event;
+mod buffer_checker;
 pub mod context;
 pub mod cq;
 mod cq_ex;
@@ -18,4 +19,3 @@ mod query;
 mod rss;
 mod session;
 pub mod srq;
-mod watch;

@@ -1,4 +1,4 @@
-//! Memory regions, and what the C library does about them at a fork.
+//! Memory regions, buffers and the fork-safety calls.
 
 use std::ffi::{c_int, c_void};
 
@@ -10,7 +10,7 @@ use softverbs_api::{Access, Advice, Error, Result};
 use super::pd::Pd;
 use super::session::Item;
 use crate::boundary::{invalid, last_errno, only_bits, or_errno, or_null};
-use crate::object::{Object, Out, Ptr, given};
+use crate::object::{Object, Out, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_reg_mr, ibv_rereg_mr, ibv_dereg_mr;
@@ -27,7 +27,7 @@ symbol!(ibv_dofork_range, nothing_to_do, "IBVERBS_1.1");
 
 pub type Mr = Object<ibv_mr, MrHandle>;
 
-/// A device ignores the optional rights that it does not know.
+/// Converts access flags, and drops unknown optional ones as a device does.
 pub fn access_from_c(bits: u32) -> Access {
     Access::from_bits_retain(bits & (!IBV_ACCESS_OPTIONAL_RANGE | Access::all().bits()))
 }
@@ -38,9 +38,9 @@ fn object(pd: &Pd, info: MrInfo, addr: *mut c_void, length: usize, handle: u32) 
     Ptr::new(c, info.handle)
 }
 
-/// The object for a new region, which starts at `addr` if it is in the process's memory.
-pub fn enter(pd: &Pd, info: MrInfo, addr: Option<*mut c_void>, len: usize) -> Ptr<Mr> {
-    let handle = pd.session().books().add(Item::Mr(info, addr.map(|addr| addr as usize), len));
+/// Adds a new region to the object table. `addr` is `None` for device memory.
+pub fn insert(pd: &Pd, info: MrInfo, addr: Option<*mut c_void>, len: usize) -> Ptr<Mr> {
+    let handle = pd.session().objects().add(Item::Mr(info, addr.map(|addr| addr as usize), len));
     object(pd, info, addr.unwrap_or_default(), len, handle)
 }
 
@@ -56,7 +56,7 @@ unsafe fn register(
     let desc = MrDesc::new(addr.cast(), len, access_from_c(access)).iova(iova);
     // SAFETY: by the C contract the memory stays until it is deregistered. No Rust code uses it.
     let info = unsafe { pd.session().verbs.reg_mr(**pd, &desc) }?;
-    Ok(enter(pd, info, Some(addr), len))
+    Ok(insert(pd, info, Some(addr), len))
 }
 
 unsafe extern "C" fn ibv_reg_mr(
@@ -65,7 +65,7 @@ unsafe extern "C" fn ibv_reg_mr(
     len: usize,
     access: u32,
 ) -> Ptr<Mr> {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     unsafe { ibv_reg_mr_iova(pd, addr, len, addr as u64, access) }
 }
 
@@ -76,11 +76,11 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     iova: u64,
     access: u32,
 ) -> Ptr<Mr> {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     or_null("reg_mr", || unsafe { register(pd, addr, len, iova, access) })
 }
 
-/// The start of `ibv_mr_init_attr`. The rest is about dma-bufs and DMA handles.
+/// The first members of `ibv_mr_init_attr`. The others are for dma-bufs and DMA handles.
 #[repr(C)]
 struct MrInitAttr {
     length: usize,
@@ -95,13 +95,13 @@ unsafe extern "C" fn ibv_reg_mr_ex(pd: Ptr<Pd>, attr: Option<&MrInitAttr>) -> Pt
     const ADDR: u64 = 1 << 1;
     const BUF: u64 = 1 << 5;
     or_null("reg_mr_ex", || {
-        let attr = given(attr)?;
+        let attr = non_null(attr)?;
         only_bits("comp_mask", attr.comp_mask, IOVA | ADDR | BUF)?;
         if attr.comp_mask & ADDR == 0 {
             return Err(invalid("comp_mask lacks IBV_REG_MR_MASK_ADDR"));
         }
         let iova = if attr.comp_mask & IOVA != 0 { attr.iova } else { attr.addr as u64 };
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { register(pd, attr.addr, attr.length, iova, attr.access) }
     })
 }
@@ -141,21 +141,14 @@ unsafe extern "C" fn ibv_rereg_mr(
             set!(mr.length = len);
         }
         let item = Item::Mr(info, Some(get!(mr.addr) as usize), get!(mr.length));
-        mr.session().books().items.insert(get!(mr.handle), item);
+        mr.session().objects().items.insert(get!(mr.handle), item);
         Ok(())
     });
     if errno == 0 { 0 } else { failure }
 }
 
 unsafe extern "C" fn ibv_dereg_mr(mr: Ptr<Mr>) -> c_int {
-    or_errno("dereg_mr", || {
-        let this = mr.get()?;
-        this.session().verbs.dereg_mr(**this)?;
-        this.session().remove(get!(this.handle));
-        // SAFETY: the C contract.
-        unsafe { mr.free() };
-        Ok(())
-    })
+    destroy!(mr, dereg_mr(**mr), get!(mr.handle))
 }
 
 extern "C" fn ibv_import_mr(pd: Ptr<Pd>, handle: u32) -> Ptr<Mr> {
@@ -167,7 +160,7 @@ extern "C" fn ibv_import_mr(pd: Ptr<Pd>, handle: u32) -> Ptr<Mr> {
 }
 
 unsafe extern "C" fn ibv_unimport_mr(mr: Ptr<Mr>) {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     or_null("unimport_mr", || mr.get().map(drop).map(|()| unsafe { mr.free() }))
 }
 
@@ -185,7 +178,7 @@ pub unsafe extern "C" fn advise_mr(
         if flags & !IBV_ADVISE_MR_FLAG_FLUSH != 0 {
             return Err(invalid(format!("the flags {flags:#x} have an unknown bit")));
         }
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         let (pd, sges) = (pd.get()?, unsafe { sges_from_c(sges, count as c_int) }?);
         pd.session().verbs.advise_mr(**pd, advice, flags != 0, sges)
     })
@@ -232,12 +225,12 @@ unsafe extern "C" fn ibv_reg_buf_mr(
         if end.is_none_or(|end| end > size) {
             return Err(invalid(format!("the range is not inside the buffer of {size} bytes")));
         }
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { register(pd, addr, len, addr as u64, access) }
     })
 }
 
-/// The emulator reaches memory through the process's own page tables, so a fork does it no harm.
+/// Stands in for the fork-safety calls. The emulator pins no pages, so it needs none of them.
 extern "C" fn nothing_to_do() -> c_int {
     0
 }

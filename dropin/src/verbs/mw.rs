@@ -11,7 +11,7 @@ use super::pd::Pd;
 use super::post::Objects;
 use super::qp::Qp;
 use crate::boundary::{invalid, or_errno, or_null};
-use crate::object::{Object, Ptr, given};
+use crate::object::{Object, Ptr, non_null};
 
 pub type Mw = Object<ibv_mw, MwHandle>;
 
@@ -30,19 +30,12 @@ pub extern "C" fn alloc_mw(pd: Ptr<Pd>, type_: u32) -> Ptr<Mw> {
 }
 
 pub unsafe extern "C" fn dealloc_mw(mw: Ptr<Mw>) -> c_int {
-    or_errno("dealloc_mw", || {
-        let this = mw.get()?;
-        this.session().verbs.dealloc_mw(**this)?;
-        this.session().remove(get!(this.handle));
-        // SAFETY: the C contract.
-        unsafe { mw.free() };
-        Ok(())
-    })
+    destroy!(mw, dealloc_mw(**mw), get!(mw.handle))
 }
 
 pub unsafe extern "C" fn bind_mw(qp: Ptr<Qp>, mw: Ptr<Mw>, bind: Option<&ibv_mw_bind>) -> c_int {
     or_errno("bind_mw", || {
-        let (qp, mw, bind) = (qp.get()?, mw.get()?, given(bind)?);
+        let (qp, mw, bind) = (qp.get()?, mw.get()?, non_null(bind)?);
         let flags = SendFlags::from_bits_truncate(bind.send_flags);
         // SAFETY: by the C contract the region is live. No Rust code uses its memory.
         let rkey = unsafe {

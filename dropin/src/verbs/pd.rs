@@ -13,7 +13,7 @@ use softverbs_api::raw::*;
 use super::context::Context;
 use super::session::Item;
 use crate::boundary::{invalid, only_bits, or_errno, or_null};
-use crate::object::{Object, Ptr, given};
+use crate::object::{Object, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_alloc_pd, ibv_dealloc_pd;
@@ -21,17 +21,17 @@ export! {
 }
 
 pub type Pd = Object<ibv_pd, PdHandle>;
-/// With its number in the session's books.
+/// The second field is the object's number in the object table.
 pub type Td = Object<ibv_td, (TdHandle, u32)>;
-/// With its number in the session's books.
+/// The second field is the object's number in the object table.
 pub type Xrcd = Object<ibv_xrcd, (XrcdHandle, u32)>;
 
-fn enter(context: &Context, pd: PdHandle) -> Ptr<Pd> {
-    Ptr::new(ibv_pd { context: context.c(), handle: context.books().add(Item::Pd(pd)) }, pd)
+fn insert(context: &Context, pd: PdHandle) -> Ptr<Pd> {
+    Ptr::new(ibv_pd { context: context.c(), handle: context.objects().add(Item::Pd(pd)) }, pd)
 }
 
 pub fn alloc(context: &Context) -> Result<Ptr<Pd>> {
-    Ok(enter(context, context.verbs.alloc_pd()?))
+    Ok(insert(context, context.verbs.alloc_pd()?))
 }
 
 extern "C" fn ibv_alloc_pd(context: Ptr<Context>) -> Ptr<Pd> {
@@ -39,14 +39,7 @@ extern "C" fn ibv_alloc_pd(context: Ptr<Context>) -> Ptr<Pd> {
 }
 
 unsafe extern "C" fn ibv_dealloc_pd(pd: Ptr<Pd>) -> c_int {
-    or_errno("dealloc_pd", || {
-        let this = pd.get()?;
-        this.session().verbs.dealloc_pd(**this)?;
-        this.session().remove(get!(this.handle));
-        // SAFETY: the C contract.
-        unsafe { pd.free() };
-        Ok(())
-    })
+    destroy!(pd, dealloc_pd(**pd), get!(pd.handle))
 }
 
 extern "C" fn ibv_import_pd(context: Ptr<Context>, handle: u32) -> Ptr<Pd> {
@@ -58,28 +51,21 @@ extern "C" fn ibv_import_pd(context: Ptr<Context>, handle: u32) -> Ptr<Pd> {
 }
 
 unsafe extern "C" fn ibv_unimport_pd(pd: Ptr<Pd>) {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     or_null("unimport_pd", || pd.get().map(drop).map(|()| unsafe { pd.free() }))
 }
 
 pub extern "C" fn alloc_td(context: Ptr<Context>, attr: Option<&ibv_td_init_attr>) -> Ptr<Td> {
     or_null("alloc_td", || {
         let session = context.get()?;
-        only_bits("comp_mask", given(attr)?.comp_mask, 0)?;
+        only_bits("comp_mask", non_null(attr)?.comp_mask, 0)?;
         let state = (session.verbs.alloc_td()?, session.add("TD"));
         Ok(Ptr::new(ibv_td { context: context.raw() }, state))
     })
 }
 
 pub unsafe extern "C" fn dealloc_td(td: Ptr<Td>) -> c_int {
-    or_errno("dealloc_td", || {
-        let this = td.get()?;
-        this.session().verbs.dealloc_td(this.0)?;
-        this.session().remove(this.1);
-        // SAFETY: the C contract.
-        unsafe { td.free() };
-        Ok(())
-    })
+    destroy!(td, dealloc_td(td.0), td.1)
 }
 
 /// The program's allocator for the queues of a parent domain.
@@ -97,7 +83,7 @@ impl Callbacks {
     }
 }
 
-// SAFETY: by the C contract the program gives memory of that size and alignment, zeroed here.
+// SAFETY: by the C contract the memory has the requested size and alignment. `alloc` zeroes it.
 unsafe impl QueueAllocator for Callbacks {
     fn alloc(&self, size: usize, alignment: usize, resource_type: u64) -> Allocation {
         let (domain, context) = self.arguments();
@@ -128,7 +114,7 @@ pub extern "C" fn alloc_parent_domain(
     const ALLOCATORS: u32 = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
     const PD_CONTEXT: u32 = IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
     or_null("alloc_parent_domain", || {
-        let (context, attr) = (context.get()?, given(attr)?);
+        let (context, attr) = (context.get()?, non_null(attr)?);
         only_bits("comp_mask", attr.comp_mask, ALLOCATORS | PD_CONTEXT)?;
         let mut desc = ParentDomainDesc::new(**follow!(Pd, attr.pd).get()?);
         desc.td = follow!(Td, attr.td).optional().map(|td| td.0);
@@ -143,7 +129,7 @@ pub extern "C" fn alloc_parent_domain(
                 callbacks.insert(Arc::new(Callbacks { alloc, free, domain, pd_context })).clone(),
             );
         }
-        let domain = enter(context, context.verbs.alloc_parent_domain(&desc)?);
+        let domain = insert(context, context.verbs.alloc_parent_domain(&desc)?);
         callbacks.inspect(|callbacks| callbacks.domain.store(domain.raw(), Ordering::Relaxed));
         Ok(domain)
     })
@@ -157,7 +143,7 @@ pub fn open_domain(context: &Context, desc: &XrcdDesc<'_>) -> Result<Ptr<Xrcd>> 
 pub extern "C" fn open_xrcd(context: Ptr<Context>, attr: Option<&ibv_xrcd_init_attr>) -> Ptr<Xrcd> {
     const BOTH: u32 = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
     or_null("open_xrcd", || {
-        let attr = given(attr)?;
+        let attr = non_null(attr)?;
         only_bits("comp_mask", attr.comp_mask, BOTH)?;
         if attr.comp_mask != BOTH || attr.fd < -1 {
             return Err(invalid("it needs both the flags and a descriptor, which may be -1"));
@@ -171,12 +157,5 @@ pub extern "C" fn open_xrcd(context: Ptr<Context>, attr: Option<&ibv_xrcd_init_a
 }
 
 pub unsafe extern "C" fn close_xrcd(xrcd: Ptr<Xrcd>) -> c_int {
-    or_errno("close_xrcd", || {
-        let this = xrcd.get()?;
-        this.session().verbs.close_xrcd(this.0)?;
-        this.session().remove(this.1);
-        // SAFETY: the C contract.
-        unsafe { xrcd.free() };
-        Ok(())
-    })
+    destroy!(xrcd, close_xrcd(xrcd.0), xrcd.1)
 }

@@ -17,42 +17,42 @@ use super::srq::Srq;
 use crate::boundary::or_errno;
 use crate::object::{Out, Ptr};
 
-/// A list goes down in pieces of this length, so that none allocates and a cycle fills the queue.
-pub const PIECE: usize = 64;
+/// A list is posted in chunks of this length. That avoids allocation, and a circular list ends in a
+/// full queue.
+pub const CHUNK: usize = 64;
 
-/// Finds the handles in this library's objects.
+/// Maps this library's C objects to the backend's handles.
 pub struct Objects;
 
 impl Handles for Objects {
     unsafe fn ah(&self, ah: *mut ibv_ah) -> AhHandle {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the pointer is to a live object.
         unsafe { **ah.cast::<Ah>() }
     }
 
     unsafe fn mw(&self, mw: *mut ibv_mw) -> MwHandle {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the pointer is to a live object.
         unsafe { **mw.cast::<Mw>() }
     }
 
     unsafe fn mr(&self, mr: *mut ibv_mr) -> MrHandle {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the pointer is to a live object.
         unsafe { **mr.cast::<Mr>() }
     }
 }
 
-/// Posts the list at `head`, `piece` requests at a time, and leaves `head` at the first that was
-/// not posted.
+/// Posts the list at `head` in chunks, and leaves `head` at the first request that was not posted.
 #[inline]
 fn post_list<'a, C, W>(
     head: &mut Option<&'a C>,
-    piece: usize,
+    chunk: usize,
     next: impl Fn(&'a C) -> Option<&'a C>,
     convert: impl Fn(&'a C) -> Result<W>,
     post: impl Fn(&[W]) -> Result<(), BadWr>,
 ) -> Result<()> {
     while head.is_some() {
-        let (mut wrs, mut rest, mut outcome) = (SmallVec::<[W; PIECE]>::new(), *head, Ok(()));
-        while let Some(c) = rest.filter(|_| wrs.len() < piece && outcome.is_ok()) {
+        let (mut wrs, mut rest, mut outcome) = (SmallVec::<[W; CHUNK]>::new(), *head, Ok(()));
+        while let Some(c) = rest.filter(|_| wrs.len() < chunk && outcome.is_ok()) {
             outcome = convert(c).map(|wr| {
                 wrs.push(wr);
                 rest = next(c);
@@ -68,8 +68,8 @@ fn post_list<'a, C, W>(
     Ok(())
 }
 
-/// Gives `errno`, and with a failure tells the program which request it was.
-fn blame<'a, C>(errno: c_int, request: Option<&'a C>, bad: Out<'_, Option<&'a C>>) -> c_int {
+/// Returns `errno`. If that is an error, also stores the failed request in `bad`.
+fn set_bad_wr<'a, C>(errno: c_int, request: Option<&'a C>, bad: Out<'_, Option<&'a C>>) -> c_int {
     if errno != 0 {
         let _ = bad.set(request);
     }
@@ -79,15 +79,15 @@ fn blame<'a, C>(errno: c_int, request: Option<&'a C>, bad: Out<'_, Option<&'a C>
 impl Qp {
     /// # Safety
     ///
-    /// The requests are the program's, under the C contract.
+    /// The program built the requests, and keeps the C contract for their buffers.
     #[inline]
     pub unsafe fn post(&self, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
         let session = self.session();
-        // SAFETY: the caller's promise. No Rust code uses the buffers.
+        // SAFETY: the caller guarantees that the buffers are live. No Rust code uses them.
         let post = || unsafe { session.verbs.post_send(self.handle, wrs) };
-        match &session.watch {
+        match &session.buffer_checker {
             None => post(),
-            Some(watch) => watch.post(self, wrs, post),
+            Some(checker) => checker.post(self, wrs, post),
         }
     }
 }
@@ -99,15 +99,15 @@ pub unsafe extern "C" fn post_send<'a>(
 ) -> c_int {
     let errno = or_errno("post_send", || {
         let qp = qp.get()?;
-        // An extended QP takes a list whole or not at all, and this call must post what it can.
-        let piece = if qp.batch.is_some() { 1 } else { PIECE };
+        // An extended QP posts a list whole or not at all, but this call must post all that it can.
+        let chunk = if qp.batch.is_some() { 1 } else { CHUNK };
         // SAFETY: by the C contract the list, its entries and its objects are live.
         unsafe {
             let convert = |c| send_wr_from_c(c, qp.qp_type, &Objects);
-            post_list(&mut head, piece, |c| c.next.as_ref(), convert, |wrs| qp.post(wrs))
+            post_list(&mut head, chunk, |c| c.next.as_ref(), convert, |wrs| qp.post(wrs))
         }
     });
-    blame(errno, head, bad)
+    set_bad_wr(errno, head, bad)
 }
 
 /// Declares the entry point for one kind of receive queue.
@@ -123,9 +123,9 @@ macro_rules! post_recv {
             let errno = or_errno(stringify!($name), || unsafe {
                 let $queue = $queue.get()?;
                 let post = |wrs: &[RecvWr<'_>]| $queue.session().verbs.$verb($handle, wrs);
-                post_list(&mut head, PIECE, |c| c.next.as_ref(), |c| recv_wr_from_c(c), post)
+                post_list(&mut head, CHUNK, |c| c.next.as_ref(), |c| recv_wr_from_c(c), post)
             });
-            blame(errno, head, bad)
+            set_bad_wr(errno, head, bad)
         }
     };
 }

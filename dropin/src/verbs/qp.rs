@@ -16,7 +16,7 @@ use super::rss;
 use super::srq::Srq;
 use crate::boundary::{invalid, only_bits, or_errno, or_null};
 use crate::events::Unacked;
-use crate::object::{Object, Out, Ptr, given};
+use crate::object::{Object, Out, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_create_qp, ibv_modify_qp, ibv_query_qp, ibv_destroy_qp;
@@ -32,14 +32,14 @@ pub struct QpInner {
     pub cap: QpCap,
     pub sq_sig_all: bool,
     pub async_events: Unacked,
-    /// What the `ibv_wr_*` calls have built, under the public structure's mutex. Only an extended
-    /// QP has one.
+    /// The requests that `ibv_wr_*` calls have built, if this is an extended QP. The public
+    /// structure's mutex guards them.
     pub batch: Option<RefCell<Batch>>,
-    /// Keeps busy the indirection table that it spreads its frames over.
+    /// Keeps the indirection table of an RSS QP from being destroyed.
     _queues: Option<rss::Queues>,
 }
 
-/// An `ibv_qp` is the start of an `ibv_qp_ex`, so every QP is the larger.
+/// An `ibv_qp_ex` starts with an `ibv_qp`, so one type serves both.
 pub type Qp = Object<ibv_qp_ex, QpInner>;
 
 impl Qp {
@@ -47,17 +47,17 @@ impl Qp {
     pub fn moved_to(&self, state: QpState) {
         set!(self.qp_base.state = state as u32);
         if state == QpState::Error {
-            self.session().books().flushing.insert(self.qp_num);
+            self.session().objects().flushing.insert(self.qp_num);
         } else {
-            self.session().books().flushing.remove(&self.qp_num);
+            self.session().objects().flushing.remove(&self.qp_num);
         }
-        if let (QpState::Reset, Some(watch)) = (state, &self.session().watch) {
-            watch.forget(self.qp_num);
+        if let (QpState::Reset, Some(checker)) = (state, &self.session().buffer_checker) {
+            checker.forget(self.qp_num);
         }
     }
 }
 
-/// The extended form of the plain attributes.
+/// Converts the plain attributes to the extended ones.
 pub fn extend(attr: &ibv_qp_init_attr, pd: Ptr<Pd>) -> ibv_qp_init_attr_ex {
     let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
     let rest =
@@ -65,7 +65,7 @@ pub fn extend(attr: &ibv_qp_init_attr, pd: Ptr<Pd>) -> ibv_qp_init_attr_ex {
     ibv_qp_init_attr_ex { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all, ..rest }
 }
 
-/// Makes a QP, and writes the sizes that it got into `attr`.
+/// Creates a QP, and writes its actual capacities back to `attr`.
 pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Qp>> {
     const RSS: u32 = IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH;
     const KNOWN: u32 = RSS
@@ -84,7 +84,7 @@ pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Q
         only_bits("send_ops_flags", attr.send_ops_flags, SendOps::all().bits())?;
         desc.send_ops = SendOps::from_bits(attr.send_ops_flags);
     }
-    // The members that a type has no use for may hold anything.
+    // Members that the QP type does not use may be uninitialised.
     let mut c = ibv_qp { qp_context: attr.qp_context, ..Default::default() };
     if desc.qp_type == QpType::XrcRecv {
         let xrcd = has(IBV_QP_INIT_ATTR_XRCD).then(|| follow!(Xrcd, attr.xrcd));
@@ -111,10 +111,10 @@ pub fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<Ptr<Q
         _ => return Err(invalid("an indirection table and a hash go together")),
     };
     attr.cap = (&info.cap).into();
-    Ok(enter(context, &desc, info, c, queues))
+    Ok(insert(context, &desc, info, c, queues))
 }
 
-fn enter(
+fn insert(
     context: &Context,
     desc: &QpDesc,
     info: QpInfo,
@@ -136,13 +136,13 @@ fn enter(
         c,
         QpInner { handle, qp_num, qp_type, cap, sq_sig_all, async_events, batch, _queues },
     );
-    context.books().qps.insert(handle, qp);
+    context.objects().qps.insert(handle, qp);
     qp
 }
 
 extern "C" fn ibv_create_qp(pd: Ptr<Pd>, attr: Option<&mut ibv_qp_init_attr>) -> Ptr<Qp> {
     or_null("create_qp", || {
-        let (context, attr) = (follow!(Context, pd.get()?.context()).get()?, given(attr)?);
+        let (context, attr) = (follow!(Context, pd.get()?.context()).get()?, non_null(attr)?);
         let mut extended = extend(attr, pd);
         create(context, &mut extended).inspect(|_| attr.cap = extended.cap)
     })
@@ -152,13 +152,13 @@ pub extern "C" fn create_qp_ex(
     context: Ptr<Context>,
     attr: Option<&mut ibv_qp_init_attr_ex>,
 ) -> Ptr<Qp> {
-    or_null("create_qp_ex", || create(context.get()?, given(attr)?))
+    or_null("create_qp_ex", || create(context.get()?, non_null(attr)?))
 }
 
 pub extern "C" fn open_qp(context: Ptr<Context>, attr: Option<&ibv_qp_open_attr>) -> Ptr<Qp> {
     const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
     or_null("open_qp", || {
-        let (context, attr) = (context.get()?, given(attr)?);
+        let (context, attr) = (context.get()?, non_null(attr)?);
         only_bits("comp_mask", attr.comp_mask, NEEDED | IBV_QP_OPEN_ATTR_CONTEXT)?;
         if attr.comp_mask & NEEDED != NEEDED || attr.qp_type != IBV_QPT_XRC_RECV {
             return Err(invalid("it needs a QP number, a domain and the type IBV_QPT_XRC_RECV"));
@@ -166,7 +166,7 @@ pub extern "C" fn open_qp(context: Ptr<Context>, attr: Option<&ibv_qp_open_attr>
         let info = context.verbs.open_qp(follow!(Xrcd, attr.xrcd).get()?.0, attr.qp_num)?;
         let c =
             ibv_qp { qp_context: attr.qp_context, state: IBV_QPS_UNKNOWN, ..Default::default() };
-        Ok(enter(context, &QpDesc::new(QpType::XrcRecv, info.cap), info, c, None))
+        Ok(insert(context, &QpDesc::new(QpType::XrcRecv, info.cap), info, c, None))
     })
 }
 
@@ -176,7 +176,7 @@ extern "C" fn ibv_qp_to_qp_ex(qp: Ptr<Qp>) -> Ptr<Qp> {
 
 extern "C" fn ibv_modify_qp(qp: Ptr<Qp>, attr: Option<&ibv_qp_attr>, mask: u32) -> c_int {
     or_errno("modify_qp", || {
-        let (qp, attr) = (qp.get()?, qp_attr_from_c(given(attr)?, mask)?);
+        let (qp, attr) = (qp.get()?, qp_attr_from_c(non_null(attr)?, mask)?);
         qp.session().verbs.modify_qp(qp.handle, &attr)?;
         attr.state.inspect(|&state| qp.moved_to(state));
         Ok(())
@@ -214,10 +214,10 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: Ptr<Qp>) -> c_int {
         let this = qp.get()?;
         this.session().verbs.destroy_qp(this.handle)?;
         this.moved_to(QpState::Reset);
-        this.session().books().qps.remove(&this.handle);
+        this.session().objects().qps.remove(&this.handle);
         this.session().remove(get!(this.qp_base.handle));
-        this.async_events.settle("ibv_destroy_qp", "ibv_ack_async_event");
-        // SAFETY: the C contract.
+        this.async_events.wait_for_acks("ibv_destroy_qp", "ibv_ack_async_event");
+        // SAFETY: the caller keeps the C contract.
         unsafe { qp.free() };
         Ok(())
     })
@@ -232,7 +232,7 @@ extern "C" fn ibv_query_ece(qp: Ptr<Qp>, out: Out<'_, ibv_ece>) -> c_int {
 
 extern "C" fn ibv_set_ece(qp: Ptr<Qp>, ece: Option<&mut ibv_ece>) -> c_int {
     or_errno("set_ece", || {
-        let (qp, ece) = (qp.get()?, given(ece)?);
+        let (qp, ece) = (qp.get()?, non_null(ece)?);
         *ece = (&qp.session().verbs.set_ece(qp.handle, (&*ece).into())?).into();
         Ok(())
     })

@@ -12,17 +12,17 @@ use softverbs_api::{Error, ErrorKind, RemoteAddr, Result, SendFlags, SendOps};
 
 use super::ah::Ah;
 use super::mw::Mw;
-use super::post::{Objects, PIECE};
+use super::post::{CHUNK, Objects};
 use super::qp::Qp;
 use crate::boundary::{invalid, or_errno, unsupported};
-use crate::object::{Ptr, given};
+use crate::object::{Ptr, non_null};
 
 /// The requests since `ibv_wr_start`.
 #[derive(Default)]
 pub struct Batch {
-    /// The operations that the QP was made for.
+    /// The QP's `send_ops_flags`.
     declared: SendOps,
-    /// Each without its entries, and the place of those in `sges`.
+    /// Each request, and the range of `sges` that holds its entries.
     wrs: Vec<(SendWr<'static>, Range<usize>)>,
     /// Until the batch is posted, the address of an inline entry is an offset into `inline`.
     sges: Vec<Sge>,
@@ -63,7 +63,7 @@ impl Batch {
             wr.sges = &self.sges[entries.clone()];
             wr
         };
-        let wrs: SmallVec<[_; PIECE]> = self.wrs.iter().map(whole).collect();
+        let wrs: SmallVec<[_; CHUNK]> = self.wrs.iter().map(whole).collect();
         // SAFETY: the requests are the program's, and the inline bytes outlive the call.
         Ok(unsafe { qp.post(&wrs) }?)
     }
@@ -81,7 +81,8 @@ pub fn add_builders(c: &mut ibv_qp_ex, declared: SendOps) -> RefCell<Batch> {
     RefCell::new(Batch { declared, ..Batch::default() })
 }
 
-/// Runs a step that makes no system call and cannot report its failure.
+/// Runs a builder or setter, and keeps its error for `wr_complete`. `step` must make no system
+/// call, because cancellation stays enabled.
 #[inline]
 fn build(qp: Ptr<Qp>, step: impl FnOnce(&Qp, &mut Batch) -> Result<()>) {
     let Some(qp) = qp.optional() else { return };
@@ -115,14 +116,14 @@ fn add(qp: Ptr<Qp>, op: Result<SendOp>) {
 /// Locks the QP until `wr_complete` or `wr_abort`.
 extern "C" fn wr_start(qp: Ptr<Qp>) {
     qp.optional()
-        // SAFETY: the mutex was made as zeros, which is an unlocked one.
+        // SAFETY: the mutex was zero-initialised, which makes a valid unlocked mutex.
         .inspect(|qp| _ = unsafe { libc::pthread_mutex_lock(&raw mut (*qp.c()).qp_base.mutex) });
 }
 
 extern "C" fn wr_complete(qp: Ptr<Qp>) -> c_int {
     let errno = or_errno("wr_complete", || {
         let qp = qp.get()?;
-        given(qp.batch.as_ref())?.borrow_mut().post(qp)
+        non_null(qp.batch.as_ref())?.borrow_mut().post(qp)
     });
     wr_abort(qp);
     errno
@@ -174,7 +175,7 @@ extern "C" fn wr_atomic_fetch_add(qp: Ptr<Qp>, rkey: u32, addr: u64, value: u64)
 }
 
 extern "C" fn wr_atomic_write(qp: Ptr<Qp>, rkey: u32, addr: u64, value: Option<&[u8; 8]>) {
-    add(qp, given(value).map(|value| SendOp::AtomicWrite(RemoteAddr::new(addr, rkey), *value)));
+    add(qp, non_null(value).map(|value| SendOp::AtomicWrite(RemoteAddr::new(addr, rkey), *value)));
 }
 
 unsafe extern "C" fn wr_bind_mw(
@@ -184,7 +185,7 @@ unsafe extern "C" fn wr_bind_mw(
     info: Option<&ibv_mw_bind_info>,
 ) {
     // SAFETY: by the C contract the region is null or live.
-    let bind = given(info).map(|info| unsafe { mw_bind_from_c(info, &Objects) });
+    let bind = non_null(info).map(|info| unsafe { mw_bind_from_c(info, &Objects) });
     add(qp, bind.and_then(|bind| Ok(SendOp::BindMw { mw: **mw.get()?, rkey, bind })));
 }
 
@@ -214,7 +215,7 @@ unsafe extern "C" fn wr_set_sge_list(qp: Ptr<Qp>, count: usize, list: *const ibv
 }
 
 unsafe extern "C" fn wr_set_inline_data(qp: Ptr<Qp>, addr: *mut std::ffi::c_void, length: usize) {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     unsafe { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) }
 }
 
@@ -224,7 +225,7 @@ unsafe extern "C" fn wr_set_inline_data_list(qp: Ptr<Qp>, count: usize, list: *c
         let (start, most) = (batch.inline.len(), qp.cap.max_inline_data as usize);
         for at in 0..count {
             // SAFETY: by the C contract there are `count` buffers.
-            let buffer = given(unsafe { list.wrapping_add(at).as_ref() })?;
+            let buffer = non_null(unsafe { list.wrapping_add(at).as_ref() })?;
             if buffer.length > most - (batch.inline.len() - start) {
                 return Err(invalid(format!(
                     "the inline data exceeds max_inline_data, which is {most}"

@@ -1,4 +1,4 @@
-//! What devices and ports report.
+//! Queries of devices, ports, GIDs and P_Keys.
 
 use std::ffi::c_int;
 use std::mem::offset_of;
@@ -8,7 +8,7 @@ use softverbs_api::{GidEntry, GidType, Result};
 
 use super::context::Context;
 use crate::boundary::*;
-use crate::object::{Out, Ptr, given};
+use crate::object::{Out, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_query_device, ibv_query_port, ibv_query_gid, ibv_query_pkey;
@@ -18,9 +18,9 @@ export! {
 }
 export_private!(ibv_query_gid_type, ibv_query_gid_type);
 
-/// Writes a structure that has `size` bytes in the caller's headers: cut short, or zero beyond ours.
+/// Writes `value` to a structure of `size` bytes, truncating it or padding it with zeros.
 unsafe fn write_sized<T>(out: *mut T, size: usize, value: T) -> Result<()> {
-    let out = given(std::ptr::NonNull::new(out))?.as_ptr().cast::<u8>();
+    let out = non_null(std::ptr::NonNull::new(out))?.as_ptr().cast::<u8>();
     // SAFETY: the caller has `size` bytes there.
     unsafe {
         out.write_bytes(0, size);
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn query_device_ex(
         }
         let mut attr = (&context.get()?.verbs.query_device()?).into();
         super::rss::add_caps(&mut attr);
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { write_sized(out, size, attr) }
     })
 }
@@ -58,24 +58,24 @@ pub unsafe extern "C" fn query_port(
     out: *mut ibv_port_attr,
     size: usize,
 ) -> c_int {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     or_errno("query_port", || unsafe {
         write_sized(out, size, (&context.get()?.verbs.query_port(port)?).into())
     })
 }
 
-/// The entry point of programs whose `ibv_port_attr` ends before `port_cap_flags2`.
+/// Serves programs whose `ibv_port_attr` ends before `port_cap_flags2`.
 pub unsafe extern "C" fn ibv_query_port(
     context: Ptr<Context>,
     port: u8,
     out: *mut ibv_port_attr,
 ) -> c_int {
-    // SAFETY: the C contract.
+    // SAFETY: the caller keeps the C contract.
     unsafe { query_port(context, port, out, offset_of!(ibv_port_attr, port_cap_flags2)) }
 }
 
 extern "C" fn ibv_query_port_speed(context: Ptr<Context>, port: u32, out: Out<'_, u64>) -> c_int {
-    /// The lanes, and a lane's speed in 100 Mbit/s, for each bit of the two codes.
+    /// The lane count for each `active_width` bit, and 100 Mbit/s for each `active_speed` bit.
     const LANES: [u64; 5] = [1, 4, 8, 12, 2];
     const SPEEDS: [u64; 8] = [25, 50, 100, 100, 140, 250, 500, 1000];
     or_errno("query_port_speed", || {
@@ -89,7 +89,7 @@ fn port_number(port: u32) -> Result<u8> {
     port.try_into().map_err(|_| invalid(format!("there is no port {port}")))
 }
 
-/// An empty row reads as zeros.
+/// An empty table entry reads as a GID of zeros.
 extern "C" fn ibv_query_gid(
     context: Ptr<Context>,
     port: u8,
@@ -102,7 +102,7 @@ extern "C" fn ibv_query_gid(
     })
 }
 
-/// Gives 1 for RoCEv2, and 0 for any other row.
+/// Writes 1 for a RoCEv2 entry, and 0 for any other.
 extern "C" fn ibv_query_gid_type(
     context: Ptr<Context>,
     port: u8,
@@ -133,12 +133,12 @@ unsafe extern "C" fn _ibv_query_gid_ex(
     or_errno("query_gid_ex", || {
         check_gid_query(flags, size)?;
         let entry = context.get()?.verbs.query_gid(port_number(port)?, index)?;
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { write_sized(out, size, (&entry.ok_or_else(|| expected(libc::ENODATA))?).into()) }
     })
 }
 
-/// Gives the number of entries, or a negative errno.
+/// Returns the number of entries, or a negative errno.
 unsafe extern "C" fn _ibv_query_gid_table(
     context: Ptr<Context>,
     out: *mut ibv_gid_entry,
@@ -190,7 +190,7 @@ pub extern "C" fn query_rt_values(
     values: Option<&mut ibv_values_ex>,
 ) -> c_int {
     or_errno("query_rt_values_ex", || {
-        let values = given(values)?;
+        let values = non_null(values)?;
         only_bits("comp_mask", values.comp_mask, IBV_VALUES_MASK_RAW_CLOCK)?;
         if values.comp_mask != 0 {
             // Drivers put the whole count of ticks in the nanoseconds.

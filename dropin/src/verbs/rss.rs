@@ -15,13 +15,13 @@ use super::pd::Pd;
 use super::post::post_wq_recv;
 use crate::boundary::{invalid, only_bits, or_errno, or_null, unsupported};
 use crate::events::Unacked;
-use crate::object::{Object, Ptr, given};
+use crate::object::{Object, Ptr, non_null};
 
 const TOEPLITZ: u8 = 1;
-/// The addresses and ports of `ibv_rx_hash_fields`.
+/// The bits of `ibv_rx_hash_fields` for addresses and ports.
 const FIELDS: u64 = 0xff;
 
-// enum ibv_wq_state, and enum ibv_wq_attr_mask.
+// These are the values of `ibv_wq_state` and `ibv_wq_attr_mask`.
 const RESET: u32 = 0;
 const READY: u32 = 1;
 const ERROR: u32 = 2;
@@ -50,7 +50,7 @@ pub fn add_caps(attr: &mut ibv_device_attr_ex) {
     };
 }
 
-fn unshared<T: ?Sized>(shared: &Arc<T>, users: &str) -> Result<()> {
+fn check_unused<T: ?Sized>(shared: &Arc<T>, users: &str) -> Result<()> {
     match Arc::strong_count(shared) {
         1 => Ok(()),
         _ => Err(Error::new(ErrorKind::Busy, format!("{users} still uses it"))),
@@ -59,7 +59,7 @@ fn unshared<T: ?Sized>(shared: &Arc<T>, users: &str) -> Result<()> {
 
 pub extern "C" fn create_wq(context: Ptr<Context>, attr: Option<&mut ibv_wq_init_attr>) -> Ptr<Wq> {
     or_null("create_wq", || {
-        let (context, attr) = (context.get()?, given(attr)?);
+        let (context, attr) = (context.get()?, non_null(attr)?);
         only_bits("comp_mask", attr.comp_mask, 1)?;
         only_bits("create_flags", if attr.comp_mask == 0 { 0 } else { attr.create_flags }, 0)?;
         only_bits("wq_type", attr.wq_type, 0)?;
@@ -73,14 +73,14 @@ pub extern "C" fn create_wq(context: Ptr<Context>, attr: Option<&mut ibv_wq_init
         slots!(c; post_recv = post_wq_recv);
         let state = WqState { handle: Arc::new(info.handle), async_events: Unacked::default() };
         let wq = Ptr::new(c, state);
-        context.books().wqs.insert(info.handle, wq);
+        context.objects().wqs.insert(info.handle, wq);
         Ok(wq)
     })
 }
 
 pub extern "C" fn modify_wq(wq: Ptr<Wq>, attr: Option<&ibv_wq_attr>) -> c_int {
     or_errno("modify_wq", || {
-        let (wq, attr) = (wq.get()?, given(attr)?);
+        let (wq, attr) = (wq.get()?, non_null(attr)?);
         only_bits("attr_mask", attr.attr_mask, STATE | CURR_STATE)?;
         let from = get!(wq.state);
         if attr.attr_mask & CURR_STATE != 0 && attr.curr_wq_state != from {
@@ -105,12 +105,12 @@ pub extern "C" fn modify_wq(wq: Ptr<Wq>, attr: Option<&ibv_wq_attr>) -> c_int {
 pub unsafe extern "C" fn destroy_wq(wq: Ptr<Wq>) -> c_int {
     or_errno("destroy_wq", || {
         let this = wq.get()?;
-        unshared(&this.handle, "an indirection table")?;
+        check_unused(&this.handle, "an indirection table")?;
         this.session().verbs.destroy_qp(*this.handle)?;
-        this.session().books().wqs.remove(&this.handle);
+        this.session().objects().wqs.remove(&this.handle);
         this.session().remove(get!(this.handle));
-        this.async_events.settle("ibv_destroy_wq", "ibv_ack_async_event");
-        // SAFETY: the C contract.
+        this.async_events.wait_for_acks("ibv_destroy_wq", "ibv_ack_async_event");
+        // SAFETY: the caller keeps the C contract.
         unsafe { wq.free() };
         Ok(())
     })
@@ -121,7 +121,7 @@ pub unsafe extern "C" fn create_table(
     attr: Option<&ibv_rwq_ind_table_init_attr>,
 ) -> Ptr<Table> {
     or_null("create_rwq_ind_table", || {
-        let (context, attr) = (context.get()?, given(attr)?);
+        let (context, attr) = (context.get()?, non_null(attr)?);
         only_bits("comp_mask", attr.comp_mask, 0)?;
         if attr.log_ind_tbl_size > RssDesc::MAX_QUEUES.ilog2() || attr.ind_tbl.is_null() {
             return Err(invalid(format!("a table has from 1 to {} queues", RssDesc::MAX_QUEUES)));
@@ -146,15 +146,15 @@ pub unsafe extern "C" fn create_table(
 pub unsafe extern "C" fn destroy_table(table: Ptr<Table>) -> c_int {
     or_errno("destroy_rwq_ind_table", || {
         let this = table.get()?;
-        unshared(this, "a QP")?;
+        check_unused(this, "a QP")?;
         this.session().remove(get!(this.ind_tbl_handle) as u32);
-        // SAFETY: the C contract.
+        // SAFETY: the caller keeps the C contract.
         unsafe { table.free() };
         Ok(())
     })
 }
 
-/// Makes the backend's QP for attributes that have a table and a hash.
+/// Creates the backend's QP for attributes that name an indirection table and a hash.
 pub fn create_qp(
     context: &Context,
     desc: &QpDesc,

@@ -1,4 +1,4 @@
-//! What the kernel keeps for an open device, and so what imported contexts share with the original.
+//! The state of an open device, which imported contexts share with the original as in the kernel.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, Once, Weak};
@@ -6,64 +6,64 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use softverbs_api::raw::*;
 use softverbs_api::{Result, WcStatus};
 
+use super::buffer_checker::BufferChecker;
 use super::cq::Cq;
 use super::device::Device;
 use super::qp::Qp;
 use super::rss::Wq;
 use super::srq::Srq;
-use super::watch::Watch;
 use crate::boundary::invalid;
 use crate::fork::{Locked, lock};
 use crate::object::Ptr;
 use crate::report;
 use crate::settings::{provider, settings};
 
-/// The sessions of the process, for importing and for the report at exit.
+/// The process's sessions, for `ibv_import_device` and the leak report at exit.
 static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
 
 pub struct Session {
     pub verbs: Arc<dyn Verbs>,
     pub device: Ptr<Device>,
     pub async_events: Arc<dyn Waitable>,
-    /// Present when changed send buffers are to be reported.
-    pub watch: Option<Watch>,
+    /// This is `Some` under `--warn buffers`.
+    pub buffer_checker: Option<BufferChecker>,
     /// The device and inode numbers of `cmd_fd`.
     file: (u64, u64),
-    /// A forked child does not answer for its parent's objects.
+    /// The id of the process that opened the device. A forked child does not report its leaks.
     process: u32,
-    books: Mutex<Books>,
+    objects: Mutex<ObjectTable>,
 }
 
-/// A live object, with what it takes to import it.
+/// A live object, with the data that is needed to import it.
 #[derive(Clone, Copy)]
 pub enum Item {
     Pd(PdHandle),
-    /// A region, its first byte if that is in the process, and its length.
+    /// A region, its address unless it is device memory, and its length.
     Mr(MrInfo, Option<usize>, usize),
     Dm(DmHandle),
-    /// Any other, by the name of its kind.
+    /// An object that cannot be imported, with the name of its kind.
     Other(&'static str),
 }
 
 #[derive(Default)]
-pub struct Books {
+pub struct ObjectTable {
     /// The live objects, by the number in their public `handle`.
     pub items: BTreeMap<u32, Item>,
     next: u32,
-    /// The numbers of those that the library made for itself, which are no leak.
-    own: Vec<u32>,
-    /// The objects that events can name. An event is taken and counted under this lock, so it is
-    /// counted before its object leaves.
+    /// The numbers of the objects that the library created for itself, which are not leaks.
+    internal: Vec<u32>,
+    /// The objects that events can name. An event is taken and counted under this table's lock, so
+    /// it is counted before its object is removed.
     pub cqs: HashMap<CqHandle, Ptr<Cq>>,
     pub qps: HashMap<QpHandle, Ptr<Qp>>,
     pub wqs: HashMap<QpHandle, Ptr<Wq>>,
     pub srqs: HashMap<SrqHandle, Ptr<Srq>>,
-    /// The numbers of the QPs whose flushed requests are no news to the program.
+    /// The numbers of the QPs whose flushed requests need no further explanation.
     pub flushing: HashSet<u32>,
 }
 
-impl Books {
-    /// Enters an object, and gives its number.
+impl ObjectTable {
+    /// Adds an object, and returns its number.
     pub fn add(&mut self, item: Item) -> u32 {
         while self.items.contains_key(&self.next) {
             self.next = self.next.wrapping_add(1);
@@ -74,9 +74,9 @@ impl Books {
         number
     }
 
-    /// Notes that an object is not the program's to destroy.
-    pub fn disown(&mut self, number: u32) {
-        self.own.push(number);
+    /// Leaves an object out of the leak report.
+    pub fn mark_internal(&mut self, number: u32) {
+        self.internal.push(number);
     }
 }
 
@@ -85,9 +85,9 @@ impl Session {
         let verbs = provider()?.open(&device.get()?.info.name)?;
         let session = Arc::new(Self {
             async_events: verbs.async_waitable()?,
-            watch: settings().warn_changed_buffers.then(Watch::default),
+            buffer_checker: settings().warn_changed_buffers.then(BufferChecker::default),
             process: std::process::id(),
-            books: Mutex::default(),
+            objects: Mutex::default(),
             verbs,
             device,
             file,
@@ -103,28 +103,28 @@ impl Session {
         Ok(session)
     }
 
-    /// The session whose `cmd_fd` is open on `file`.
+    /// Finds the session whose `cmd_fd` is open on `file`.
     pub fn find(file: (u64, u64)) -> Result<Arc<Self>> {
         let found = lock(&SESSIONS).iter().filter_map(Weak::upgrade).find(|it| it.file == file);
         found.ok_or_else(|| invalid("it is not the cmd_fd of a context open in this process"))
     }
 
-    pub fn books(&self) -> Locked<'_, Books> {
-        lock(&self.books)
+    pub fn objects(&self) -> Locked<'_, ObjectTable> {
+        lock(&self.objects)
     }
 
-    /// Enters an object that cannot be imported, and gives its number.
+    /// Adds an object that cannot be imported, and returns its number.
     pub fn add(&self, kind: &'static str) -> u32 {
-        self.books().add(Item::Other(kind))
+        self.objects().add(Item::Other(kind))
     }
 
     pub fn remove(&self, number: u32) {
-        self.books().items.remove(&number);
+        self.objects().items.remove(&number);
     }
 
-    /// What `pick` makes of the object with this number.
+    /// Looks up an object by its number. `pick` returns `None` if it is of the wrong kind.
     pub fn import<T>(&self, number: u32, pick: impl FnOnce(Item) -> Option<T>) -> Result<T> {
-        let item = self.books().items.get(&number).copied().and_then(pick);
+        let item = self.objects().items.get(&number).copied().and_then(pick);
         item.ok_or_else(|| invalid(format!("no object of that kind has the handle {number}")))
     }
 
@@ -136,8 +136,8 @@ impl Session {
             if wc.status != WcStatus::SUCCESS {
                 self.explain(wc);
             }
-            if let Some(watch) = &self.watch {
-                watch.completed(self, wc);
+            if let Some(checker) = &self.buffer_checker {
+                checker.completed(self, wc);
             }
         }
         Ok(count)
@@ -146,10 +146,10 @@ impl Session {
     #[cold]
     fn explain(&self, wc: &Wc) {
         let Wc { wr_id, status, qp_num, .. } = *wc;
-        let first = self.books().flushing.insert(qp_num);
+        let first = self.objects().flushing.insert(qp_num);
         if first || status != WcStatus::WR_FLUSH_ERR {
             let why = self.verbs.explain(wc).map(|why| format!(": {why}")).unwrap_or_default();
-            report::say(format_args!("QP {qp_num:#x}, wr_id {wr_id:#x}: {status}{why}"));
+            report::print(format_args!("QP {qp_num:#x}, wr_id {wr_id:#x}: {status}{why}"));
         }
     }
 
@@ -157,8 +157,10 @@ impl Session {
         if !settings().warn_leaks || self.process != std::process::id() {
             return;
         }
-        let (books, mut counts) = (self.books(), BTreeMap::new());
-        for (_, item) in books.items.iter().filter(|(number, _)| !books.own.contains(number)) {
+        let (objects, mut counts) = (self.objects(), BTreeMap::new());
+        for (_, item) in
+            objects.items.iter().filter(|(number, _)| !objects.internal.contains(number))
+        {
             let kind = match item {
                 Item::Pd(_) => "PD",
                 Item::Mr(..) => "MR",
@@ -170,7 +172,7 @@ impl Session {
         let counts: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
         if !counts.is_empty() {
             let (name, counts) = (self.verbs.name(), counts.join(", "));
-            report::say(format_args!("leaked on {name} {when}: {counts}"));
+            report::print(format_args!("leaked on {name} {when}: {counts}"));
         }
     }
 }

@@ -11,7 +11,7 @@ use super::cq::Cq;
 use super::pd::{Pd, Xrcd};
 use crate::boundary::{invalid, only_bits, or_errno, or_null, unsupported};
 use crate::events::Unacked;
-use crate::object::{Object, Out, Ptr, given};
+use crate::object::{Object, Out, Ptr, non_null};
 
 export! {
     "IBVERBS_1.1": ibv_create_srq, ibv_modify_srq, ibv_query_srq, ibv_destroy_srq;
@@ -26,7 +26,7 @@ pub struct SrqState {
 
 pub type Srq = Object<ibv_srq, SrqState>;
 
-/// The extended form of the plain attributes.
+/// Converts the plain attributes to the extended ones.
 pub fn extend(attr: &ibv_srq_init_attr, pd: Ptr<Pd>) -> ibv_srq_init_attr_ex {
     let (srq_context, comp_mask) = (attr.srq_context, IBV_SRQ_INIT_ATTR_PD);
     ibv_srq_init_attr_ex {
@@ -38,7 +38,7 @@ pub fn extend(attr: &ibv_srq_init_attr, pd: Ptr<Pd>) -> ibv_srq_init_attr_ex {
     }
 }
 
-/// Makes an SRQ, and writes the size that it got into `attr`.
+/// Creates an SRQ, and writes its actual capacity back to `attr`.
 pub fn create(attr: &mut ibv_srq_init_attr_ex) -> Result<Ptr<Srq>> {
     const XRC: u32 = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
     only_bits("comp_mask", attr.comp_mask, IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | XRC)?;
@@ -64,13 +64,13 @@ pub fn create(attr: &mut ibv_srq_init_attr_ex) -> Result<Ptr<Srq>> {
     let state =
         SrqState { handle: info.handle, srq_num: info.srq_num, async_events: Unacked::default() };
     let srq = Ptr::new(c, state);
-    pd.session().books().srqs.insert(info.handle, srq);
+    pd.session().objects().srqs.insert(info.handle, srq);
     Ok(srq)
 }
 
 extern "C" fn ibv_create_srq(pd: Ptr<Pd>, attr: Option<&mut ibv_srq_init_attr>) -> Ptr<Srq> {
     or_null("create_srq", || {
-        let attr = given(attr)?;
+        let attr = non_null(attr)?;
         let mut extended = extend(attr, pd);
         create(&mut extended).inspect(|_| attr.attr = extended.attr)
     })
@@ -80,12 +80,12 @@ pub extern "C" fn create_srq_ex(
     _: Ptr<Context>,
     attr: Option<&mut ibv_srq_init_attr_ex>,
 ) -> Ptr<Srq> {
-    or_null("create_srq_ex", || create(given(attr)?))
+    or_null("create_srq_ex", || create(non_null(attr)?))
 }
 
 extern "C" fn ibv_modify_srq(srq: Ptr<Srq>, attr: Option<&ibv_srq_attr>, mask: u32) -> c_int {
     or_errno("modify_srq", || {
-        let (srq, attr, has) = (srq.get()?, given(attr)?, |bit| mask & bit != 0);
+        let (srq, attr, has) = (srq.get()?, non_null(attr)?, |bit| mask & bit != 0);
         if has(!(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) {
             return Err(invalid(format!("the mask {mask:#x} has a bit that is no attribute")));
         }
@@ -112,10 +112,10 @@ pub unsafe extern "C" fn ibv_destroy_srq(srq: Ptr<Srq>) -> c_int {
     or_errno("destroy_srq", || {
         let this = srq.get()?;
         this.session().verbs.destroy_srq(this.handle)?;
-        this.session().books().srqs.remove(&this.handle);
+        this.session().objects().srqs.remove(&this.handle);
         this.session().remove(get!(this.handle));
-        this.async_events.settle("ibv_destroy_srq", "ibv_ack_async_event");
-        // SAFETY: the C contract.
+        this.async_events.wait_for_acks("ibv_destroy_srq", "ibv_ack_async_event");
+        // SAFETY: the caller keeps the C contract.
         unsafe { srq.free() };
         Ok(())
     })

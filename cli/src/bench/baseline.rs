@@ -1,4 +1,4 @@
-//! The machine's limits: bare sockets on loopback, and a bare copy.
+//! The baselines that need no other program: raw sockets on loopback, and memcpy.
 
 use std::hint::black_box;
 use std::io::{self, Read, Write};
@@ -17,7 +17,7 @@ fn set_option(socket: &UdpSocket, level: i32, name: i32, value: i32) -> io::Resu
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Unconnected, as the emulator's sockets must be.
+/// Opens a socket that is unconnected, as the emulator's sockets must be.
 fn socket() -> io::Result<UdpSocket> {
     let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
     socket.set_nonblocking(true)?;
@@ -26,7 +26,7 @@ fn socket() -> io::Result<UdpSocket> {
 }
 
 /// Runs `measure` while another thread repeats `serve`.
-fn against<T>(mut serve: impl FnMut() + Send, measure: impl FnOnce() -> T) -> T {
+fn with_server<T>(mut serve: impl FnMut() + Send, measure: impl FnOnce() -> T) -> T {
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -44,7 +44,7 @@ fn against<T>(mut serve: impl FnMut() + Send, measure: impl FnOnce() -> T) -> T 
 const SEND: usize = 80;
 const ACK: usize = 20;
 
-/// Half a round trip between two sockets, in µs. Both sides spin.
+/// Returns half the round-trip time between two spinning sockets, in µs.
 fn ping_pong(
     span: Duration,
     (near, far): (UdpSocket, UdpSocket),
@@ -52,26 +52,27 @@ fn ping_pong(
     receive: impl Fn(&UdpSocket) -> bool + Sync,
 ) -> Result<f64> {
     let (from, to, message) = (near.local_addr()?, far.local_addr()?, vec![0; len]);
-    let give_up = Instant::now() + span + Duration::from_secs(5);
+    let deadline = Instant::now() + span + Duration::from_secs(5);
     let echo = || drop(receive(&far).then(|| far.send_to(&message, from)));
     let round_trip = || {
         near.send_to(&message, to)?;
         while !receive(&near) {
-            if Instant::now() > give_up {
+            if Instant::now() > deadline {
                 return Err("a datagram was lost on loopback".into());
             }
         }
         Ok(())
     };
-    Ok(against(echo, || median_time(span, round_trip))? * 0.5e6)
+    Ok(with_server(echo, || median_time(span, round_trip))? * 0.5e6)
 }
 
-/// That of a datagram the size of a 64 B send.
+/// Returns the latency in µs of a datagram that has the size of a 64 B send.
 pub fn udp_latency(span: Duration) -> Result<f64> {
     ping_pong(span, (socket()?, socket()?), SEND, |socket| socket.recv(&mut [0; SEND]).is_ok())
 }
 
-/// That of a train of such a datagram and an ACK, received with the IP fields that a GRH shows.
+/// Returns the latency in µs of a GSO batch that holds a 64 B send and an ACK. The receiver also
+/// asks for the IP fields that a GRH shows.
 pub fn udp_latency_with_ack(span: Duration) -> Result<f64> {
     let sockets = (socket()?, socket()?);
     for socket in [&sockets.0, &sockets.1] {
@@ -95,55 +96,55 @@ pub fn udp_latency_with_ack(span: Duration) -> Result<f64> {
     })
 }
 
-/// The bytes per second that arrive when datagrams of `segment` bytes go in trains of these
-/// lengths, by turns. The sender first shows each train to `prepare`.
-fn stream(span: Duration, segment: usize, trains: &[usize], prepare: fn(&[u8])) -> Result<f64> {
+/// Sends GSO batches of `segment`-byte datagrams, and returns the bytes received per second. The
+/// batch sizes cycle through `batches`. The sender calls `prepare` on each batch before sending it.
+fn stream(span: Duration, segment: usize, batches: &[usize], prepare: fn(&[u8])) -> Result<f64> {
     /// Keeps the receiver's buffer from overflowing.
     const IN_FLIGHT: u64 = 128 << 10;
     let (near, far, received) = (socket()?, socket()?, AtomicU64::new(0));
-    if trains != [1] {
+    if batches != [1] {
         set_option(&near, libc::SOL_UDP, libc::UDP_SEGMENT, segment as i32)?;
         set_option(&far, libc::SOL_UDP, libc::UDP_GRO, 1)?;
     }
-    let (to, train, mut room) = (far.local_addr()?, vec![1; 1 << 16], vec![0; 1 << 16]);
+    let (to, batch, mut room) = (far.local_addr()?, vec![1; 1 << 16], vec![0; 1 << 16]);
     let sink = || drop(far.recv(&mut room).map(|len| received.fetch_add(len as u64, Relaxed)));
-    Ok(against(sink, || {
-        let (start, mut sent, mut lengths) = (Instant::now(), 0, trains.iter().cycle());
+    Ok(with_server(sink, || {
+        let (start, mut sent, mut lengths) = (Instant::now(), 0, batches.iter().cycle());
         while start.elapsed() < span {
             if sent < received.load(Relaxed) + IN_FLIGHT {
                 let len = segment * lengths.next().unwrap_or(&1);
-                prepare(&train[..len]);
-                sent += near.send_to(&train[..len], to).unwrap_or(0) as u64;
+                prepare(&batch[..len]);
+                sent += near.send_to(&batch[..len], to).unwrap_or(0) as u64;
             }
         }
         received.load(Relaxed) as f64 / start.elapsed().as_secs_f64()
     }))
 }
 
-/// Gbit/s in the longest trains of full packets.
+/// Returns the Gbit/s of the largest GSO batches of full packets.
 pub fn udp_bandwidth(span: Duration) -> Result<f64> {
     stream(span, 4112, &[15], |_| ()).map(gbit)
 }
 
-/// The trains of a 64 KiB write, whose first packet is longer than the rest.
+/// The GSO batches of a 64 KiB write. It needs two, since its first packet is longer than the rest.
 const WRITE: [usize; 2] = [2, 14];
 
-/// Gbit/s in those trains.
-pub fn udp_bandwidth_in_two_trains(span: Duration) -> Result<f64> {
+/// Returns the Gbit/s of the batches of 64 KiB writes.
+pub fn udp_bandwidth_in_two_batches(span: Duration) -> Result<f64> {
     stream(span, 4112, &WRITE, |_| ()).map(gbit)
 }
 
-/// The same with a CRC of what is sent: the least that a RoCEv2 sender must do.
+/// Returns the Gbit/s of those batches with a CRC, which is the least that a RoCEv2 sender must do.
 pub fn udp_bandwidth_with_crc(span: Duration) -> Result<f64> {
-    stream(span, 4112, &WRITE, |train| _ = black_box(crc32fast::hash(train))).map(gbit)
+    stream(span, 4112, &WRITE, |batch| _ = black_box(crc32fast::hash(batch))).map(gbit)
 }
 
-/// Millions of small datagrams per second, one to a call.
+/// Returns millions of small datagrams per second, with one system call for each.
 pub fn udp_rate(span: Duration) -> Result<f64> {
     Ok(stream(span, 96, &[1], |_| ())? / 96e6)
 }
 
-/// Gbit/s of copying 1 MiB.
+/// Returns the Gbit/s of copying 1 MiB.
 pub fn memcpy(span: Duration) -> Result<f64> {
     let (from, mut to) = (vec![1u8; 1 << 20], vec![2; 1 << 20]);
     let copies = rate(span, 8, || {
@@ -153,10 +154,10 @@ pub fn memcpy(span: Duration) -> Result<f64> {
     Ok(gbit(copies? * f64::from(1 << 20)))
 }
 
-/// The µs to connect over loopback, echo 64 B and close, all on one thread.
+/// Returns the µs that one thread takes to connect over TCP, echo 64 B and close.
 pub fn tcp_setup(span: Duration) -> Result<f64> {
     let (listener, mut message) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, [0; 64]);
-    // Short, since each closed connection keeps its port for a minute.
+    // The run is short, because each closed connection keeps its port for a minute.
     let seconds = median_time(span.min(Duration::from_millis(30)), || {
         let mut client = TcpStream::connect(listener.local_addr()?)?;
         let (mut server, _) = listener.accept()?;

@@ -14,9 +14,9 @@ use super::session::{Item, Session};
 use crate::fork::lock;
 use crate::report;
 
-/// The requests in each send queue, by QP number. A queue's size bounds them.
+/// The outstanding requests of each send queue, by QP number. The queue's size limits them.
 #[derive(Default)]
-pub struct Watch(Mutex<HashMap<u32, VecDeque<Posted>>>);
+pub struct BufferChecker(Mutex<HashMap<u32, VecDeque<Posted>>>);
 
 struct Posted {
     wr_id: u64,
@@ -25,8 +25,8 @@ struct Posted {
     source: Option<(Vec<Sge>, u32)>,
 }
 
-impl Watch {
-    /// Notes those of `wrs` that `post` posts.
+impl BufferChecker {
+    /// Calls `post`, and records the checksums of the requests that it accepted.
     pub fn post(
         &self,
         qp: &Qp,
@@ -39,13 +39,13 @@ impl Watch {
                 wr.op,
                 Send | SendWithImm(_) | SendWithInv(_) | Write(_) | WriteWithImm(..)
             );
-            let watched = reads && !wr.flags.contains(SendFlags::INLINE);
-            let sum = watched.then(|| checksum(qp.session(), wr.sges)).flatten();
+            let checked = reads && !wr.flags.contains(SendFlags::INLINE);
+            let sum = checked.then(|| checksum(qp.session(), wr.sges)).flatten();
             let signalled = qp.sq_sig_all || wr.flags.contains(SendFlags::SIGNALED);
             Posted { wr_id: wr.wr_id, signalled, source: sum.map(|sum| (wr.sges.to_vec(), sum)) }
         };
         let mut notes: Vec<_> = wrs.iter().map(note).collect();
-        // Held across the post, so that no other thread sees a completion first.
+        // The lock is held across the post, so that no other thread polls a completion first.
         let mut queues = lock(&self.0);
         let outcome = post();
         if let Err(bad) = &outcome {
@@ -72,7 +72,7 @@ impl Watch {
             if source
                 .is_some_and(|(sges, sum)| checksum(session, &sges).is_some_and(|now| now != sum))
             {
-                report::say(format_args!(
+                report::print(format_args!(
                     "QP {:#x}, wr_id {wr_id:#x}: the send buffer changed before its completion was \
                      polled; a device may send either contents",
                     wc.qp_num
@@ -86,24 +86,24 @@ impl Watch {
     }
 }
 
-/// The checksum of a buffer, if it is registered memory of the process that can be read.
+/// Returns the checksum of a buffer, or `None` unless it is readable, registered host memory.
 fn checksum(session: &Session, sges: &[Sge]) -> Option<u32> {
-    let (mut sum, mut piece) = (crc32fast::Hasher::new(), [0u8; 8192]);
+    let (mut sum, mut chunk) = (crc32fast::Hasher::new(), [0u8; 8192]);
     for sge in sges {
-        let start = session.books().items.values().find_map(|item| match *item {
+        let start = session.objects().items.values().find_map(|item| match *item {
             Item::Mr(info, Some(start), len) if info.lkey == sge.lkey => {
                 let offset = sge.addr.checked_sub(info.iova)? as usize;
                 (offset.checked_add(sge.length as usize)? <= len).then(|| start + offset)
             }
             _ => None,
         })?;
-        for done in (0..sge.length as usize).step_by(piece.len()) {
-            let iov_len = piece.len().min(sge.length as usize - done);
-            let to = libc::iovec { iov_base: piece.as_mut_ptr().cast(), iov_len };
+        for done in (0..sge.length as usize).step_by(chunk.len()) {
+            let iov_len = chunk.len().min(sge.length as usize - done);
+            let to = libc::iovec { iov_base: chunk.as_mut_ptr().cast(), iov_len };
             let from = libc::iovec { iov_base: (start + done) as *mut _, iov_len };
             // SAFETY: `to` is ours. The kernel checks `from`, which the program may have unmapped.
             let copied = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
-            sum.update(piece.get(..iov_len).filter(|_| copied == iov_len as isize)?);
+            sum.update(chunk.get(..iov_len).filter(|_| copied == iov_len as isize)?);
         }
     }
     Some(sum.finalize())
