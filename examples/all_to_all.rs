@@ -13,7 +13,7 @@ use softverbs::{Barrier, ConnOptions, Host, Listener, Result};
 
 const PORT: u16 = 7471;
 
-/// One node's program. Gives the sum of the ranks that greeted it.
+/// Runs one node, and returns the sum of the ranks that greeted it.
 fn node(
     host: &Host,
     listener: &Listener,
@@ -35,7 +35,7 @@ fn node(
     Ok(sum)
 }
 
-/// Small buffers, since there are so many connections.
+/// Keeps the buffers small, because there are many connections.
 fn options() -> ConnOptions {
     ConnOptions::new().max_message(8).depth(1)
 }

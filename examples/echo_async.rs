@@ -8,7 +8,7 @@ async fn serve(listener: Listener) -> Result<()> {
     }
 }
 
-/// Ends with the error `Disconnected` when the client goes.
+/// Echoes messages, and fails with `Disconnected` when the client leaves.
 async fn echo(client: Connection) -> Result<()> {
     loop {
         client.send_async(client.recv_async().await?).await?;

@@ -3,7 +3,7 @@
 use softverbs::{Access, RemoteAddr, Result};
 
 fn main() -> Result<()> {
-    // The emulator, or a NIC with `--features hw` and SOFTVERBS_BACKEND=hw.
+    // This is the emulator, or a NIC with `--features hw` and SOFTVERBS_BACKEND=hw.
     let host = softverbs::from_env()?;
     let listener = host.listen((host.ip()?, 0))?;
     let addr = listener.local_addr();

@@ -1,4 +1,4 @@
-//! A bug that a clean network hides and a seed finds.
+//! An ordering bug that shows only under packet loss, and that replays from its seed.
 //!
 //! A producer writes a record on one QP, and raises a flag on another. Nothing orders two QPs, so
 //! when the record's packet is lost the flag gets there first.

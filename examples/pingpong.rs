@@ -24,7 +24,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const ROUNDS: usize = 1000;
 const SIZE: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 enum Role {
     Both,
@@ -79,7 +79,7 @@ fn run(role: Role) -> Result {
     }
 }
 
-/// The bytes of one round, which differ from those of every other.
+/// Returns the payload of one round. Each round has a different one.
 fn pattern(round: usize) -> [u8; SIZE] {
     std::array::from_fn(|at| (round >> (at % 2 * 8)) as u8 ^ at as u8)
 }
@@ -91,7 +91,7 @@ fn serve(listener: &Listener) -> Result {
     let table = request.pd()?.alloc_shared(ROUNDS * SIZE, rights)?;
     let client = request.accept(table.remote().to_bytes())?;
     loop {
-        match client.recv(PATIENCE).and_then(|message| client.send(message)) {
+        match client.recv(TIMEOUT).and_then(|message| client.send(message)) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::Disconnected => break,
             Err(error) => return Err(error.into()),
@@ -122,7 +122,7 @@ fn client(host: &Host, addr: SocketAddr) -> Result {
 
 fn echo(server: &Connection, round: usize) -> Result {
     server.send(pattern(round))?;
-    verify(&server.recv(PATIENCE)?, round)
+    verify(&server.recv(TIMEOUT)?, round)
 }
 
 fn verify(bytes: &[u8], round: usize) -> Result {

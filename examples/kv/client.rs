@@ -11,12 +11,12 @@ use crate::protocol::{message, parse, probe};
 /// The time allowed for a connect or an answer.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A call gives up when it has tried to reach the server for this long.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// The pause before trying again doubles from the first to the longest.
+const RETRY_LIMIT: Duration = Duration::from_secs(120);
+/// The pause between attempts starts at this value, and doubles up to `LONGEST_PAUSE`.
 const FIRST_PAUSE: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// Connects when it is first used, and again whenever its connection breaks.
+/// A client connects on first use, and again whenever its connection breaks.
 pub struct Client {
     host: Host,
     server: SocketAddr,
@@ -34,39 +34,39 @@ impl Client {
         Self { host: host.clone(), server, session: None, connections: 0 }
     }
 
-    /// How many times it has connected.
+    /// Returns how many times the client has connected.
     pub fn connections(&self) -> u32 {
         self.connections
     }
 
     pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.persist(|session, _| session.get(key))
+        self.retry(|session, _| session.get(key))
     }
 
     pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        self.persist(|session, _| session.put(key, value))
+        self.retry(|session, _| session.put(key, value))
     }
 
-    /// Replaces a value with what `change` makes of it, while no other update runs.
+    /// Replaces a value with the result of `change`, while holding the store's lock.
     ///
-    /// When a connection breaks, nobody can tell whether its last put was stored. The update then
-    /// starts over, so `change` may meet its own result.
+    /// When a connection breaks, the client cannot tell whether its last put was stored. The update
+    /// then starts over, so `change` may be called on its own earlier result.
     pub fn update(
         &mut self,
         key: &[u8],
         mut change: impl FnMut(Option<Vec<u8>>) -> Vec<u8>,
     ) -> Result<()> {
-        self.persist(|session, host| {
+        self.retry(|session, host| {
             session.lock(host)?;
             let outcome = session.get(key).and_then(|old| session.put(key, &change(old)));
-            // Failing that, the session ends and the next client takes the lock over.
+            // If unlocking fails, the session ends and the next client takes the lock over.
             session.swap_lock(session.welcome.session, UNLOCKED).and(outcome)
         })
     }
 
-    /// Runs `call` on one session after another, until it succeeds or is itself at fault.
-    fn persist<T>(&mut self, mut call: impl FnMut(&Session, &Host) -> Result<T>) -> Result<T> {
-        let (end, mut pause) = (self.host.now() + PATIENCE, FIRST_PAUSE);
+    /// Runs `call`, and retries it on a new connection after each transient error.
+    fn retry<T>(&mut self, mut call: impl FnMut(&Session, &Host) -> Result<T>) -> Result<T> {
+        let (end, mut pause) = (self.host.now() + RETRY_LIMIT, FIRST_PAUSE);
         loop {
             let outcome = self.session.take().map_or_else(|| self.connect(), Ok).and_then(|it| {
                 let value = call(&it, &self.host)?;
@@ -74,7 +74,7 @@ impl Client {
                 Ok(value)
             });
             match outcome {
-                Err(error) if is_passing(&error) && self.host.now() < end => {
+                Err(error) if is_transient(&error) && self.host.now() < end => {
                     back_off(&self.host, &mut pause)?;
                 }
                 outcome => return outcome,
@@ -143,8 +143,8 @@ impl Session {
     }
 }
 
-/// Whether a new connection may fare better.
-fn is_passing(error: &Error) -> bool {
+/// Returns whether a new connection might avoid the error.
+fn is_transient(error: &Error) -> bool {
     use ErrorKind::{Completion, Disconnected, Rejected, TimedOut, Unreachable};
     matches!(error.kind(), Completion(_) | Disconnected | Rejected(_) | TimedOut | Unreachable)
 }

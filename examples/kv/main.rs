@@ -1,5 +1,5 @@
-//! A key-value store: puts by send, gets by one-sided read, a lock by compare-and-swap, and clients
-//! that reconnect. `tests/kv.rs` runs it under faults.
+//! A key-value store. A put is a send, a get is a one-sided read, and the lock is a
+//! compare-and-swap. Clients reconnect after a failure. `tests/kv.rs` runs it under faults.
 
 #![forbid(unsafe_code)]
 
@@ -37,7 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Three clients sign a guest book, while the server goes away and comes back.
+/// Lets three clients update one value while the server stops and restarts.
 fn demonstrate(host: &Host) -> softverbs::Result<()> {
     let disk = Disk::default();
     let server = Server::start(host, (host.ip()?, 0), &disk)?;

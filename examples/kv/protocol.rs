@@ -1,4 +1,4 @@
-//! What client and server agree on: the table's layout, and the messages.
+//! The table's layout and the messages, which client and server share.
 
 use softverbs::RemoteAddr;
 
@@ -11,10 +11,10 @@ pub const MAX_ENTRY: usize = SLOT_LEN - 10;
 pub const PUT: u64 = 1;
 /// Asks whether the session with this number is still connected.
 pub const IS_ALIVE: u64 = 2;
-/// Answers either, with 1 for yes and 0 for no.
+/// Answers a request, with 1 for yes and 0 for no.
 pub const ANSWER: u64 = 3;
 
-/// A message: its kind, a number and a body.
+/// Encodes a message from its kind, a number and a body.
 pub fn message(kind: u64, number: u64, body: &[u8]) -> Vec<u8> {
     [&kind.to_le_bytes(), &number.to_le_bytes(), body].concat()
 }
@@ -55,12 +55,12 @@ pub enum Slot<'a> {
         key: &'a [u8],
         value: &'a [u8],
     },
-    /// It was read while the server wrote it.
+    /// The client read the slot while the server was writing it.
     Torn,
 }
 
 impl<'a> Slot<'a> {
-    /// `None` if key and value are too long.
+    /// Encodes a slot, or returns `None` if the key and value are too long.
     pub fn encode(key: &[u8], value: &[u8]) -> Option<Vec<u8>> {
         (key.len() + value.len() <= MAX_ENTRY).then(|| {
             let mut body = [&[key.len() as u8, value.len() as u8], key, value].concat();
@@ -81,13 +81,13 @@ impl<'a> Slot<'a> {
     }
 }
 
-/// The offsets of the slots that `key` may be in, in the order to try them.
+/// Returns the offsets of the slots that `key` may be in, in the order to try them.
 pub fn probe(key: &[u8]) -> impl Iterator<Item = usize> + use<> {
     let home = hash(key) as usize % SLOTS;
     (home..home + SLOTS).map(|slot| slot % SLOTS * SLOT_LEN)
 }
 
-/// FNV-1a, which is the same on every machine.
+/// Computes FNV-1a, which gives the same result on every machine.
 fn hash(bytes: &[u8]) -> u64 {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)

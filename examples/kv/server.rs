@@ -13,10 +13,10 @@ use crate::protocol::{
     ANSWER, IS_ALIVE, PUT, SLOT_LEN, SLOTS, Slot, Welcome, message, parse, probe,
 };
 
-/// A crashed machine says no goodbye, so a session ends when it has sent nothing for this long.
-const LEASE: Duration = Duration::from_secs(10);
+/// A crashed machine does not disconnect, so a session ends after it has been idle for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Stands for storage that outlives a server: each key's offset in the table, and its slot.
+/// Imitates storage that outlives a server. It maps each key to its table offset and its slot.
 pub type Disk = Arc<Mutex<BTreeMap<Vec<u8>, (usize, Vec<u8>)>>>;
 
 pub struct Server {
@@ -29,7 +29,7 @@ struct State {
     disk: Disk,
     table: SharedRegion,
     lock: SharedRegion,
-    /// The sessions that may still put, each with its connection once that stands.
+    /// The sessions that may still put, each with its connection once that is established.
     sessions: Mutex<BTreeMap<u64, Option<Arc<Connection>>>>,
     stopping: AtomicBool,
 }
@@ -41,7 +41,7 @@ impl Server {
         let lock = pd.alloc_shared(8, Access::LOCAL_WRITE | Access::REMOTE_ATOMIC)?;
         disk.lock().unwrap().values().try_for_each(|(offset, slot)| table.write(*offset, slot))?;
 
-        let options = ConnOptions::new().pd(&pd).max_message(2 * SLOT_LEN).timeout(LEASE);
+        let options = ConnOptions::new().pd(&pd).max_message(2 * SLOT_LEN).timeout(IDLE_TIMEOUT);
         let (listener, disk) = (host.listen_with(addr, options)?, disk.clone());
         let (sessions, stopping) = Default::default();
         let state = Arc::new(State { listener, disk, table, lock, sessions, stopping });
@@ -61,7 +61,7 @@ impl Server {
     /// Drops every client, whatever it is doing.
     pub fn stop(self) {
         self.state.listener.close();
-        // Its error says that the listener was closed, or that the device is gone.
+        // The error only says that the listener was closed, or that the device is gone.
         let _ = self.wait();
     }
 }
@@ -74,7 +74,7 @@ impl State {
             let state = self.clone();
             let thread = self.listener.request(None).and_then(|request| {
                 self.listener.host().spawn("session", move || {
-                    // However it ends, the client connects again.
+                    // The client reconnects after any error, so the server ignores it.
                     let _ = state.serve(session, request);
                     state.sessions.lock().unwrap().remove(&session);
                 })
@@ -97,7 +97,7 @@ impl State {
         let client = Arc::new(request.accept(welcome.to_bytes())?);
         self.sessions.lock().unwrap().insert(session, Some(client.clone()));
         while !self.stopping.load(Ordering::SeqCst) {
-            let yes = match parse(&client.recv(LEASE)?) {
+            let yes = match parse(&client.recv(IDLE_TIMEOUT)?) {
                 Some((PUT, _, slot)) => self.put(slot)?,
                 Some((IS_ALIVE, other, _)) => self.sessions.lock().unwrap().contains_key(&other),
                 _ => false,
