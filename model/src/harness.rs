@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use softverbs_api::raw::{Verbs, Wc};
 use softverbs_api::{AhAttr, GidEntry, GlobalRoute, Host, Mtu, PortAttr, Result};
-use softverbs_sim::{DeviceConfig, HostConfig, Simulation};
+use softverbs_sim::{DeviceConfig, HostConfig, SimHost, Simulation};
 
 use crate::case::mix;
 use crate::quirk::Quirks;
@@ -15,7 +15,10 @@ use crate::verdict::Verdict;
 use crate::{Coverage, Report};
 
 /// The longest wait, in real time, for something that must happen.
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause between two looks at a condition doubles from the first of these to the second.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
 /// What cases run on.
 #[derive(Clone, Debug)]
@@ -23,12 +26,14 @@ pub struct Subject {
     /// `None` if each run makes a simulation of its own.
     endpoints: Option<[Endpoint; 2]>,
     avoided: Quirks,
+    /// Whether the hosts are the emulator's, on any link.
+    emulated: bool,
 }
 
 impl Subject {
     /// The emulator on the `virtual` link, with a new simulation for each run.
     pub fn simulated() -> Self {
-        Self { endpoints: None, avoided: Quirks::of_emulator() }
+        Self { endpoints: None, avoided: Quirks::of_emulator(), emulated: true }
     }
 
     /// Two hosts that reach each other in real time, or one host twice. They get no faults.
@@ -42,7 +47,8 @@ impl Subject {
             "hw" => Quirks::of_hardware(&endpoints[0].open()?.query_device()?),
             _ => Quirks::of_emulator(),
         };
-        Ok(Self { endpoints: Some(endpoints), avoided })
+        let emulated = hosts.iter().all(|host| host.cm_stats().is_ok());
+        Ok(Self { endpoints: Some(endpoints), avoided, emulated })
     }
 
     pub(crate) fn is_simulated(&self) -> bool {
@@ -102,6 +108,10 @@ impl<'a> Harness<'a> {
         self.simulation.is_some()
     }
 
+    pub fn is_emulated(&self) -> bool {
+        self.subject.emulated
+    }
+
     pub fn simulation(&self) -> Verdict<&Simulation> {
         let Some(simulation) = &self.simulation else { fail!("this machine needs a simulation") };
         Ok(simulation)
@@ -144,14 +154,16 @@ impl<'a> Harness<'a> {
         mut check: impl FnMut() -> Verdict<Option<String>>,
     ) -> Verdict {
         let deadline = host.now() + if self.is_simulated() { Duration::ZERO } else { TIMEOUT };
+        let mut pause = SHORTEST_PAUSE;
         loop {
             // The clock is read first, so that a thread which was held up still looks once more.
             let late = host.now() >= deadline;
             match check()? {
                 None => return Ok(()),
                 Some(mismatch) if late => fail!("{mismatch}"),
-                Some(_) => host.sleep(Duration::from_millis(1))?,
+                Some(_) => host.sleep(pause)?,
             }
+            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 

@@ -61,28 +61,7 @@ impl Resources {
 
     /// Takes a QP from RESET to RTS.
     pub fn connect(&self, qp: &TestQp, path: AhAttr, peer: u32, params: &QpParams) -> Result<()> {
-        let all = QpAttr::default()
-            .pkey_index(0)
-            .port(path.port)
-            .qkey(QKEY)
-            .access(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC)
-            .av(path)
-            .path_mtu(params.mtu)
-            .dest_qp_num(peer)
-            .rq_psn(params.psn)
-            .sq_psn(params.psn)
-            .min_rnr_timer(12)
-            .timeout(params.timeout)
-            .retry_cnt(params.retry_cnt)
-            .rnr_retry(params.rnr_retry)
-            .max_rd_atomic(params.reads)
-            .max_dest_rd_atomic(params.reads);
-        [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].windows(2).try_for_each(
-            |step| {
-                let (required, _) = table::masks(qp.qp_type, step[0], step[1]).unwrap_or_default();
-                self.verbs.modify_qp(qp.qp, &all.only(required).state(step[1]))
-            },
-        )
+        bring_up(&*self.verbs, qp.qp, qp.qp_type, path, peer, params)
     }
 
     /// The buffer is one that is never lent out.
@@ -117,4 +96,35 @@ impl Resources {
     pub fn is_ready(&self, qp: &TestQp) -> bool {
         self.verbs.query_qp(qp.qp).is_ok_and(|attr| attr.state == Some(QpState::Rts))
     }
+}
+
+/// Takes a QP from RESET to RTS, with `peer` as the number of its remote QP.
+pub(crate) fn bring_up(
+    verbs: &dyn Verbs,
+    qp: QpHandle,
+    qp_type: QpType,
+    path: AhAttr,
+    peer: u32,
+    params: &QpParams,
+) -> Result<()> {
+    let all = QpAttr::default()
+        .pkey_index(0)
+        .port(path.port)
+        .qkey(QKEY)
+        .access(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC)
+        .av(path)
+        .path_mtu(params.mtu)
+        .dest_qp_num(peer)
+        .rq_psn(params.psn)
+        .sq_psn(params.psn)
+        .min_rnr_timer(12)
+        .timeout(params.timeout)
+        .retry_cnt(params.retry_cnt)
+        .rnr_retry(params.rnr_retry)
+        .max_rd_atomic(params.reads)
+        .max_dest_rd_atomic(params.reads);
+    [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].windows(2).try_for_each(|step| {
+        let (required, _) = table::masks(qp_type, step[0], step[1]).unwrap_or_default();
+        verbs.modify_qp(qp, &all.only(required).state(step[1]))
+    })
 }

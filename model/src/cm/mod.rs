@@ -1,5 +1,6 @@
 //! The CM machine: calls, faults and crashes in any order, with every event judged by the model.
 
+mod barrier;
 mod model;
 mod steps;
 
@@ -14,6 +15,7 @@ use softverbs_api::raw::{
 use softverbs_api::{CmEventKind, ConnParam, PortSpace, QpCap, QpType};
 use softverbs_sim::{Fault, SimHost};
 
+use self::barrier::Barrier;
 use self::model::{Model, Phase, max_private_data, private_data};
 use self::steps::{Call, HOSTS, Setup, Step};
 use crate::case::Runner;
@@ -21,9 +23,11 @@ use crate::harness::{Endpoint, Harness};
 use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
-const RESOLVING: Duration = Duration::from_secs(5);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than every repeat of a message whose peer has asked for patience.
 const ALL_TIMEOUTS: Duration = Duration::from_secs(1500);
+/// In a simulation, this much time covers an exchange of messages that meets no fault.
+const SIMULATED_STEP_TIME: Duration = Duration::from_millis(1);
 /// Private data names an id in one byte.
 const MAX_IDS: usize = 200;
 
@@ -46,6 +50,14 @@ impl CmHost {
         let space = if datagram { PortSpace::Udp } else { PortSpace::Tcp };
         Ok(self.cm.create_id(self.channel, space, space.qp_type())?)
     }
+
+    /// Creates an id and binds it to a free port.
+    fn bind(&self, datagram: bool) -> Verdict<(CmIdHandle, SocketAddr)> {
+        let id = self.create_id(datagram)?;
+        self.cm.bind_addr(id, SocketAddr::new(self.endpoint.ip(), 0))?;
+        let Some(address) = self.cm.query_id(id)?.local else { fail!("a bound id has no address") };
+        Ok((id, address))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +76,8 @@ pub(crate) struct Run<'a> {
     /// Where QPs are made, outside a simulation. They only lend their numbers: one that was made up
     /// might be another program's, whose connection the CM would then end as stale.
     qps: Option<(Arc<dyn Verbs>, QpDesc)>,
+    /// A simulation needs none.
+    barrier: Option<Barrier>,
 }
 
 impl Run<'_> {
@@ -114,7 +128,10 @@ impl Run<'_> {
     /// Lets the network come to rest. With no faults, what is owed must have come by then.
     fn await_due_events(&mut self) -> Verdict {
         let (harness, host) = (self.harness, self.cm_hosts[0].endpoint.host.clone());
-        host.sleep(Duration::from_millis(if harness.is_simulated() { 1 } else { 5 }))?;
+        match &self.barrier {
+            Some(barrier) => barrier.wait()?,
+            None => host.sleep(SIMULATED_STEP_TIME)?,
+        }
         harness.eventually(&host, || {
             self.drain()?;
             let event_due = self
@@ -132,11 +149,7 @@ impl Run<'_> {
         let (cm_host, service) = (&self.cm_hosts[0], &mut self.services[usize::from(datagram)]);
         service.take().map(|old| cm_host.cm.destroy_id(old.id)).transpose()?;
         self.model.attempts.iter_mut().for_each(|it| it.lacked_listener |= it.datagram == datagram);
-        let id = cm_host.create_id(datagram)?;
-        cm_host.cm.bind_addr(id, SocketAddr::new(cm_host.endpoint.ip(), 0))?;
-        let Some(address) = cm_host.cm.query_id(id)?.local else {
-            fail!("a bound id has no address")
-        };
+        let (id, address) = cm_host.bind(datagram)?;
         *service = Some(Service { id, address, listens: backlog.is_some() });
         // A full backlog loses requests.
         self.model.faulted_packets |= if backlog.unwrap_or(0) > 0 { u32::MAX } else { 0 };
@@ -167,12 +180,12 @@ impl Run<'_> {
             (self.cm_hosts[host].cm.clone(), self.cm_hosts[host].create_id(datagram)?);
         let id = self.model.attempt(handle, host, datagram, qp_num);
         let source = SocketAddr::new(self.cm_hosts[host].endpoint.ip(), 0);
-        cm.resolve_addr(handle, Some(source), service.address, RESOLVING)?;
+        cm.resolve_addr(handle, Some(source), service.address, RESOLVE_TIMEOUT)?;
         self.await_phase(id, Phase::Resolving)?;
         if self.model.ids[id].phase == Phase::Closed {
             return self.call(id, Call::Destroy, false);
         }
-        cm.resolve_route(handle, RESOLVING)?;
+        cm.resolve_route(handle, RESOLVE_TIMEOUT)?;
         self.await_phase(id, Phase::Routing)?;
         let param = ConnParam::new().qp_num(qp_num).responder_resources(1).initiator_depth(2);
         let param = param
@@ -291,13 +304,20 @@ impl<'a> Runner<'a> for Run<'a> {
     fn start(harness: &'a Harness<'a>, _: &Setup) -> Verdict<Self> {
         let cm_hosts =
             harness.endpoints(HOSTS)?.into_iter().map(CmHost::new).collect::<Verdict<_>>()?;
-        let mut run =
-            Self { harness, model: Model::default(), cm_hosts, services: [None; 2], qps: None };
+        let mut run = Self {
+            harness,
+            model: Model::default(),
+            cm_hosts,
+            services: [None; 2],
+            qps: None,
+            barrier: None,
+        };
         if !harness.is_simulated() {
             let verbs = run.cm_hosts[0].endpoint.open()?;
             let desc = QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(verbs.alloc_pd()?);
             let desc = desc.cq(verbs.create_cq(&CqDesc::new(2))?.handle);
             run.qps = Some((verbs, desc));
+            run.barrier = Some(Barrier::new(&run.cm_hosts[0].endpoint, &run.cm_hosts[1].endpoint)?);
         }
         [false, true].into_iter().try_for_each(|datagram| run.serve(datagram, Some(0)))?;
         Ok(run)
@@ -352,6 +372,7 @@ impl<'a> Runner<'a> for Run<'a> {
                 fail!("id {id} waits for ever in {:?}", self.model.ids[id].phase);
             }
         }
+        self.barrier.take().map(Barrier::destroy).transpose()?;
         (0..HOSTS).try_for_each(|host| self.tear_down(host))
     }
 }

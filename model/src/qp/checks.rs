@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softverbs_api::raw::{Element, Wc};
-use softverbs_api::{QpAttrMask as M, WcFlags, WcOpcode, WcStatus};
+use softverbs_api::{QpAttrMask as M, QpType, WcFlags, WcOpcode, WcStatus};
 
 use super::Run;
 use super::model::EventSource;
@@ -11,10 +11,8 @@ use super::steps::{QPS, REGION_LEN, REGIONS};
 use crate::quirk::Quirk;
 use crate::verdict::Verdict;
 
-/// Long enough for an ACK timeout or an RNR wait with their retries.
-const SIMULATED_REST: Duration = Duration::from_micros(700);
-/// Long enough for what leaves no trace to wait for, such as a dropped datagram.
-const REAL_REST: Duration = Duration::from_millis(3);
+/// In a simulation, this much time covers an ACK timeout or an RNR wait with all its retries.
+const SIMULATED_STEP_TIME: Duration = Duration::from_micros(700);
 
 /// What is not yet as the model has it.
 type Mismatch = Verdict<Option<String>>;
@@ -36,13 +34,39 @@ fn defined(wc: &Wc) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 impl Run<'_> {
-    /// Lets the device come to rest, and compares all but the completions.
+    /// Waits until the device has finished the latest step, and compares it with the model.
     pub(super) fn check(&mut self) -> Verdict {
-        let (harness, host) = (self.harness, self.devices[0].endpoint.host.clone());
         let busy = std::mem::take(&mut self.model.busy);
         if busy {
-            host.sleep(if harness.is_simulated() { SIMULATED_REST } else { REAL_REST })?;
+            self.await_idle()?;
         }
+        self.compare(busy)?;
+        if busy {
+            self.model.sides.iter_mut().for_each(|side| side.memory.undefined.clear());
+        }
+        Ok(())
+    }
+
+    /// Waits until the device has done all that it can, so that the next step races with nothing.
+    fn await_idle(&mut self) -> Verdict {
+        let executed = std::mem::take(&mut self.model.executed);
+        if self.harness.is_simulated() {
+            return Ok(self.devices[0].endpoint.host.sleep(SIMULATED_STEP_TIME)?);
+        }
+        // The emulator shows its progress in the PSN that each responder expects, so completions
+        // can stay in their CQs. On any other device only a completion shows that a request has
+        // ended, and its buffer is not defined until that completion has been polled.
+        if executed && !self.harness.is_emulated() {
+            self.poll_all()?;
+        }
+        self.compare(true)?;
+        self.barrier.as_ref().map_or(Ok(()), |barrier| barrier.wait(self.harness))
+    }
+
+    /// Waits for the states and events that the model predicts. After a step that left the device
+    /// `busy`, it also waits for the CQ notifications and the contents of memory.
+    fn compare(&mut self, busy: bool) -> Verdict {
+        let (harness, host) = (self.harness, self.devices[0].endpoint.host.clone());
         harness.eventually(&host, || self.compare_qps())?;
         for side in 0..2 {
             if busy || !self.model.sides[side].events.is_empty() {
@@ -51,7 +75,6 @@ impl Run<'_> {
             if busy {
                 harness.eventually(&host, || self.compare_notifications(side))?;
                 harness.eventually(&host, || self.compare_memory(side))?;
-                self.model.sides[side].memory.undefined.clear();
             }
         }
         Ok(())
@@ -86,6 +109,14 @@ impl Run<'_> {
                 let (theirs, ours) = (attr.state, qp.state);
                 return Ok(Some(format!(
                     "QP {index} is in {theirs:?}, and the model's in {ours} after {ended:?}"
+                )));
+            }
+            let is_responder =
+                matches!(qp.config.qp_type, QpType::Rc | QpType::XrcRecv) && qp.can_receive();
+            if is_responder && self.harness.is_emulated() && attr.rq_psn != qp.attr.rq_psn {
+                let (theirs, ours) = (attr.rq_psn, qp.attr.rq_psn);
+                return Ok(Some(format!(
+                    "QP {index} expects PSN {theirs:?}, and the model's {ours:?}"
                 )));
             }
             let (theirs, ours) = (attr.only(compared), qp.attr.only(compared));
@@ -152,6 +183,11 @@ impl Run<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// Takes all the completions that the model predicts, from every CQ.
+    pub(super) fn poll_all(&mut self) -> Verdict {
+        (0..4).try_for_each(|index| self.poll(index % 2, index / 2, usize::MAX))
     }
 
     /// Takes up to `most` completions. Those of one queue must come in order.

@@ -7,6 +7,7 @@
 //! | `objects`, `moves`, `posts` | turning steps into calls |
 //! | `checks` | holding the device's states, events, completions and memory against the model's |
 
+mod barrier;
 mod checks;
 mod memory;
 mod model;
@@ -20,6 +21,7 @@ mod traffic;
 use softverbs_api::raw::{FlowHandle, QpHandle};
 use softverbs_api::{Access, Mtu};
 
+use self::barrier::Barrier;
 use self::model::Model;
 use self::objects::Device;
 use self::steps::{Backing, QPS, REGIONS, Setup, Step};
@@ -31,6 +33,8 @@ use crate::verdict::Verdict;
 pub(crate) struct Run<'a> {
     harness: &'a Harness<'a>,
     model: Model,
+    /// A simulation needs none. It is declared first, so that the contexts close before the memory goes.
+    barrier: Option<Barrier>,
     devices: [Device; 2],
     handles: [Option<(QpHandle, Option<FlowHandle>)>; QPS],
     /// The number that each QP has, or last had.
@@ -74,10 +78,20 @@ impl<'a> Runner<'a> for Run<'a> {
             Device::new(harness, &endpoints[side], &endpoints[side ^ 1], &mut model.sides[side])
         };
         let devices = [device(0)?, device(1)?];
+        let barrier = (!harness.is_simulated()).then(|| Barrier::new(&devices)).transpose()?;
         let mtu = setup.mtu.min(endpoints[0].port.active_mtu);
         let (handles, numbers) = ([None; QPS], [0x77; QPS]);
-        let mut run =
-            Self { harness, model, devices, handles, numbers, mtu, psn: setup.psn, serial: 0 };
+        let mut run = Self {
+            harness,
+            model,
+            barrier,
+            devices,
+            handles,
+            numbers,
+            mtu,
+            psn: setup.psn,
+            serial: 0,
+        };
         for index in 0..2 * REGIONS {
             let access = Access::READ_WRITE_ATOMIC | Access::MW_BIND;
             run.register(index % 2, index / 2, Backing::Plain, access, false)?;
@@ -116,7 +130,8 @@ impl<'a> Runner<'a> for Run<'a> {
     fn finish(&mut self) -> Verdict {
         self.model.busy = true;
         self.check()?;
-        (0..4).try_for_each(|index| self.poll(index % 2, index / 2, usize::MAX))?;
+        self.poll_all()?;
+        self.barrier.take().map(Barrier::destroy).transpose()?;
         self.tear_down()
     }
 }

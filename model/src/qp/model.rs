@@ -155,6 +155,8 @@ pub(super) struct Model {
     pub quirks: Quirks,
     /// Whether the latest step left the device something to do.
     pub busy: bool,
+    /// Whether a request has ended other than by a flush since the last check.
+    pub executed: bool,
 }
 
 impl Model {

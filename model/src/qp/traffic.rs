@@ -54,6 +54,7 @@ impl Model {
                 .note(Quirk::FaultBehindRetry, qp.flat_map(|qp| &qp.sends).skip(1).any(is_bad));
         }
         let Some(status) = status else { return false };
+        self.executed = true;
         self.complete_send(index, status);
         self.quirks.note(Quirk::LocalFault, status == WcStatus::LOC_PROT_ERR);
         if matches!(work.op, SendOp::LocalInv(_)) {
