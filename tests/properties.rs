@@ -1,4 +1,4 @@
-//! The emulator against the models, with fixed seeds.
+//! Checks the emulator against the models, with fixed seeds.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -49,7 +49,7 @@ proptest! {
     }
 }
 
-/// What `softverbs fuzz` does.
+/// Runs the first `runs` seeds, as `softverbs fuzz` does.
 fn sweep(subject: &Subject, runs: u64) -> Report {
     let mut report = Report::default();
     for seed in 0..runs {
@@ -73,6 +73,14 @@ fn a_trace_depends_on_the_seeds_alone() {
     let trace = |runs| sweep(&Subject::simulated(), runs).trace;
     assert_eq!(trace(40), std::thread::scope(|scope| scope.spawn(|| trace(40)).join().unwrap()));
     assert_ne!(trace(40), trace(41));
+}
+
+#[test]
+fn the_real_time_links_agree() {
+    for network in [Network::memory(), Network::udp().unwrap()] {
+        let hosts = [network.host().unwrap(), network.host().unwrap()];
+        sweep(&Subject::hosts(hosts.each_ref(), None).unwrap(), 30);
+    }
 }
 
 #[test]

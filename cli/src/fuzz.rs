@@ -1,10 +1,10 @@
-//! `softverbs fuzz`: random operations and faults, judged by a model.
+//! `softverbs fuzz`: runs random operations and faults, and checks them against a model.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::panic;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
+use indicatif::ProgressBar;
 use softverbs::Backend;
 use softverbs::sim::Network;
 use softverbs_model::{Case, Failure, Report, Subject};
@@ -15,15 +15,15 @@ const EXAMPLES: &str = "\
 Examples:
   softverbs fuzz                            seeds 0 to 999, in simulated time
   softverbs fuzz --seed 4711 --runs 1       replay one seed
-  softverbs fuzz --backend hw --runs 1000   hold a NIC against the model
+  softverbs fuzz --backend hw --runs 1000   compare a NIC with the model
 
 Exit status: 0 if every run agreed; 1 if one did not, or there is no device; 2 for bad usage.";
 
 const DEFAULT_RUNS: u64 = 1000;
-/// The most runs spent on shrinking. In real time one that fails may take ten seconds.
+/// Shrinking takes at most this many runs. In real time, a run that fails may take ten seconds.
 const SIMULATED_SHRINKS: usize = 20_000;
 const REAL_SHRINKS: usize = 40;
-/// The most names on a line of the report.
+/// A line of the report lists at most this many names.
 const LISTED: usize = 16;
 
 /// Run random operations and faults against a model
@@ -62,7 +62,8 @@ pub fn run(args: &Args) -> Exit {
     let too_far = || Usage("the last seed would be over 2^64 - 1; lower --seed or --runs".into());
     let last = first.checked_add(runs - 1).ok_or_else(too_far)?;
     let (subject, mut out) = (subject(args)?, io::stdout().lock());
-    let (mut report, mut progress) = (Report::default(), Progress::new(runs));
+    // The bar is drawn only if standard error is a terminal, and dropping it clears it.
+    let (mut report, progress) = (Report::default(), ProgressBar::new(runs));
     for seed in first..=last {
         let case = Case::from_seed(seed, &subject);
         match case.run(&subject) {
@@ -73,7 +74,7 @@ pub fn run(args: &Args) -> Exit {
                 return Ok(ExitCode::FAILURE);
             }
         }
-        progress.advance();
+        progress.inc(1);
     }
     drop(progress);
     writeln!(out, "seeds {first} to {last} agree with the model on backend {}", args.backend)?;
@@ -90,7 +91,7 @@ pub fn run(args: &Args) -> Exit {
     if let skipped @ 1.. = report.coverage.skipped_steps() {
         writeln!(
             out,
-            "{skipped} calls were passed over: the device lacks them, deviates, or may differ"
+            "{skipped} calls were skipped: the device lacks them, deviates, or may differ"
         )?;
     }
     writeln!(out, "trace {:016x}", report.trace)?;
@@ -134,40 +135,4 @@ fn explain(
         "replay it with: softverbs fuzz --seed {seed} --runs 1 --backend {}{device}",
         args.backend
     )
-}
-
-/// A bar on standard error, if that is a terminal. Dropping it clears it.
-struct Progress {
-    done: u64,
-    total: u64,
-    /// `None` if it is not shown.
-    due: Option<Instant>,
-}
-
-impl Progress {
-    const WIDTH: usize = 40;
-
-    fn new(total: u64) -> Self {
-        Self { done: 0, total, due: io::stderr().is_terminal().then(Instant::now) }
-    }
-
-    fn advance(&mut self) {
-        self.done += 1;
-        if self.due.is_some_and(|due| due <= Instant::now()) {
-            self.due = Some(Instant::now() + Duration::from_millis(100));
-            let bar =
-                "#".repeat((self.done as f64 / self.total as f64 * Self::WIDTH as f64) as usize);
-            // The runs matter more than their bar.
-            let _ =
-                write!(io::stderr(), "\r[{bar:<0$}] {1}/{2}", Self::WIDTH, self.done, self.total);
-        }
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if self.due.is_some() {
-            let _ = write!(io::stderr(), "\r\x1b[K");
-        }
-    }
 }

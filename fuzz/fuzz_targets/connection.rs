@@ -1,4 +1,4 @@
-//! Forged packets and CM messages into live connections of every transport.
+//! Sends forged packets and CM messages into live connections of every transport.
 
 #![no_main]
 

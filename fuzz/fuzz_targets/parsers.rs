@@ -1,4 +1,5 @@
-//! The IP, packet and MAD parsers: no input panics, and what parses survives being emitted.
+//! Feeds bytes to the IP, packet and MAD parsers. No input may panic, and whatever parses must
+//! parse to the same value after it is emitted again.
 
 #![no_main]
 
@@ -26,7 +27,7 @@ fn datagram(bytes: &[u8]) {
     }
 }
 
-/// Whether `bytes` are a packet.
+/// Checks the packet parser, and returns whether `bytes` are a packet.
 fn packet(bytes: &[u8]) -> bool {
     let parsed = Packet::parse(bytes).map_err(|error| assert!(!error.to_string().is_empty()));
     let Ok(packet) = parsed else { return false };

@@ -1,4 +1,4 @@
-//! Sequences of verbs, legal or not, against the model of the QP machine.
+//! Checks sequences of legal and illegal verbs against the model of the QP machine.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Cases: making, running and shrinking them.
+//! Generating, running and shrinking cases.
 
 use std::fmt::{self, Debug};
 use std::panic::{self, AssertUnwindSafe};
@@ -11,57 +11,59 @@ use crate::harness::Harness;
 use crate::verdict::Verdict;
 use crate::{Coverage, Failure, Subject, cm, forgery, qp, transport};
 
-/// The most steps in a case.
+/// A case has at most this many steps.
 pub(crate) const MAX_STEPS: usize = 64;
 
-/// What a [`Case`] exercises.
+/// The kind of operations that a [`Case`] makes, and the model that checks them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Machine {
-    /// Verbs, legal or not, with no faults. The model predicts every errno, state, completion, event
-    /// and byte of memory.
+    /// Calls legal and illegal verbs, with no faults. The model predicts every errno, state,
+    /// completion, event and byte of memory.
     Qp,
-    /// Connection management under lost and repeated messages and crashes. The model allows only
-    /// legal event sequences, and no leak.
+    /// Manages connections while messages are lost or repeated and hosts crash. The model allows
+    /// only legal sequences of events, and no leak.
     Cm,
-    /// Traffic under faults: delivery exactly once, in order and intact, or the right failure.
+    /// Sends traffic under faults. Each message must arrive once, in order and intact, or fail with
+    /// the right status.
     Transport,
-    /// Forged packets into live connections, which must not reach memory that no key opens.
+    /// Sends forged packets into live connections. They must not change any memory to which no key
+    /// gives access.
     Forgery,
 }
 
-/// One machine: its steps as data, and what carries them out.
+/// Carries out the steps of one machine, and checks their results.
 pub(crate) trait Runner<'a>: Sized {
     type Setup: Decode + Debug;
     type Step: DecodeFor<Self::Setup> + Debug;
 
     fn start(harness: &'a Harness<'a>, setup: &Self::Setup) -> Verdict<Self>;
     fn step(&mut self, step: &Self::Step) -> Verdict;
-    /// Lets all work end, makes the last checks and destroys everything.
+    /// Waits for all work to end, makes the final checks and destroys every object.
     fn finish(&mut self) -> Verdict;
 }
 
-/// A setup and a list of operations and faults. `Debug` prints them, for people to read.
+/// A setup and a list of operations and faults. `Debug` prints them in a form meant for people.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Case {
     machine: Machine,
-    /// The first is the setup's.
+    /// The first block decides the setup, and each of the others decides one step.
     blocks: Vec<Block>,
 }
 
-/// What a run that agreed with the model did.
+/// The summary of a run that agreed with the model.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
-    /// A digest of the run. In a simulation it covers every packet and its time, and is the same
-    /// whenever this version runs the case.
+    /// A digest of the run. In a simulation it covers every packet and its time, and one version of
+    /// this crate always gives the same digest for a case.
     pub trace: u64,
-    /// What it reached.
+    /// The transitions, statuses, states and events that the run reached.
     pub coverage: Coverage,
 }
 
 impl Report {
-    /// Adds the next run to this summary of runs.
+    /// Adds the report of the next run, so that `self` summarises a series of runs.
     pub fn extend(&mut self, next: &Self) {
         self.trace = mix(self.trace, next.trace);
         self.coverage.merge(&next.coverage);
@@ -73,7 +75,8 @@ pub(crate) fn mix(digest: u64, word: u64) -> u64 {
 }
 
 impl Case {
-    /// The case of a seed, for one of the machines that `subject` can run.
+    /// Generates the case for `seed`. The seed also picks one of the machines that `subject` can
+    /// run.
     pub fn from_seed(seed: u64, subject: &Subject) -> Self {
         use Machine::*;
         let machines: &[Machine] = match subject.is_simulated() {
@@ -87,7 +90,7 @@ impl Case {
         Self { machine, blocks }
     }
 
-    /// The case that any bytes stand for. What they mean may change with the version.
+    /// Decodes a case from arbitrary bytes. Another version may decode the same bytes differently.
     pub fn from_bytes(machine: Machine, bytes: &[u8]) -> Self {
         let count = bytes.len().div_ceil(size_of::<Block>()).clamp(1, 1 + MAX_STEPS);
         let mut blocks = vec![[0; _]; count];
@@ -95,20 +98,20 @@ impl Case {
         Self { machine, blocks }
     }
 
-    /// Its machine.
+    /// Returns the machine that the case is for.
     pub fn machine(&self) -> Machine {
         self.machine
     }
 
-    /// Runs it. A panic of the subject's is a failure too.
+    /// Runs the case on `subject`. A panic in the subject is reported as a failure.
     ///
     /// # Errors
     ///
-    /// The first disagreement with the model. [`Machine::Transport`] and [`Machine::Forgery`] fail at
-    /// once on a subject that is not [simulated](Subject::simulated).
+    /// Returns the first disagreement with the model. [`Machine::Transport`] and
+    /// [`Machine::Forgery`] fail at once on a subject that is not [simulated](Subject::simulated).
     pub fn run(&self, subject: &Subject) -> Result<Report, Failure> {
-        // The seed of a simulation is the end of the setup's gene, which no setup reads.
-        let seed = u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a gene is long"));
+        // The last bytes of the setup's block seed the simulation. No setup reads that far.
+        let seed = u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a block has over 8 bytes"));
         let (harness, mut at) = (Harness::new(subject, seed), None);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.machine {
             Machine::Qp => self.drive::<qp::Run>(&harness, &mut at),
@@ -156,7 +159,8 @@ impl Case {
         steps.iter().enumerate().try_for_each(|(index, step)| write!(f, "\n{index:3}: {step:?}"))
     }
 
-    /// A shorter and plainer case that `fails` too, found in at most `tries` calls of it.
+    /// Returns a shorter and simpler case for which `fails` is still true. It calls `fails` at most
+    /// `tries` times.
     #[must_use]
     pub fn shrink(&self, mut tries: usize, mut fails: impl FnMut(&Self) -> bool) -> Self {
         let mut best = self.clone();

@@ -1,22 +1,23 @@
-//! Choices, read from bytes.
+//! Decoding random choices from bytes.
 //!
-//! A seed, proptest and a coverage-guided fuzzer all supply bytes, so one decoder serves the three.
-//! Each step has a gene of its own, so removing one leaves the others as they were. A zero byte
-//! makes the plainest choice, so shrinking the bytes simplifies the step.
+//! A seed, proptest and a coverage-guided fuzzer all supply bytes, so one decoder serves all three.
+//! Each step has its own block of bytes, so removing a step leaves the others unchanged. A zero
+//! byte makes the simplest choice, so shrinking the bytes simplifies the step.
 
 /// The bytes that decide one step, or the setup.
 pub(crate) type Block = [u8; 48];
 
-/// A machine's setup, which a gene decides.
+/// Decodes a machine's setup from a block.
 pub(crate) trait Decode {
     fn decode(choices: &mut Choices<'_>) -> Self;
 }
 
-/// A machine's step, which a gene and the setup decide.
+/// Decodes one step of a machine from a block, given the machine's setup.
 pub(crate) trait DecodeFor<Setup> {
     fn decode(choices: &mut Choices<'_>, setup: &Setup) -> Self;
 }
 
+/// Reads choices from a block. Once the bytes run out, every choice is the simplest.
 pub(crate) struct Choices<'a>(std::slice::Iter<'a, u8>);
 
 impl<'a> Choices<'a> {
@@ -32,7 +33,7 @@ impl<'a> Choices<'a> {
         u32::from_le_bytes([self.byte(), self.byte(), self.byte(), self.byte()])
     }
 
-    /// A number under `n`, which is at most 256.
+    /// Returns a number below `n`, which must be at most 256.
     pub fn below(&mut self, n: usize) -> usize {
         usize::from(self.byte()) * n / 256
     }
@@ -45,7 +46,7 @@ impl<'a> Choices<'a> {
         choices[self.below(choices.len())]
     }
 
-    /// `usual`, or once in `n` times one of `others`. It takes one byte either way.
+    /// Returns `usual`, or once in `n` times one of `others`. It consumes one byte in either case.
     pub fn mostly<T: Copy>(&mut self, usual: T, n: usize, others: &[T]) -> T {
         match usize::from(self.byte()).checked_sub(256 - 256 / n) {
             Some(rest) => others[rest % others.len()],
@@ -53,7 +54,7 @@ impl<'a> Choices<'a> {
         }
     }
 
-    /// A first PSN, which is often just short of a wrap.
+    /// Returns a starting PSN, which is often just below a point where PSNs wrap.
     pub fn psn(&mut self) -> u32 {
         let edge = self.pick(&[0x10, 0xff_ffff, 0xff_ffff, 0x7f_ffff]);
         edge - self.below(16) as u32

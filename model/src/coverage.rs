@@ -1,4 +1,4 @@
-//! What runs have reached.
+//! Recording which transitions, statuses, states and events the runs have reached.
 
 use softverbs_api::{CmEventKind, QpState, QpType, WcStatus};
 use softverbs_sim::CmState;
@@ -40,24 +40,24 @@ const EVENTS: [CmEventKind; 10] = [
 /// The transitions, completion statuses, CM states and CM events that runs have reached.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
-    /// For each type, a bit for each pair of states.
+    /// Each QP type has a word, with one bit for each pair of states.
     transitions: [u64; TYPES.len()],
     statuses: u64,
     cm_states: u64,
     cm_events: u64,
-    /// The steps that were passed over for a deviation or a missing capability.
+    /// The number of steps that were skipped for a quirk of the device.
     pub(crate) skipped: u64,
 }
 
-/// One kind of thing to reach.
+/// The reached and missed items of one category of [`Coverage`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tally {
-    /// What they are, such as `completion statuses`.
+    /// The name of the category, such as `completion statuses`.
     pub title: &'static str,
-    /// The names of those reached.
+    /// The names of the items that a run has reached.
     pub reached: Vec<String>,
-    /// The names of the others.
+    /// The names of the items that no run has reached.
     pub missed: Vec<String>,
 }
 
@@ -70,7 +70,8 @@ fn transition_bit(from: QpState, to: QpState) -> u64 {
 }
 
 impl Coverage {
-    /// A legal move counts once it is made, and an illegal one once it is refused.
+    /// Records a transition. A legal one counts when it succeeds, and an illegal one when it is
+    /// refused.
     pub(crate) fn transition(&mut self, qp_type: QpType, from: QpState, to: QpState) {
         self.transitions[table::column(qp_type)] |= transition_bit(from, to);
     }
@@ -87,7 +88,7 @@ impl Coverage {
         self.cm_events |= bit(kind.0);
     }
 
-    /// Adds what `other` has reached.
+    /// Adds everything that `other` has reached.
     pub fn merge(&mut self, other: &Self) {
         self.transitions
             .iter_mut()
@@ -99,13 +100,14 @@ impl Coverage {
         self.skipped += other.skipped;
     }
 
-    /// The steps that a real device was spared: for a capability that it lacks, a point on which
-    /// devices differ, or a listed deviation.
+    /// Returns how many steps were skipped on a real device. A step is skipped if the device lacks
+    /// the feature, if devices differ on its outcome, or if it would show a listed deviation.
     pub fn skipped_steps(&self) -> u64 {
         self.skipped
     }
 
-    /// Everything that there is to reach, by kind. Only an emulator shows its CM states.
+    /// Returns a tally for each category. CM states are counted only on the emulator, since a real
+    /// device does not report them.
     pub fn tallies(&self) -> Vec<Tally> {
         let titles = [
             "legal transitions",

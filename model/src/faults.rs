@@ -1,4 +1,4 @@
-//! Faults as data, with hosts named by number.
+//! Random faults, which name hosts by index until a run gives them addresses.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -19,14 +19,14 @@ pub(crate) const CM_PACKETS: &[PacketKind] = {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum FaultSpec {
-    /// A few chosen packets.
+    /// Applies `action` to `times` packets of one kind, starting with the `nth`.
     Rule {
         action: Action,
         kind: PacketKind,
         nth: u8,
         times: u8,
     },
-    /// What leaves this host, or any.
+    /// Sets the conditions for the packets from one host, or from every host if `from` is `None`.
     Conditions {
         from: Option<usize>,
         conditions: Conditions,
@@ -43,7 +43,7 @@ pub(crate) enum FaultSpec {
 }
 
 impl FaultSpec {
-    /// A rule for one or two packets of one of `kinds`, which a delay holds for `delay`.
+    /// Chooses a rule for one or two packets of one of `kinds`. A rule that delays uses `delay`.
     pub fn rule(choices: &mut Choices<'_>, kinds: &[PacketKind], delay: Duration) -> Self {
         use Action::*;
         let action = choices.pick(&[Drop, Drop, Corrupt, Duplicate, Delay(delay)]);
@@ -64,7 +64,8 @@ impl FaultSpec {
         Self::Conditions { from, conditions }
     }
 
-    /// Any trouble among `hosts` hosts. `delay` is a time that the protocol would notice.
+    /// Chooses any fault among `hosts` hosts. `delay` should be long enough for the protocol to
+    /// notice.
     pub fn any(
         choices: &mut Choices<'_>,
         hosts: usize,
@@ -90,7 +91,7 @@ impl FaultSpec {
         }
     }
 
-    /// The most packets that it strikes.
+    /// Returns the greatest number of packets that the fault can affect.
     pub fn faulted_packets(self) -> u32 {
         match self {
             Self::Rule { times, .. } => times.into(),
@@ -99,7 +100,7 @@ impl FaultSpec {
         }
     }
 
-    /// The host that must be alive for it.
+    /// Returns the host that must be alive when the fault is injected, if there is one.
     pub fn host(self) -> Option<usize> {
         match self {
             Self::PortDown(host) | Self::PortUp(host) | Self::LateCompletions(host, _) => {
@@ -109,6 +110,7 @@ impl FaultSpec {
         }
     }
 
+    /// Returns the fault to inject, given the address of each host.
     pub fn resolve(self, ip: impl Fn(usize) -> IpAddr) -> Fault {
         match self {
             Self::Rule { action, kind, nth, times } => {

@@ -1,8 +1,9 @@
-//! Forged packets into live connections.
+//! The forgery machine, which sends forged packets into live connections.
 //!
-//! A host has a QP of each type, with work posted, and a listener that accepts. Their peer is played
-//! by the case, which knows the keys and PSNs and gets some things wrong. Whatever comes, the host
-//! must not panic or hang, change memory that no key opens, lose or repeat a completion, or leak.
+//! A host has a QP of each type with work posted, and a listener that accepts connections. The case
+//! plays their peer: it knows the keys and PSNs, and gets some fields wrong. Whatever arrives, the
+//! host must not panic, hang, leak, lose or repeat a completion, or change memory to which no key
+//! gives access.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -40,18 +41,21 @@ pub(crate) struct Setup {
 pub(crate) enum Step {
     Packet {
         qp: usize,
-        /// The RC opcode of its kind.
+        /// The RC opcode, which is translated to the QP's transport.
         opcode: u8,
-        /// From the PSN that is expected, or for a response from the next to be sent.
+        /// The distance from the expected PSN. For a response, it is measured from a PSN that was
+        /// sent recently.
         psn: i8,
-        /// Which buffer it aims at, where in it, and the length that it announces.
+        /// The index of the target buffer, the offset into it, and the length that the RETH
+        /// announces.
         target: (usize, i16, u32),
         len: usize,
         syndrome: Syndrome,
         corruption: Corruption,
     },
-    /// A CM message of the `kind`th type, from the peer's connection `from`, to the host's `to`.
-    /// Only a fuzzer that watches comparisons finds the host's ids; 0 stands for an unknown one.
+    /// Sends a CM message of the `kind`th type from the peer's connection `from` to the host's
+    /// connection `to`. Only a fuzzer that traces comparisons finds the host's ids. An id of 0 is
+    /// unknown to the host.
     Mad {
         kind: usize,
         from: u32,
@@ -70,7 +74,7 @@ pub(crate) enum Step {
     Wait(Duration),
 }
 
-/// Bytes to flip, by place, and how many to cut from the end.
+/// The bits to flip, as pairs of offset and mask, and the number of bytes to cut from the end.
 #[derive(Debug)]
 pub(crate) struct Corruption(Vec<(u8, u8)>, usize);
 
@@ -91,15 +95,16 @@ impl Corruption {
 
 pub(crate) struct Run<'a> {
     harness: &'a Harness<'a>,
-    /// Declared before the buffers, so that it is dropped before them.
+    /// This field is declared before the buffers, so that the context closes before they are freed.
     resources: Resources,
-    /// The host, and the peer whose address the packets have.
+    /// The first is the host under test. Forged packets carry the address of the second.
     endpoints: Vec<Endpoint>,
     params: QpParams,
     qps: Vec<TestQp>,
-    /// Open to peers; for local requests; readable only; and of another PD.
+    /// The buffers are, in order: open to peers, for local requests, remotely readable only, and in
+    /// another PD.
     buffers: [Buffer; 4],
-    /// The requests that must complete, with their QP.
+    /// The id of each request that has yet to complete, with the index of its QP.
     pending: BTreeSet<(u64, usize)>,
     posted: u64,
     cm: Arc<dyn Cm>,
@@ -230,7 +235,8 @@ impl Run<'_> {
         }
     }
 
-    /// Acts as a server would. A forged message may have ended a connection, so calls may fail.
+    /// Accepts each request and disconnects on any other event. A forged message may have ended a
+    /// connection already, so these calls may fail.
     fn serve(&mut self) -> Verdict {
         while let Some(event) = self.cm.get_event(self.channel)? {
             if event.kind == CmEventKind::CONNECT_REQUEST {
@@ -253,7 +259,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Flushes a QP. Only an SRQ may keep requests.
+    /// Moves a QP through Error to Reset, and checks that its requests completed. Only an SRQ may
+    /// keep requests.
     fn flush(&mut self, qp: usize) -> Verdict {
         let test_qp = self.qps[qp];
         self.resources.verbs.modify_qp(test_qp.qp, &QpAttr::to(QpState::Error))?;

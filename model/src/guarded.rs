@@ -1,4 +1,4 @@
-//! Memory for a device to use, between guard bytes.
+//! Memory for a device to use, with guard bytes on both sides that reveal an overrun.
 
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
@@ -9,11 +9,11 @@ use softverbs_api::raw::{Iova, MrDesc, MrInfo, PdHandle, Sge, Verbs, words};
 use softverbs_api::{Access, RemoteAddr, Result};
 
 const GUARD: usize = 16;
-/// What new memory and the guards hold.
+/// New memory and the guards are filled with this byte.
 pub(crate) const BLANK: u8 = 0xa5;
 const LONGEST: usize = 1 << 17;
 
-/// `len` random bytes that differ for each `name`.
+/// Returns `len` random bytes, which differ for each `name`.
 pub(crate) fn pattern(name: usize, len: usize) -> &'static [u8] {
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let mut noise = vec![0; 2 * LONGEST];
@@ -23,11 +23,12 @@ pub(crate) fn pattern(name: usize, len: usize) -> &'static [u8] {
     &NOISE[name * 509 % LONGEST..][..len]
 }
 
-/// The owner drops it only after the context that it is registered with.
+/// A buffer between two guards. Its owner must drop it only after the context with which it is
+/// registered.
 pub(crate) struct GuardedMemory {
     words: Vec<AtomicU64>,
     len: usize,
-    /// Whether a device may be at work while this thread looks.
+    /// Whether a device may access the memory while this thread does.
     concurrent: bool,
 }
 
@@ -47,7 +48,8 @@ impl GuardedMemory {
         self.words.as_ptr().cast_mut().cast()
     }
 
-    /// `shared` picks the emulator's atomic copies over its plain ones.
+    /// Registers the memory between the guards. With `shared`, the emulator accesses it with atomic
+    /// copies.
     pub fn register(
         &self,
         verbs: &dyn Verbs,
@@ -56,7 +58,8 @@ impl GuardedMemory {
         shared: bool,
     ) -> Result<MrInfo> {
         let desc = MrDesc::new(self.start().wrapping_add(GUARD), self.len, access);
-        // SAFETY: the words are atomics and outlive the context. Only copies of them are looked at.
+        // SAFETY: the words are atomics and outlive the context. The program reads only copies of
+        // them.
         unsafe { verbs.reg_mr(pd, &desc.iova(Iova::Any).shared(shared || self.concurrent)) }
     }
 
@@ -69,7 +72,7 @@ impl GuardedMemory {
         unsafe { self.start().add(GUARD).copy_from_nonoverlapping(data.as_ptr(), data.len()) }
     }
 
-    /// Its contents, or `None` if a guard byte has changed.
+    /// Returns a copy of the contents, or `None` if a guard byte has changed.
     pub fn read(&self) -> Option<Vec<u8>> {
         let mut all = vec![0; self.len + 2 * GUARD];
         if self.concurrent {
@@ -85,7 +88,7 @@ impl GuardedMemory {
     }
 }
 
-/// An arena that is one whole region, on a simulated device.
+/// Guarded memory that is registered as one region on a simulated device.
 pub(crate) struct Buffer {
     pub memory: GuardedMemory,
     mr: MrInfo,
@@ -110,7 +113,7 @@ impl Buffer {
         self.memory.read().is_some_and(|bytes| bytes.starts_with(data))
     }
 
-    /// Whether nothing has been written from `offset` on, nor to the guards.
+    /// Returns whether the guards, and all bytes from `offset` on, are unwritten.
     pub fn is_blank_from(&self, offset: usize) -> bool {
         self.memory.read().is_some_and(|bytes| bytes[offset..] == vec![BLANK; bytes.len() - offset])
     }

@@ -1,4 +1,4 @@
-//! What a case runs on, and what one run has: hosts, time and a record.
+//! The subject that cases run on, and the harness that gives one run its hosts, clock and records.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::net::IpAddr;
@@ -14,16 +14,16 @@ use crate::quirk::Quirks;
 use crate::verdict::Verdict;
 use crate::{Coverage, Report};
 
-/// The longest wait, in real time, for something that must happen.
+/// In real time, a run fails if something that must happen takes longer than this.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
-/// The pause between two looks at a condition doubles from the first of these to the second.
+/// The pause between two tests of a condition doubles from the first of these to the second.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
-/// What cases run on.
+/// The backend that cases run on.
 #[derive(Clone, Debug)]
 pub struct Subject {
-    /// `None` if each run makes a simulation of its own.
+    /// This is `None` if each run creates its own simulation.
     endpoints: Option<[Endpoint; 2]>,
     avoided: Quirks,
     /// Whether the hosts are the emulator's, on any link.
@@ -31,16 +31,18 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// The emulator on the `virtual` link, with a new simulation for each run.
+    /// Runs cases on the emulator's `virtual` link, with a new simulation for each run.
     pub fn simulated() -> Self {
         Self { endpoints: None, avoided: Quirks::of_emulator(), emulated: true }
     }
 
-    /// Two hosts that reach each other in real time, or one host twice. They get no faults.
+    /// Runs cases in real time on two hosts that can reach each other, or on one host given twice.
+    /// No faults are injected. `device` names the device on both hosts, and defaults to the first
+    /// with an active port.
     ///
     /// # Errors
     ///
-    /// `NotFound` if one has no such device, or no active port.
+    /// Fails with `NotFound` if a host has no such device, or no active port.
     pub fn hosts(hosts: [&Host; 2], device: Option<&str>) -> Result<Self> {
         let endpoints = [Endpoint::new(hosts[0], device)?, Endpoint::new(hosts[1], device)?];
         let avoided = match hosts[0].provider().backend() {
@@ -87,6 +89,7 @@ impl Endpoint {
     }
 }
 
+/// The state that every machine needs for one run: its hosts, its digest and its coverage.
 pub(crate) struct Harness<'a> {
     subject: &'a Subject,
     simulation: Option<Simulation>,
@@ -121,7 +124,8 @@ impl<'a> Harness<'a> {
         self.subject.avoided
     }
 
-    /// `count` new hosts, or the subject's two in turn.
+    /// Returns `count` endpoints. A simulation creates a host for each, and any other subject
+    /// alternates between its two.
     pub fn endpoints(&self, count: usize) -> Verdict<Vec<Endpoint>> {
         let endpoint = |index: usize| -> Verdict<Endpoint> {
             if let Some(endpoints) = &self.subject.endpoints {
@@ -147,7 +151,8 @@ impl<'a> Harness<'a> {
         self.trace(wc.wr_id << 8 | u64::from(wc.status.0));
     }
 
-    /// Passes a check. Simulated time has settled already, but in real time it may take a while.
+    /// Repeats `check` until it reports no mismatch, and fails with the last mismatch after
+    /// [`TIMEOUT`]. In a simulation the caller has already let time pass, so the check runs once.
     pub fn eventually(
         &self,
         host: &Host,
@@ -156,7 +161,8 @@ impl<'a> Harness<'a> {
         let deadline = host.now() + if self.is_simulated() { Duration::ZERO } else { TIMEOUT };
         let mut pause = SHORTEST_PAUSE;
         loop {
-            // The clock is read first, so that a thread which was held up still looks once more.
+            // The clock is read before the check, so a thread that was descheduled checks once
+            // more.
             let late = host.now() >= deadline;
             match check()? {
                 None => return Ok(()),

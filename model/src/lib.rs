@@ -1,8 +1,8 @@
-//! Random sequences of operations and faults, and the small models that judge them.
+//! Random sequences of operations and faults, and the models that check their results.
 //!
-//! A [`Case`] is data: a setup and a list of steps for one [`Machine`]. Running it drives a
-//! [`Subject`] through the raw traits and holds every answer against a model. The models are written
-//! from the specification: they do not call the emulator, nor share its transition table.
+//! A [`Case`] is a setup and a list of steps for one [`Machine`]. Running it calls the raw traits
+//! of a [`Subject`] and compares every answer with a model. The models are written from the
+//! specification. They neither call the emulator nor share its transition table.
 //!
 //! ```
 //! use softverbs_model::{Case, Subject};

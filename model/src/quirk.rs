@@ -1,11 +1,11 @@
-//! What a step can run into that not every device is held to.
+//! The features and corner cases on which not every device is checked.
 
 use softverbs_api::{AtomicCap, DeviceAttr, DeviceCaps};
 
 use crate::Deviation;
 
-/// The model notes these while it predicts a step. A step that meets one which the subject is
-/// spared is not carried out.
+/// A feature or corner case that a step involves. The model notes each quirk while it predicts a
+/// step, and the step is skipped if the subject avoids one of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Quirk {
     /// The specification leaves the outcome open, or timing decides it.
@@ -52,12 +52,12 @@ impl Quirks {
         self.0 & other.0 != 0
     }
 
-    /// What the emulator is spared.
+    /// Returns the quirks to avoid on the emulator.
     pub fn of_emulator() -> Self {
         Self(1 << Quirk::Open as u32)
     }
 
-    /// What a real device is spared.
+    /// Returns the quirks to avoid on a real device with these attributes.
     pub fn of_hardware(attr: &DeviceAttr) -> Self {
         let windows = DeviceCaps::MEM_WINDOW | DeviceCaps::MEM_WINDOW_TYPE_2B;
         let mut avoided = Self::of_emulator();

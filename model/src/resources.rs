@@ -1,4 +1,4 @@
-//! Ready QPs on a simulated host, for the machines that are about traffic.
+//! Creating and connecting QPs whose setup is not itself under test.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use softverbs_api::{Access, AhAttr, Mtu, QpAttr, QpCap, QpState, QpType, Result,
 use crate::qp::table;
 
 pub(crate) const QKEY: u32 = 0x1111;
-/// More than any case posts to one queue.
+/// The depth of every queue, which is more than any case posts to one.
 const DEPTH: u32 = 224;
 
 #[derive(Clone, Copy, Debug)]
@@ -64,24 +64,24 @@ impl Resources {
         bring_up(&*self.verbs, qp.qp, qp.qp_type, path, peer, params)
     }
 
-    /// The buffer is one that is never lent out.
+    /// Posts a receive to the QP, or to its SRQ if it has one. The SGEs must name guarded memory.
     pub fn receive(&self, qp: &TestQp, id: u64, sges: &[Sge]) -> Result<(), BadWr> {
         let wrs = [RecvWr::new(id, sges)];
         match qp.srq {
-            // SAFETY: all registered memory is in arenas, which only ever give out copies.
+            // SAFETY: all registered memory is `GuardedMemory`, which hands out only copies.
             Some(srq) => unsafe { self.verbs.post_srq_recv(srq.handle, &wrs) },
-            // SAFETY: the same.
+            // SAFETY: as above.
             None => unsafe { self.verbs.post_recv(qp.qp, &wrs) },
         }
     }
 
-    /// The request is neither inline nor a bind.
+    /// Posts a request, which must be neither inline nor a bind.
     pub fn send(&self, qp: &TestQp, wr: SendWr<'_>) -> Result<(), BadWr> {
         // SAFETY: as in `receive`.
         unsafe { self.verbs.post_send(qp.qp, &[wr]) }
     }
 
-    /// Takes all the completions that there are.
+    /// Polls the CQ until it is empty, and returns the completions.
     pub fn drain(&self) -> Result<Vec<Wc>> {
         let (mut all, mut wcs) = (Vec::new(), [Wc::default(); 8]);
         loop {

@@ -1,4 +1,5 @@
-//! Strategies for [proptest](https://docs.rs/proptest): whole cases, and faults for your own tests.
+//! Strategies for [proptest](https://docs.rs/proptest) that generate whole cases, or faults for
+//! your own tests.
 //!
 //! ```
 //! use proptest::prelude::*;
@@ -27,19 +28,20 @@ use crate::choices::{Block, Choices};
 use crate::faults::{CM_PACKETS, DATA_PACKETS, FaultSpec};
 use crate::{Case, Machine};
 
-/// Cases for `machine`. They shrink by losing steps, and by making the rest plainer.
+/// Generates cases for `machine`. A case shrinks by losing steps and by simplifying those that
+/// remain.
 pub fn case(machine: Machine) -> impl Strategy<Value = Case> {
     (any::<Block>(), vec(any::<Block>(), 0..=MAX_STEPS)).prop_map(move |(setup, steps)| {
         Case::from_bytes(machine, &[&setup, steps.as_flattened()].concat())
     })
 }
 
-/// Faults among hosts with these addresses: rules, conditions, partitions, ports that go down and up,
-/// late completions and healing. [`Fault::Heal`] undoes each of them.
+/// Generates one fault among the hosts with these addresses: a rule, link conditions, a partition,
+/// a port going down or up, late completions, or healing. [`Fault::Heal`] undoes each of them.
 ///
 /// # Panics
 ///
-/// If there is no address, or over 256.
+/// Panics if `addresses` is empty or has more than 256 entries.
 pub fn fault(addresses: Vec<IpAddr>) -> impl Strategy<Value = Fault> {
     assert!((1..=256).contains(&addresses.len()), "faults need 1 to 256 addresses");
     any::<[u8; 12]>().prop_map(move |bytes| {
@@ -50,12 +52,12 @@ pub fn fault(addresses: Vec<IpAddr>) -> impl Strategy<Value = Fault> {
     })
 }
 
-/// Lists of [`fault`]s among the first `hosts` hosts of a [`Simulation`](softverbs_sim::Simulation):
-/// 10.0.0.1, 10.0.0.2 and so on.
+/// Generates lists of [`fault`]s among the first `hosts` hosts of a
+/// [`Simulation`](softverbs_sim::Simulation), whose addresses are 10.0.0.1, 10.0.0.2 and so on.
 ///
 /// # Panics
 ///
-/// If `hosts` is 0.
+/// Panics if `hosts` is 0.
 pub fn faults(hosts: u8, count: Range<usize>) -> impl Strategy<Value = Vec<Fault>> {
     vec(fault((1..=hosts).map(|host| Ipv4Addr::new(10, 0, 0, host).into()).collect()), count)
 }

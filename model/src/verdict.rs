@@ -1,16 +1,17 @@
-//! How a run fails.
+//! The failure of a run, and the macros and functions that report one.
 
 use std::{error, fmt};
 
-/// A run in which the subject and the model disagreed.
+/// A disagreement between the subject and the model.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Failure {
-    /// What was wrong.
+    /// A description of the disagreement.
     pub message: String,
-    /// The step that showed it, counted from 0; `None` before the first and after the last.
+    /// The index of the step that showed it, or `None` if it arose in the setup or the final
+    /// checks.
     pub step: Option<usize>,
-    /// The last packets of a simulated run, as a diagram.
+    /// A ladder diagram of the last packets, if the run was simulated.
     pub ladder: Option<String>,
 }
 
@@ -19,7 +20,7 @@ impl Failure {
         Self { message, step: None, ladder: None }
     }
 
-    /// Says what it is about.
+    /// Prefixes the message with `what`.
     pub(crate) fn about(self, what: impl fmt::Display) -> Self {
         Self::new(format!("{what}: {}", self.message))
     }
@@ -63,7 +64,8 @@ macro_rules! ensure {
     };
 }
 
-/// Holds a call's outcome against the errnos that the model allows; with none it must succeed.
+/// Checks that a call failed with one of `errnos`, or that it succeeded if `errnos` is empty.
+/// Returns the value of a call that succeeded.
 pub(crate) fn agree<T>(got: softverbs_api::Result<T>, errnos: &[i32]) -> Verdict<Option<T>> {
     let wanted =
         || errnos.iter().map(|errno| std::io::Error::from_raw_os_error(*errno).to_string());

@@ -1,4 +1,5 @@
-//! The CM machine: calls, faults and crashes in any order, with every event judged by the model.
+//! The CM machine, which makes calls, faults and crashes in any order and checks every event
+//! against the model.
 
 mod barrier;
 mod model;
@@ -24,11 +25,12 @@ use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Longer than every repeat of a message whose peer has asked for patience.
+/// This time outlasts every retry of a message, even if the peer has extended the timeout with an
+/// MRA.
 const ALL_TIMEOUTS: Duration = Duration::from_secs(1500);
 /// In a simulation, this much time covers an exchange of messages that meets no fault.
 const SIMULATED_STEP_TIME: Duration = Duration::from_millis(1);
-/// Private data names an id in one byte.
+/// A run makes at most this many ids, since private data names an id in one byte.
 const MAX_IDS: usize = 200;
 
 /// One host's connection manager.
@@ -71,12 +73,12 @@ pub(crate) struct Run<'a> {
     harness: &'a Harness<'a>,
     model: Model,
     cm_hosts: Vec<CmHost>,
-    /// That over RC, and that over UD.
+    /// The first service is over RC, and the second over UD.
     services: [Option<Service>; 2],
-    /// Where QPs are made, outside a simulation. They only lend their numbers: one that was made up
+    /// Outside a simulation, QPs are created from these for their numbers alone. An invented number
     /// might be another program's, whose connection the CM would then end as stale.
     qps: Option<(Arc<dyn Verbs>, QpDesc)>,
-    /// A simulation needs none.
+    /// The barrier is `None` in a simulation.
     barrier: Option<Barrier>,
 }
 
@@ -85,7 +87,7 @@ impl Run<'_> {
         self.cm_hosts[0].endpoint.host.now()
     }
 
-    /// A number that no other connection has.
+    /// Returns a QP number that no other connection has.
     fn qp_num(&self) -> Verdict<u32> {
         match &self.qps {
             Some((verbs, desc)) => Ok(verbs.create_qp(desc)?.qp_num),
@@ -93,7 +95,7 @@ impl Run<'_> {
         }
     }
 
-    /// Takes and judges events until none is queued.
+    /// Takes and checks events until none is queued.
     fn drain(&mut self) -> Verdict {
         loop {
             let channels: Vec<&dyn Waitable> = self.cm_hosts.iter().map(|it| &*it.events).collect();
@@ -125,7 +127,8 @@ impl Run<'_> {
         self.model.check_event(id, event, self.now())
     }
 
-    /// Lets the network come to rest. With no faults, what is owed must have come by then.
+    /// Waits for the messages in flight. If there has been no fault, every event that is due must
+    /// then arrive.
     fn await_due_events(&mut self) -> Verdict {
         let (harness, host) = (self.harness, self.cm_hosts[0].endpoint.host.clone());
         match &self.barrier {
@@ -151,7 +154,7 @@ impl Run<'_> {
         self.model.attempts.iter_mut().for_each(|it| it.lacked_listener |= it.datagram == datagram);
         let (id, address) = cm_host.bind(datagram)?;
         *service = Some(Service { id, address, listens: backlog.is_some() });
-        // A full backlog loses requests.
+        // A full backlog drops requests, as a fault would.
         self.model.faulted_packets |= if backlog.unwrap_or(0) > 0 { u32::MAX } else { 0 };
         Ok(backlog.map_or(Ok(()), |backlog| cm_host.cm.listen(id, backlog))?)
     }
@@ -204,11 +207,13 @@ impl Run<'_> {
         let call = if call == Call::Next { self.model.next_call(index) } else { Some(call) };
         let (id, datagram) = (&self.model.ids[index], self.model.is_datagram(index));
         let (Some(call), Some(handle)) = (call, id.handle) else { return Ok(()) };
-        // A look-up is no connection, and what these calls do to one is not specified.
+        // A SIDR look-up is not a connection, and the effect of these calls on one is not
+        // specified.
         if datagram && matches!(call, Call::Establish | Call::Notify | Call::Disconnect) {
             return Ok(());
         }
-        // Linux goes on repeating the message that such an id has out, and destroying it waits for that.
+        // After such a call Linux keeps retrying the id's last message, and destroying the id
+        // blocks until the retries end.
         let withdraws = matches!(call, Call::Accept | Call::Reject | Call::Establish)
             && matches!(id.phase, Phase::Connecting | Phase::Accepted);
         if withdraws && self.harness.avoided().has(Quirk::Varies) {
@@ -242,7 +247,7 @@ impl Run<'_> {
         (0..self.model.ids.len()).rev().filter(|id| self.model.ids[*id].handle.is_some()).collect()
     }
 
-    /// Destroys all that a host has, and checks that its CM holds nothing more.
+    /// Destroys all of a host's ids and its channel, and checks that its CM holds nothing more.
     fn tear_down(&mut self, host: usize) -> Verdict {
         let (cm_host, now) = (&self.cm_hosts[host], self.now());
         for service in self.services.iter_mut().filter(|_| host == 0).filter_map(Option::take) {

@@ -1,5 +1,5 @@
-//! What a program may see of connection management: the stages of an id, what each call gives in each
-//! stage, and which events can come, given what the two programs have done.
+//! The model of connection management. It knows the phases of an id, the result of each call in
+//! each phase, and which events can follow from what the two programs have done.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use softverbs_api::{CmEventKind as Kind, RejectReason};
 use super::steps::Call;
 use crate::verdict::Verdict;
 
-/// A message that is answered within this time has most of its fifteen repeats left.
+/// A message that is answered within this time has most of its fifteen retries left.
 const PROMPT: Duration = Duration::from_secs(20);
-/// No timeout comes sooner: sixteen tries of four seconds.
+/// No message times out sooner than this, which is sixteen tries of four seconds.
 const TIMEOUT: Duration = Duration::from_secs(64);
-/// The most strikes that the repeats must make up for.
+/// Retries must recover from faults that affect up to this many messages.
 const RECOVERABLE_FAULTS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,52 +23,53 @@ pub(super) enum Phase {
     Routing,
     Routed,
     Connecting,
-    /// The client has the server's response.
+    /// The client has received the server's response.
     Responded,
     Requested,
     Accepted,
     Connected,
-    /// It has asked to disconnect.
+    /// The id has asked to disconnect.
     Disconnecting,
-    /// It has had `DISCONNECTED`.
+    /// The id has received `DISCONNECTED`.
     Disconnected,
-    /// Nothing more can come.
+    /// The id can receive no more events.
     Closed,
 }
 
 #[derive(Debug)]
 pub(super) struct Id {
-    /// `None` once it is destroyed.
+    /// This is `None` once the id is destroyed.
     pub handle: Option<CmIdHandle>,
     pub host: usize,
     pub attempt: usize,
     pub phase: Phase,
     pub qp_num: u32,
-    /// When it last sent a message that wants an answer.
+    /// The time at which the id last sent a message that needs an answer.
     pub sent_at: Duration,
-    /// When it accepted or established.
+    /// The time at which the id accepted or established the connection.
     pub accepted_at: Option<Duration>,
-    /// It has refused the connection or given it up before it stood.
+    /// Whether the id refused or abandoned the connection before it was established.
     aborted: bool,
-    /// It has disconnected, or been destroyed.
+    /// Whether the id has disconnected or been destroyed.
     left: bool,
-    /// With no faults, an event must have come once the network is at rest.
+    /// Whether an event must arrive for the id, unless there has been a fault.
     pub event_due: bool,
-    /// With no faults, the peer's refusal has reached it in silence.
+    /// Whether the peer's REJ has reached the id without an event, unless there has been a fault.
     peer_aborted: bool,
-    /// It has taken a first packet in place of the peer's confirmation.
+    /// Whether the id was told of a first packet, which stands in for the peer's RTU.
     notified: bool,
 }
 
-/// One call of `connect`, and all that comes of it. A repeated request can make several servers.
+/// One call of `connect`, and the ids that result from it. A retried request can create several
+/// server ids.
 #[derive(Debug)]
 pub(super) struct Attempt {
     pub client: usize,
     pub datagram: bool,
     servers: Vec<usize>,
-    /// The server whose response the client took.
+    /// The server id whose response the client accepted.
     partner: Option<usize>,
-    /// The service has been without a listener at some time since.
+    /// Whether the service has lacked a listener at any time since the call.
     pub lacked_listener: bool,
 }
 
@@ -76,13 +77,14 @@ pub(super) struct Attempt {
 pub(super) struct Model {
     pub ids: Vec<Id>,
     pub attempts: Vec<Attempt>,
-    /// The most messages that faults may have struck.
+    /// The greatest number of messages that faults may have affected.
     pub faulted_packets: u32,
-    /// A QP number has been offered twice, so a CM may end a connection by itself.
+    /// Whether a QP number has been offered twice, in which case a CM may end a connection as
+    /// stale.
     pub stale: bool,
 }
 
-/// Private data that names the id which sent it.
+/// Returns private data that names the id which sends it.
 pub(super) fn private_data(id: usize, len: usize) -> Vec<u8> {
     (0..len).map(|at| (id + 1 + at * 3) as u8).collect()
 }
@@ -92,7 +94,7 @@ fn sender(data: &[u8], len: usize) -> Option<usize> {
     data.starts_with(&private_data(id, len)).then_some(id)
 }
 
-/// The most private data to connect, accept and reject with.
+/// Returns the greatest lengths of private data for connect, accept and reject.
 pub(super) fn max_private_data(datagram: bool) -> [usize; 3] {
     if datagram { [180, 136, 136] } else { [56, 196, 148] }
 }
@@ -147,13 +149,13 @@ impl Model {
         self.attempts[self.ids[id].attempt].datagram
     }
 
-    /// Those at the other end of an id's attempt.
+    /// Returns the ids at the other end of an id's attempt.
     fn peers(&self, id: usize) -> Vec<usize> {
         let attempt = &self.attempts[self.ids[id].attempt];
         if attempt.client == id { attempt.servers.clone() } else { vec![attempt.client] }
     }
 
-    /// The peer that listens to what `id` says.
+    /// Returns the peer that acts on the messages of `id`.
     fn recipient(&self, id: usize) -> Option<usize> {
         let attempt = &self.attempts[self.ids[id].attempt];
         match attempt.partner {
@@ -168,7 +170,7 @@ impl Model {
         }
     }
 
-    /// The call that takes an id's connection on, if it is not waiting for its peer.
+    /// Returns the call that advances an id's connection, unless the id is waiting for its peer.
     pub fn next_call(&self, id: usize) -> Option<Call> {
         match self.ids[id].phase {
             Phase::Requested => Some(Call::Accept),
@@ -180,7 +182,7 @@ impl Model {
         }
     }
 
-    /// Sends a refusal, if the connection is one that does not stand yet.
+    /// Rejects the id's connection if it is not yet established, and returns whether it did.
     fn abort(&mut self, index: usize) -> bool {
         use Phase::*;
         let datagram = self.is_datagram(index);
@@ -205,7 +207,7 @@ impl Model {
         true
     }
 
-    /// Judges the outcome of a call, which is 0 or an errno, and follows it.
+    /// Checks the result of a call, which is 0 or an errno, and updates the model.
     pub fn check_call(
         &mut self,
         index: usize,
@@ -241,7 +243,7 @@ impl Model {
                 self.expect_peer_event(index, &[Accepted]);
                 0
             }
-            // Linux gives up a connection on which one of these has failed.
+            // Linux abandons a connection on which one of these calls has failed.
             (Call::Accept | Call::Establish, _) => {
                 self.abort(index);
                 EINVAL
@@ -293,7 +295,7 @@ impl Model {
         }
     }
 
-    /// Judges a request, and gives its new id.
+    /// Checks a `CONNECT_REQUEST` event, and returns the index of its new id.
     pub fn check_request(
         &mut self,
         event: &CmEvent,
@@ -328,7 +330,7 @@ impl Model {
         Ok(server)
     }
 
-    /// Whether a message of `index` may have gone unanswered to the end.
+    /// Returns whether every retry of the id's last message may have gone unanswered.
     fn may_time_out(&self, index: usize, now: Duration) -> bool {
         let (id, peers) = (&self.ids[index], self.peers(index));
         let prompt = |peer: &Id| {
@@ -338,7 +340,7 @@ impl Model {
                 && peer.accepted_at.is_some_and(|at| at < id.sent_at + PROMPT)
         };
         let answered = match id.phase {
-            // With no listener each repeat is refused, and the answer to a look-up is not repeated.
+            // Without a listener each retry is refused. The answer to a look-up is never repeated.
             Phase::Connecting if peers.is_empty() => true,
             Phase::Connecting => {
                 !self.is_datagram(index) && peers.iter().any(|peer| prompt(&self.ids[*peer]))
@@ -352,7 +354,7 @@ impl Model {
             && (self.faulted_packets > RECOVERABLE_FAULTS || !answered)
     }
 
-    /// Judges any other event, and follows it.
+    /// Checks any event other than `CONNECT_REQUEST`, and updates the model.
     pub fn check_event(&mut self, index: usize, event: &CmEvent, now: Duration) -> Verdict {
         use Phase::*;
         let (id, peers, datagram) = (&self.ids[index], self.peers(index), self.is_datagram(index));

@@ -1,6 +1,7 @@
 //! The steps of the CM machine, as data.
 //!
-//! Host 0 has two services, one over RC and one over UD. Any of three hosts makes attempts on them.
+//! Host 0 has two services, one over RC and one over UD. Any of the three hosts may connect to
+//! them.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ pub(super) const HOSTS: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FaultLevel {
     Off,
-    /// A few messages are struck: too few to excuse a timeout.
+    /// Faults affect a few messages, too few to justify a timeout.
     Light,
     Heavy,
 }
@@ -24,7 +25,7 @@ pub(crate) struct Setup {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Call {
-    /// Whichever call takes the connection one step on.
+    /// Makes whichever call advances the connection by one phase.
     Next,
     Accept,
     Reject,
@@ -32,13 +33,13 @@ pub(crate) enum Call {
     Notify,
     Disconnect,
     Destroy,
-    /// Connects an id that has been used.
+    /// Calls `connect` on an id that has already been used.
     Connect,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Step {
-    /// A call on the `id`th live id, counted from the newest.
+    /// Makes a call on the `id`th live id, counted from the newest.
     Call {
         id: usize,
         call: Call,
@@ -50,14 +51,15 @@ pub(crate) enum Step {
         overlong: bool,
         reuse_qp: bool,
     },
-    /// Replaces a service's id with one that listens with this backlog, or is only bound.
+    /// Replaces a service's id with one that listens with this backlog. With no backlog the new id
+    /// is only bound.
     Serve {
         datagram: bool,
         backlog: Option<u32>,
     },
     Wait(Duration),
     Fault(FaultSpec),
-    /// The host crashes and comes back empty.
+    /// The host crashes, and restarts with no ids.
     Crash(usize),
 }
 

@@ -1,4 +1,4 @@
-//! Holding the device's states, events, completions and memory against the model's.
+//! Comparing the device's states, events, completions and memory with the model's.
 
 use std::time::Duration;
 
@@ -14,10 +14,11 @@ use crate::verdict::Verdict;
 /// In a simulation, this much time covers an ACK timeout or an RNR wait with all its retries.
 const SIMULATED_STEP_TIME: Duration = Duration::from_micros(700);
 
-/// What is not yet as the model has it.
+/// The result of a comparison. `Ok(Some(_))` describes a difference that time may yet remove, and
+/// `Err` one that it cannot.
 type Mismatch = Verdict<Option<String>>;
 
-/// The fields that a completion of this kind defines.
+/// Returns the fields that are defined for a completion of this status and opcode.
 fn defined(wc: &Wc) -> impl PartialEq + std::fmt::Debug + use<> {
     let has_len = wc.opcode.is_recv()
         || [WcOpcode::RDMA_READ, WcOpcode::COMP_SWAP, WcOpcode::FETCH_ADD].contains(&wc.opcode);
@@ -190,7 +191,8 @@ impl Run<'_> {
         (0..4).try_for_each(|index| self.poll(index % 2, index / 2, usize::MAX))
     }
 
-    /// Takes up to `most` completions. Those of one queue must come in order.
+    /// Polls up to `most` completions and compares them with the model's. The completions of one
+    /// work queue must come in order.
     pub(super) fn poll(&mut self, side: usize, cq: usize, most: usize) -> Verdict {
         let (harness, device, pending) =
             (self.harness, &self.devices[side], &mut self.model.sides[side].cqs[cq].pending);
@@ -219,7 +221,7 @@ impl Run<'_> {
                     });
                     ensure!(earlier.is_none(), "request {} completed before {earlier:?}", wc.wr_id);
                     let mut got = *wc;
-                    // Whether a connected QP's receive has this flag is the device's choice.
+                    // A device may or may not set this flag on the receive of a connected QP.
                     got.flags -= WcFlags::GRH - it.wc.flags;
                     let (got, wanted) = (defined(&got), defined(&it.wc));
                     ensure!(

@@ -8,14 +8,14 @@ use softverbs_api::{Access, RemoteAddr};
 
 use super::steps::{REGION_LEN, REGIONS};
 
-/// A region's index, and bytes of it.
+/// The index of a region, and a range of its bytes.
 pub(super) type Extent = (usize, Range<usize>);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Region {
     pub info: MrInfo,
     pub access: Access,
-    /// It is not in the PD of the queues.
+    /// Whether the region is in another PD than the queues.
     pub other_pd: bool,
 }
 
@@ -24,7 +24,7 @@ pub(super) struct Binding {
     pub extent: Extent,
     pub start: u64,
     access: Access,
-    /// The serial number of the QP that bound it.
+    /// The serial number of the QP that bound the window.
     pub qp: u64,
 }
 
@@ -39,13 +39,14 @@ pub(super) struct Window {
 pub(super) struct Memory {
     pub regions: [Option<Region>; REGIONS],
     pub bytes: [Rc<Vec<u8>>; REGIONS],
-    /// The first is of type 1, and the second of type 2.
+    /// The first window is of type 1, and the second of type 2.
     pub windows: [Window; 2],
-    /// What the latest step has left undefined, so that the model is to take it from the device.
+    /// The bytes that the latest step has left undefined. The model copies them from the device.
     pub undefined: Vec<Extent>,
 }
 
-/// Where `len` bytes at `addr` are, if within the `size` bytes at `start`.
+/// Returns the offsets of the `len` bytes at `addr`, if they lie within the `size` bytes at
+/// `start`.
 fn within(addr: u64, len: u64, start: u64, size: usize) -> Option<Range<usize>> {
     let offset = addr.checked_sub(start)?;
     (offset.checked_add(len)? <= size as u64).then_some(offset as usize..(offset + len) as usize)
@@ -68,7 +69,8 @@ impl Memory {
         self.find(|info| info.lkey == sge.lkey, sge.addr, sge.length.into(), need)
     }
 
-    /// What a peer reaches through the QP with this serial number.
+    /// Returns the bytes that a remote request reaches through the QP with serial number `qp`, or
+    /// `None` if access is denied.
     pub fn remote(&self, qp: u64, at: RemoteAddr, len: u32, need: Access) -> Option<Extent> {
         let Some(window) = self.bound(at.rkey) else {
             return self.find(|info| info.rkey == at.rkey, at.addr, len.into(), need);
@@ -104,7 +106,8 @@ impl Memory {
         Some(data)
     }
 
-    /// The places that the first `len` bytes of a list go to, if they may be written.
+    /// Returns the extents that the first `len` bytes of an SGE list cover, or `None` if one is not
+    /// writable.
     pub fn scatter_extents(&self, sges: &[Sge], mut len: usize) -> Option<Vec<Extent>> {
         let mut extents = Vec::new();
         for sge in sges.iter().filter(|sge| sge.length > 0) {
@@ -118,7 +121,8 @@ impl Memory {
         Some(extents)
     }
 
-    /// Fills a list that is long enough. False if it may not be written.
+    /// Writes `data` to an SGE list that is long enough for it. Returns false if the list is not
+    /// writable.
     pub fn scatter(&mut self, sges: &[Sge], mut data: &[u8]) -> bool {
         let Some(extents) = self.scatter_extents(sges, data.len()) else { return false };
         for extent in extents {
@@ -128,14 +132,14 @@ impl Memory {
         true
     }
 
-    /// Gives up on the contents of a buffer whose request has failed.
+    /// Marks the buffer of a failed request as undefined.
     pub fn mark_undefined(&mut self, sges: &[Sge]) {
         let extents: Vec<_> =
             sges.iter().filter_map(|sge| self.local(sge, Access::LOCAL_WRITE)).collect();
         self.undefined.extend(extents);
     }
 
-    /// False if the bind fails, and then nothing changes.
+    /// Binds a window. Returns false, and changes nothing, if the bind fails.
     pub fn bind(&mut self, qp: u64, mw: MwHandle, rkey: u32, bind: &MwBind) -> bool {
         let window = usize::from(self.windows[1].handle == Some(mw));
         let zero_based = bind.access.contains(Access::ZERO_BASED);
@@ -163,7 +167,8 @@ impl Memory {
         true
     }
 
-    /// A peer, which comes `through` a QP, can invalidate only what that QP has bound.
+    /// Invalidates the type 2 window, and returns whether that succeeded. A remote request comes
+    /// `through` a QP, and can invalidate only a window which that QP has bound.
     pub fn invalidate(&mut self, rkey: u32, through: Option<u64>) -> bool {
         let window = &mut self.windows[1];
         let tied = |binding: &mut Binding| through.is_none_or(|qp| qp == binding.qp);

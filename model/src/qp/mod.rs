@@ -1,11 +1,12 @@
-//! The QP machine: the model predicts each step, the device carries it out, and the two must agree.
+//! The QP machine: the model predicts each step, the device runs it, and the two must agree.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `steps` | the steps, as data |
-//! | `table`, `model`, `memory`, `traffic` | the model |
-//! | `objects`, `moves`, `posts` | turning steps into calls |
-//! | `checks` | holding the device's states, events, completions and memory against the model's |
+//! | `steps` | defines the steps, as data |
+//! | `table`, `model`, `memory`, `traffic` | predict what each step does |
+//! | `objects`, `moves`, `posts` | turn steps into calls |
+//! | `checks` | compares the device's states, events, completions and memory with the model's |
+//! | `barrier` | waits for packets in flight, in real time |
 
 mod barrier;
 mod checks;
@@ -33,7 +34,8 @@ use crate::verdict::Verdict;
 pub(crate) struct Run<'a> {
     harness: &'a Harness<'a>,
     model: Model,
-    /// A simulation needs none. It is declared first, so that the contexts close before the memory goes.
+    /// The barrier is `None` in a simulation. It holds the contexts, so it is declared before the
+    /// devices, whose memory must outlive them.
     barrier: Option<Barrier>,
     devices: [Device; 2],
     handles: [Option<(QpHandle, Option<FlowHandle>)>; QPS],
@@ -51,7 +53,8 @@ impl Run<'_> {
         self.serial
     }
 
-    /// Lets the model take a step, unless that meets what the subject is spared.
+    /// Applies a step to the model and returns the prediction. Returns `None`, and leaves the model
+    /// unchanged, if the step involves a quirk that the subject avoids.
     fn predict<T>(&mut self, step: impl FnOnce(&mut Model) -> T) -> Option<T> {
         let mut next = self.model.clone();
         next.quirks = Default::default();

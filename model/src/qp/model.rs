@@ -1,7 +1,8 @@
 //! The model's objects, and what each verb does to them.
 //!
-//! A verb answers with the errnos that it may fail with, which are none if it must succeed. The model
-//! knows keys and numbers as the device gave them, and nothing of packets or time.
+//! Each verb returns the errnos with which the device may fail, and returns none if the device must
+//! succeed. The model uses the keys and numbers that the device gave out. It knows nothing of
+//! packets or time.
 
 use std::collections::VecDeque;
 
@@ -52,22 +53,22 @@ pub(super) struct Qp {
     pub config: QpConfig,
     pub cap: QpCap,
     pub num: u32,
-    /// No other QP of the run has it.
+    /// A number that no other QP of the run has, even if the device reuses QP numbers.
     pub serial: u64,
     pub state: QpState,
-    /// As set, but with the PSNs that are next.
+    /// The attributes as they were set, except that traffic advances the PSNs of a reliable QP.
     pub attr: QpAttr,
     pub sends: VecDeque<Work>,
     pub receives: VecDeque<Receive>,
-    /// The sends that are done, unsignalled, since the last completion.
+    /// The number of unsignalled sends that have ended since the last completion.
     pub unreported: u32,
-    /// In SQD with the first send under way.
+    /// Whether the QP is in SQD with its first send still under way.
     pub draining: bool,
     pub raised_comm_est: bool,
 }
 
 impl Qp {
-    /// Which of its side's SRQs it receives from.
+    /// Returns the index of the SRQ that the QP receives from, if it has one.
     pub fn srq(&self) -> Option<usize> {
         let xrc = self.config.qp_type == QpType::XrcRecv;
         (xrc || self.config.srq).then_some(xrc.into())
@@ -89,22 +90,23 @@ pub(super) enum Queue {
     Srq(usize),
 }
 
-/// A completion that is in a CQ.
+/// A completion that is waiting in a CQ.
 #[derive(Clone, Debug)]
 pub(super) struct Completion {
     pub wc: Wc,
     pub serial: u64,
     pub queue: Queue,
-    /// The slots of its queue that it holds until it is polled.
+    /// The number of work queue slots that stay occupied until the completion is polled.
     pub slots: u32,
-    /// Its QP has been reset or destroyed, so a device may have removed it.
+    /// Whether its QP has been reset or destroyed, in which case a device may have removed the
+    /// completion.
     pub orphan: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Cq {
     pub pending: Vec<Completion>,
-    /// If armed: whether for solicited completions only.
+    /// This is `Some(solicited_only)` while the CQ is armed.
     pub armed: Option<bool>,
     pub notified: bool,
 }
@@ -118,7 +120,7 @@ pub(super) struct Srq {
     pub num: u32,
 }
 
-/// What an asynchronous event is about: a QP or an SRQ, by its index.
+/// The QP or SRQ that an asynchronous event is about, by its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum EventSource {
     Qp(usize),
@@ -128,16 +130,17 @@ pub(super) enum EventSource {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Side {
     pub memory: Memory,
-    /// Sends complete on the first.
+    /// All sends complete on the first CQ.
     pub cqs: [Cq; 2],
-    /// The second is for XRC, and completes on the second CQ.
+    /// The second SRQ is for XRC, and its receives complete on the second CQ.
     pub srqs: [Srq; 2],
     pub events: Vec<(AsyncEventKind, EventSource)>,
     pub port_mtu: u32,
 }
 
 impl Side {
-    /// The slots that completions hold, for certain and at most.
+    /// Returns the least and the greatest number of slots that the chosen completions occupy. The
+    /// two differ by the completions that a device may have removed.
     fn held_slots(&self, holds: impl Fn(&Completion) -> bool) -> (u32, u32) {
         let completions =
             self.cqs.iter().flat_map(|cq| &cq.pending).filter(|pending| holds(pending));
@@ -151,7 +154,7 @@ impl Side {
 pub(super) struct Model {
     pub sides: [Side; 2],
     pub qps: [Option<Qp>; QPS],
-    /// What the latest step ran into.
+    /// The quirks that the latest step involved.
     pub quirks: Quirks,
     /// Whether the latest step left the device something to do.
     pub busy: bool,
@@ -165,7 +168,7 @@ impl Model {
     }
 
     pub fn destroy(&mut self, qp: usize) {
-        // Some devices refuse while a type 2 window is bound through the QP.
+        // Some devices refuse to destroy a QP while a type 2 window is bound through it.
         let serial = self.qp(qp).serial;
         let binding = self.sides[qp % 2].memory.windows[1].binding.as_ref();
         self.quirks.note(Quirk::Varies, binding.is_some_and(|it| it.qp == serial));
@@ -179,7 +182,7 @@ impl Model {
         completions.for_each(|pending| pending.orphan |= pending.serial == serial);
     }
 
-    /// `in_range` says whether every attribute has a value that the device takes.
+    /// Modifies a QP. `in_range` says whether every attribute has a value that the device accepts.
     pub fn modify(&mut self, index: usize, attr: &QpAttr, in_range: bool) -> Errnos {
         let qp = self.qps[index].as_mut().expect("the QP exists");
         let (from, to, mask) =
@@ -212,7 +215,7 @@ impl Model {
                 self.orphan(index);
             }
             (QpState::Rts, QpState::Sqd) => {
-                // How many of several sends have started is the device's affair.
+                // The device decides how many of several sends have started.
                 self.quirks.note(Quirk::Open, qp.sends.len() > 1);
                 self.quirks.note(Quirk::Draining, !qp.sends.is_empty());
                 // Even an empty queue takes a real device a moment to drain.
@@ -238,7 +241,7 @@ impl Model {
         self.sides[qp % 2].events.push((kind, EventSource::Qp(qp)));
     }
 
-    /// Takes a QP to Error.
+    /// Moves a QP to Error and flushes its queues.
     pub fn fail(&mut self, index: usize) {
         let qp = self.qp(index);
         qp.draining = false;
@@ -249,7 +252,7 @@ impl Model {
         self.flush(index);
     }
 
-    /// Flushes what the QP's state does not let it carry out.
+    /// Flushes the requests that the QP cannot carry out in its present state.
     pub fn flush(&mut self, index: usize) {
         let state = self.qp(index).state;
         while matches!(state, QpState::Sqe | QpState::Error) && !self.qp(index).sends.is_empty() {
@@ -262,7 +265,8 @@ impl Model {
         }
     }
 
-    /// Gives the index of the request that is refused, with its errnos.
+    /// Posts a list of sends. Returns the index of the first request that is refused, with its
+    /// possible errnos.
     pub fn post_send(&mut self, index: usize, works: &[Work]) -> (usize, Errnos) {
         let serial = self.qp(index).serial;
         let held_slots = self.sides[index % 2]
@@ -279,7 +283,8 @@ impl Model {
                 || work.inline.is_some_and(|data| data.len() > qp.cap.max_inline_data as usize);
             let invalid = unsupported || qp.state < QpState::Rts;
             let full = used + position as u32 >= qp.cap.max_send_wr;
-            // Some drivers check nothing when posting, and others call a misfit ENOMEM.
+            // Some drivers check nothing when posting, and others answer an invalid request with
+            // ENOMEM.
             self.quirks.note(Quirk::Varies, invalid);
             self.quirks.note(Quirk::FullQueue, full);
             if invalid || full {
@@ -297,7 +302,8 @@ impl Model {
         refused
     }
 
-    /// Posts to the QP, or to its SRQ if it has one.
+    /// Posts a list of receives to the QP, or to its SRQ if it has one. Returns the same as
+    /// `post_send`.
     pub fn post_recv(&mut self, index: usize, receives: &[Receive]) -> (usize, Errnos) {
         let (qp, side) =
             (self.qps[index].as_mut().expect("the QP exists"), &mut self.sides[index % 2]);
@@ -369,7 +375,7 @@ impl Model {
         self.complete(index, cq, wc, (queue, 1), solicited);
     }
 
-    /// Whether the QP serves remote operations of this kind.
+    /// Returns whether the QP's access flags allow remote operations that need these rights.
     pub fn serves(&mut self, qp: usize, need: Access) -> bool {
         self.qp(qp).attr.access.unwrap_or_default().contains(need)
     }

@@ -7,12 +7,12 @@ use super::{Run, table};
 use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
-/// The `n`th attribute of `mask`, counting round and round.
+/// Returns the `n`th attribute of `mask`, wrapping around at the end.
 fn nth(mask: M, n: usize) -> M {
     mask.iter().nth(n % mask.iter().count().max(1)).unwrap_or_default()
 }
 
-/// `attr` with the attribute `which` out of range.
+/// Returns `attr` with the attribute `which` set to a value that is out of range.
 fn out_of_range(attr: QpAttr, which: M) -> QpAttr {
     match which {
         M::PORT => attr.port(99),
@@ -33,7 +33,7 @@ const RANGED: M = M::PORT
     .union(M::AV);
 
 impl Run<'_> {
-    /// A good value for every attribute. The PSNs follow the peer's, if that has any.
+    /// Returns a valid value for every attribute. The PSNs match the peer's, if the peer has any.
     fn attributes(&self, qp: usize, from: QpState, values: &Values) -> QpAttr {
         let (path, peer) =
             (self.devices[qp % 2].path, self.model.qps[qp ^ 1].as_ref().map(|peer| peer.attr));
@@ -50,7 +50,7 @@ impl Run<'_> {
             .timeout(if simulated { 4 } else { 13 })
             // Soft-RoCE takes 7 to mean for ever.
             .retry_cnt(if simulated { 1 } else { 6 })
-            // Only one pair may wait for ever, or two would race for the receives of an SRQ.
+            // Only one pair may retry for ever, since two would race for the receives of an SRQ.
             .rnr_retry(if qp < 2 { values.rnr_retry } else { values.rnr_retry.min(1) })
             .rq_psn(peer.sq_psn.unwrap_or(self.psn))
             .sq_psn(peer.rq_psn.unwrap_or(self.psn))
@@ -76,7 +76,8 @@ impl Run<'_> {
         };
         let (qp_type, from, target) = (it.config.qp_type, it.state, to.unwrap_or(it.state));
         let masks = table::masks(qp_type, from, target);
-        // An illegal move gets what the way to its state takes, so that only the move is wrong.
+        // An illegal transition gets the attributes of a legal one to the same state, so that only
+        // the transition is wrong.
         let usual = || QpState::ALL.iter().find_map(|from| table::masks(qp_type, *from, target));
         let (required, allowed) = masks.or_else(usual).unwrap_or_default();
         let all = self.attributes(qp, from, values);
@@ -114,7 +115,7 @@ impl Run<'_> {
         self.check()
     }
 
-    /// Takes a QP to `state` by legal means.
+    /// Takes a QP to `state` by legal transitions. It reaches SQE through a send that fails.
     pub(super) fn reach(&mut self, qp: usize, state: QpState, values: &Values) -> Verdict {
         use QpState::*;
         let Some(now) = self.model.qps[qp].as_ref().map(|qp| qp.state) else { return Ok(()) };

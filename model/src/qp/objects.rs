@@ -1,4 +1,4 @@
-//! Making, changing and destroying the objects of the QP machine.
+//! Creating, changing and destroying the objects of the QP machine.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,16 +18,16 @@ use crate::harness::{Endpoint, Harness};
 use crate::quirk::Quirk;
 use crate::verdict::{Verdict, agree};
 
-/// More than all the queues of a side hold.
+/// A CQ has more entries than all the queues of a side together.
 const CQ_SIZE: u32 = 96;
 
-/// One side's context, and what lasts as long as the run.
+/// One side's context, with the objects that last for the whole run.
 pub(super) struct Device {
-    /// Declared first, so that it is dropped before the memory.
+    /// The context is declared first, so that it closes before the memory is freed.
     pub verbs: Arc<dyn Verbs>,
     pub endpoint: Endpoint,
     pub path: AhAttr,
-    /// The queues are in the first.
+    /// All queues belong to the first PD.
     pds: [PdHandle; 2],
     pub channel: CompChannelHandle,
     pub cqs: [CqHandle; 2],
@@ -35,11 +35,11 @@ pub(super) struct Device {
     xrcd: Option<XrcdHandle>,
     pub ah: AhHandle,
     pub buffers: [GuardedMemory; REGIONS],
-    /// What stands in for an arena.
+    /// The device memory that backs a region in place of its buffer.
     pub dms: [Option<DmHandle>; REGIONS],
-    /// What each region was when it was last deregistered.
+    /// The keys and address that each region had when it was last deregistered.
     pub stale: [Option<MrInfo>; REGIONS],
-    /// The rkey that each window was last asked to have.
+    /// The rkey that the latest bind of each window asked for.
     pub window_keys: [u32; 2],
     pub ever_armed: bool,
 }
@@ -98,7 +98,7 @@ impl Device {
     }
 }
 
-/// Remote writes and atomics need local writes.
+/// Returns whether a region may have these rights. Remote writes and atomics require local writes.
 fn is_valid_access(access: Access) -> bool {
     access.contains(Access::LOCAL_WRITE)
         || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
@@ -263,7 +263,7 @@ impl Run<'_> {
         if allowed.is_some() {
             let device = &self.devices[side];
             let change = MrChange::default().access(access).pd(device.pds[usize::from(other_pd)]);
-            // SAFETY: the memory stays the arena's.
+            // SAFETY: the region keeps its memory, which outlives the context.
             let info = unsafe { device.verbs.rereg_mr(old.info.handle, &change) };
             let info = agree(info, if is_valid_access(access) { &[] } else { &[EINVAL] })?;
             ensure!(
@@ -277,7 +277,7 @@ impl Run<'_> {
     pub(super) fn arm(&mut self, side: usize, cq: usize, solicited_only: bool) -> Verdict {
         let allowed = self.predict(|model| {
             let cq = &mut model.sides[side].cqs[cq];
-            // Some devices report a completion that was there before the arming.
+            // Some devices raise an event for a completion that was there before the CQ was armed.
             model.quirks.note(Quirk::Varies, !cq.pending.is_empty());
             cq.armed = Some(solicited_only && cq.armed != Some(false));
         });
@@ -318,7 +318,7 @@ impl Run<'_> {
         else {
             return Ok(());
         };
-        // A device may report at once an SRQ that is under its limit already.
+        // A device may raise the event at once if the SRQ is already under its new limit.
         if (srq.receives.len() as u32 + 1..=srq.size).contains(&limit) {
             return Ok(());
         }
@@ -331,7 +331,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Destroys everything, which succeeds only if no use count has leaked.
+    /// Destroys every object, which succeeds only if no reference count has leaked.
     pub(super) fn tear_down(&mut self) -> Verdict {
         for (device, side) in self.devices.iter().zip(&self.model.sides) {
             let mut windows = side.memory.windows.iter().filter_map(|it| it.handle);

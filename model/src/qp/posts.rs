@@ -12,12 +12,13 @@ use crate::verdict::{Verdict, agree};
 
 const UNKNOWN_KEY: u32 = 0x00de_ad00;
 
-/// The rkey with the next low byte.
+/// Returns `rkey` with its low byte incremented.
 fn next_key(rkey: u32) -> u32 {
     rkey & !0xff | rkey.wrapping_add(1) & 0xff
 }
 
-/// Where `len` bytes go in the `size` bytes at `start`.
+/// Returns an address for `len` bytes within the `size` bytes at `start`, or just outside them if
+/// `flaw` says so.
 fn address(start: u64, size: usize, offset: usize, len: usize, flaw: Option<Flaw>) -> u64 {
     match flaw {
         Some(Flaw::PastTheEnd) => (start + size as u64 + 1).wrapping_sub(len.max(1) as u64),
@@ -37,7 +38,7 @@ fn agree_on_list(got: Result<(), BadWr>, (index, errnos): (usize, Errnos)) -> Ve
 }
 
 impl Run<'_> {
-    /// A region's address, lkey and rkey, with the flaw that is about keys.
+    /// Returns a region's address, lkey and rkey, with `flaw` applied if it concerns keys.
     fn keys(&self, side: usize, region: usize, flaw: Option<Flaw>) -> (u64, u32, u32) {
         let (now, stale) = (
             self.model.sides[side].memory.regions[region].map(|it| it.info),
@@ -52,7 +53,8 @@ impl Run<'_> {
         }
     }
 
-    /// The pieces are in falling order, so a span that is past the end fails at its first byte.
+    /// Builds the SGE list for a span. The SGEs are in descending order of address, so a span that
+    /// ends outside its region fails at its first byte.
     fn sges(&self, side: usize, span: Span) -> Vec<Sge> {
         let (start, lkey, _) = self.keys(side, span.region, span.flaw);
         let start = match span.flaw {
@@ -124,7 +126,7 @@ impl Run<'_> {
         let is_word = matches!(request.op, Op::CompareSwap { .. } | Op::FetchAdd | Op::AtomicWrite);
         let remote = self.remote(peer, request.remote, len, is_word);
         let value = id.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        // An invalidation mostly waits for a window that is bound.
+        // Unless it is forced, an invalidation is posted only for a window that is bound.
         let bound = |side: usize| {
             let window = &self.model.sides[side].memory.windows[1];
             (window.binding.is_some() || request.force).then_some(window.rkey)
@@ -180,7 +182,7 @@ impl Run<'_> {
         let misdirected = request.remote.2 == Some(Flaw::Misdirected);
         let target = match qp_type {
             QpType::Ud => {
-                // The top bit asks for the sender's own.
+                // A Q_Key with the top bit set stands for the sending QP's own Q_Key.
                 let qkey = if misdirected {
                     0x3333
                 } else {
@@ -196,7 +198,8 @@ impl Run<'_> {
         Work { id, op, sges, flags, target, inline }
     }
 
-    /// Fences every request that is behind a read or an atomic, so that they happen one by one.
+    /// Fences every request that follows a read or an atomic, so that requests take effect one at a
+    /// time.
     fn fence(&mut self, qp: usize, works: &mut [Work]) {
         let mut behind = self.model.qp(qp).sends.iter().any(Work::has_response);
         for work in works {
@@ -217,7 +220,7 @@ impl Run<'_> {
                 let extended = model.qp(qp).config.extended.is_some();
                 let misaligned = matches!(work.op, SendOp::CompareSwap { remote: at, .. } | SendOp::FetchAdd(at, _) if at.addr % 8 != 0);
                 model.quirks.note(Quirk::Atomics, atomic);
-                // Some drivers refuse it when it is posted.
+                // Some drivers refuse a misaligned atomic when it is posted.
                 model.quirks.note(Quirk::Varies, misaligned);
                 model.quirks.note(Quirk::OwnQkey, own_qkey);
                 model.quirks.note(Quirk::ExtendedList, extended && work.sges.len() > 1);
@@ -246,9 +249,9 @@ impl Run<'_> {
             .iter()
             .map(|it| SendWr::new(it.id, it.op, &it.sges).flags(it.flags).target(it.target))
             .collect();
-        // SAFETY: the arenas are never lent out, and the inline copies outlive the call.
+        // SAFETY: guarded memory hands out only copies, and the inline data outlives the call.
         let posted = unsafe { self.devices[qp % 2].verbs.post_send(handle, &wrs) };
-        // Inline data is the device's once the call returns.
+        // The device must have copied inline data by the time that the call returns.
         copies.iter_mut().for_each(|copy| std::hint::black_box(copy).fill(0));
         agree_on_list(posted, refused)?;
         self.check()
@@ -268,7 +271,8 @@ impl Run<'_> {
             [Work { id, op, sges: Vec::new(), flags: SendFlags::SIGNALED, target, inline: None }];
         self.fence(qp, &mut works);
         let Some((_, errnos)) = self.predict(|model| {
-            // Whether this verb needs the operation to be declared is not specified.
+            // It is not specified whether `bind_mw` needs an extended QP to have declared the
+            // operation.
             let extended = model.qp(qp).config.extended;
             model.quirks.note(Quirk::Open, extended.is_some_and(|ops| !ops.contains(op.flag())));
             model.post_send(qp, &works)
@@ -276,7 +280,7 @@ impl Run<'_> {
             return Ok(());
         };
         let device = &mut self.devices[side];
-        // SAFETY: the arenas are never lent out.
+        // SAFETY: guarded memory hands out only copies.
         let posted = unsafe { device.verbs.bind_mw(handle, mw, id, works[0].flags, &bind) };
         if let Some(given) = agree(posted, &errnos)? {
             ensure!(
@@ -299,9 +303,9 @@ impl Run<'_> {
         let wrs: Vec<_> = receives.iter().map(|it| RecvWr::new(it.id, &it.sges)).collect();
         let device = &self.devices[qp % 2];
         let posted = match self.model.qp(qp).srq().and_then(|srq| device.srqs[srq]) {
-            // SAFETY: the arenas are never lent out.
+            // SAFETY: guarded memory hands out only copies.
             Some(srq) => unsafe { device.verbs.post_srq_recv(srq, &wrs) },
-            // SAFETY: the same.
+            // SAFETY: as above.
             None => unsafe { device.verbs.post_recv(handle, &wrs) },
         };
         agree_on_list(posted, refused)?;

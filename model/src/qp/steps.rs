@@ -1,7 +1,7 @@
 //! The steps of the QP machine, as data.
 //!
-//! Two sides each have two QPs, four regions, two windows, two CQs and two SRQs. QP `n` is on side
-//! `n % 2`, and is meant for QP `n ^ 1`.
+//! Each of two sides has two QPs, four regions, two windows, two CQs and two SRQs. QP `n` is on
+//! side `n % 2`, and its peer is QP `n ^ 1`.
 
 use softverbs_api::{Access, Mtu, QpState, QpType, SendOps};
 
@@ -27,11 +27,11 @@ pub(crate) struct QpConfig {
     pub srq: bool,
     pub one_cq: bool,
     pub signal_all: bool,
-    /// Makes it an extended QP, for those of these operations that its type has.
+    /// If set, the QP is an extended QP that declares those of these operations that its type has.
     pub extended: Option<SendOps>,
 }
 
-/// The attributes that decide what traffic does.
+/// The QP attributes that decide the outcome of traffic.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Values {
     pub access: Access,
@@ -46,13 +46,13 @@ pub(crate) struct Values {
 pub(crate) enum MaskFlaw {
     /// The `n`th required attribute is left out.
     Lacks(usize),
-    /// The `n`th attribute that the move does not take is given.
+    /// The `n`th attribute that the transition does not allow is added.
     Surplus(usize),
-    /// The `n`th attribute that has a range is outside it.
+    /// The `n`th attribute that has a range gets a value outside it.
     OutOfRange(usize),
 }
 
-/// Part of a local region, as a list of `pieces` entries in falling order.
+/// A part of a local region, which becomes a list of `pieces` SGEs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
     pub region: usize,
@@ -65,18 +65,18 @@ pub(crate) struct Span {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
     UnknownKey,
-    /// The rkey in place of the lkey, or the other way round.
+    /// The request uses the rkey in place of the lkey, or the other way round.
     OtherKey,
-    /// The key that the region or window had before.
+    /// The request uses the key that the region or window had before.
     StaleKey,
-    /// Its last byte is outside.
+    /// The last byte of the request is outside the region or window.
     PastTheEnd,
     BeforeTheStart,
     Misaligned,
     TooManyPieces,
-    /// Every piece is the whole span.
+    /// Every SGE covers the whole span.
     Repeated,
-    /// Another Q_Key, or an SRQ that does not exist.
+    /// The request names a wrong Q_Key, or an SRQ that does not exist.
     Misdirected,
 }
 
@@ -113,7 +113,8 @@ pub(crate) struct Request {
     pub unsignalled: bool,
     pub solicited: bool,
     pub inline: bool,
-    /// Whether it is posted as it is on a QP that cannot carry it, and not as a send.
+    /// Whether to post the operation even if the QP or window cannot take it. Otherwise it is
+    /// replaced by a send.
     pub force: bool,
 }
 
@@ -147,8 +148,8 @@ pub(crate) enum Step {
         pair: usize,
         values: Values,
     },
-    /// Takes a QP to `from` by legal means, and then tries a move. Bit `n` of `optional` gives the
-    /// attribute with that mask bit, if the move allows it.
+    /// Takes a QP to `from` by legal transitions, and then tries the transition to `to`. `optional`
+    /// is a mask of the attributes to add, as far as the transition allows them.
     Modify {
         qp: usize,
         from: Option<QpState>,

@@ -1,8 +1,8 @@
-//! The moves of a QP, row by row as the specification and `ibv_modify_qp(3)` list them.
+//! The transitions of a QP, as the specification and `ibv_modify_qp(3)` list them.
 
 use softverbs_api::{QpAttrMask as M, QpState, QpType, SendOps};
 
-/// The columns of each row.
+/// The QP types, in the order of the columns of each row.
 pub(crate) const TYPES: [QpType; 6] =
     [QpType::Rc, QpType::Uc, QpType::Ud, QpType::RawPacket, QpType::XrcSend, QpType::XrcRecv];
 
@@ -14,12 +14,12 @@ pub(crate) fn is_reliable(qp_type: QpType) -> bool {
     matches!(qp_type, QpType::Rc | QpType::XrcSend | QpType::XrcRecv)
 }
 
-/// Whether a QP can get to `state` at all.
+/// Returns whether a QP of this type can ever be in `state`.
 pub(crate) fn can_be_in(qp_type: QpType, state: QpState) -> bool {
     state != QpState::Sqe || !is_reliable(qp_type)
 }
 
-/// What a send queue can carry.
+/// Returns the operations that the send queue of this QP type supports.
 pub(crate) fn operations(qp_type: QpType) -> SendOps {
     let reliable_only = SendOps::READ
         | SendOps::COMPARE_SWAP
@@ -57,7 +57,7 @@ const RTS_OPTIONAL_ROW: Row = [
 const NOTIFY: M = m!(EN_SQD_ASYNC_NOTIFY);
 const SQD_OPTIONAL: M = m!(AV ALT_PATH ACCESS_FLAGS PKEY_INDEX PATH_MIG_STATE);
 
-/// The attributes that a move requires and those that it allows as well, if it is legal.
+/// Returns the required and the optional attributes of a transition, or `None` if it is illegal.
 pub(crate) fn masks(qp_type: QpType, from: QpState, to: QpState) -> Option<(M, M)> {
     use QpState::*;
     let (required, optional): (Row, Row) = match (from, to) {

@@ -1,4 +1,5 @@
-//! What posted requests do, a whole message at a time, on a network that loses nothing.
+//! The model of posted requests. It handles a whole message at a time, on a network that loses
+//! nothing.
 
 use softverbs_api::raw::{SendOp, Target, Wc};
 use softverbs_api::{
@@ -12,12 +13,13 @@ use super::steps::QPS;
 use super::table::is_reliable;
 use crate::quirk::Quirk;
 
-/// Why a responder does not carry a request out.
+/// The reason why a responder does not carry out a request.
 enum Refusal {
     NoReceive,
-    /// With the status for a reliable requester. An unreliable responder drops the message.
+    /// The request is invalid or forbidden. A reliable requester gets this status, and an
+    /// unreliable responder drops the message.
     Denied(WcStatus),
-    /// The responder has failed already.
+    /// The receive has failed, and the responder with it. A reliable requester gets this status.
     BadReceive(WcStatus),
 }
 
@@ -25,12 +27,12 @@ const INVALID: Refusal = Refusal::Denied(WcStatus::REM_INV_REQ_ERR);
 const FORBIDDEN: Refusal = Refusal::Denied(WcStatus::REM_ACCESS_ERR);
 
 impl Model {
-    /// Carries out requests until none can go on.
+    /// Carries out requests until no QP can make progress.
     pub fn run_requests(&mut self) {
         while (0..QPS).any(|qp| self.advance(qp)) {}
     }
 
-    /// Ends a QP's first request, if it can end.
+    /// Ends a QP's first request if it can end, and returns whether it did.
     fn advance(&mut self, index: usize) -> bool {
         let Some(qp) =
             self.qps[index].as_ref().filter(|qp| qp.state == QpState::Rts || qp.draining)
@@ -42,7 +44,7 @@ impl Model {
         };
         self.busy = true;
         let status = self.carry_out(index, &work);
-        // Whether a bind or an invalidation waits for the requests before it is the device's choice.
+        // The device decides whether a bind or an invalidation waits for the requests before it.
         let is_local = |work: &Work| matches!(work.op, SendOp::LocalInv(_) | SendOp::BindMw { .. });
         let overtakes =
             status != Some(WcStatus::SUCCESS) && self.qp(index).sends.iter().skip(1).any(is_local);
@@ -103,7 +105,7 @@ impl Model {
         self.complete(index, 0, wc, (Queue::Send, slots), false);
     }
 
-    /// The request's status, or `None` while it waits for a receive.
+    /// Carries out a request. Returns its status, or `None` while it waits for a receive.
     fn carry_out(&mut self, index: usize, work: &Work) -> Option<WcStatus> {
         let (qp, side) = (self.qps[index].as_ref()?, &mut self.sides[index % 2]);
         let (qp_type, attr) = (qp.config.qp_type, qp.attr);
@@ -184,7 +186,7 @@ impl Model {
         })
     }
 
-    /// The QP on the other side that takes packets for `num`.
+    /// Returns the QP on the other side that accepts packets addressed to `num`.
     fn receiver(&self, from: usize, num: Option<u32>, qp_type: QpType) -> Option<usize> {
         (0..QPS).filter(|qp| qp % 2 != from % 2).find(|qp| {
             self.qps[*qp].as_ref().is_some_and(|qp| {
@@ -193,7 +195,7 @@ impl Model {
         })
     }
 
-    /// Carries a request out at the responder, and gives what goes back into the requester's buffer.
+    /// Carries out a request at the responder, and returns the data for the requester's buffer.
     fn respond(&mut self, qp: usize, work: &Work, data: &[u8]) -> Result<Vec<u8>, Refusal> {
         let (need, at) = match work.op {
             SendOp::Write(at) | SendOp::WriteWithImm(at, _) | SendOp::AtomicWrite(at, _) => {
@@ -283,7 +285,8 @@ impl Model {
         Ok(())
     }
 
-    /// Takes a receive and puts `data` in it. What its first packet runs into is what is reported.
+    /// Takes a receive and writes `data` to it. An error in the first packet is reported ahead of
+    /// one in a later packet.
     fn fill(&mut self, qp: usize, data: &[u8], first_packet: usize) -> Result<Receive, Refusal> {
         let receive = self.take_receive(qp).ok_or(Refusal::NoReceive)?;
         let room = receive.sges.iter().map(|sge| sge.length as usize).sum();
@@ -311,7 +314,8 @@ impl Model {
         })
     }
 
-    /// Completes a receive. `wc` has what a datagram adds.
+    /// Completes a receive with success. For a datagram, `wc` already has the GRH's flag and length
+    /// and the source QP.
     fn deliver(&mut self, qp: usize, receive: &Receive, work: &Work, mut wc: Wc) {
         let flags;
         (wc.opcode, flags, wc.imm_or_rkey) = match work.op {
@@ -332,13 +336,14 @@ impl Model {
 
     fn send_datagram(&mut self, from: usize, work: &Work, data: &[u8]) {
         let Target::Ud { qp_num, qkey, .. } = work.target else {
-            // Each raw packet QP has a rule for the low bits of the first byte of the address.
+            // Each raw packet QP has a flow rule that matches its index in the first byte of the
+            // destination address.
             let to = usize::from(data[0]) % QPS;
             if self.qps[to]
                 .as_ref()
                 .is_some_and(|qp| qp.config.qp_type == QpType::RawPacket && qp.can_receive())
             {
-                // Whether a port hears its own frames is the device's choice.
+                // The device decides whether a port receives its own frames.
                 self.quirks.note(Quirk::Open, to % 2 == from % 2);
                 if to != from
                     && let Ok(receive) = self.fill(to, data, data.len())

@@ -1,4 +1,5 @@
-//! The transport machine: traffic under faults, and then a healed network on which it must finish.
+//! The transport machine, which sends traffic under faults and then heals the network. All traffic
+//! must then finish.
 
 mod steps;
 mod stream;
@@ -18,11 +19,13 @@ use crate::verdict::Verdict;
 
 pub(crate) struct Run<'a> {
     harness: &'a Harness<'a>,
-    /// Declared before the lanes, so that they are dropped before the memory.
+    /// This field is declared before the streams, so that the contexts close before the memory is
+    /// freed.
     resources: Vec<Resources>,
     endpoints: Vec<Endpoint>,
     dead: Vec<bool>,
-    /// An XRC link has no way back.
+    /// Each connection has two entries. The second is `None` for XRC, which carries requests one
+    /// way only.
     streams: Vec<Option<Stream>>,
     faulted_packets: u32,
 }
@@ -32,7 +35,8 @@ impl Run<'_> {
         let (stream, back) = (&self.streams[index], self.streams[index ^ 1].as_ref());
         let failed = [0, 1].map(|end| {
             let Some(stream) = stream else { return false };
-            // The lane back fails this lane's responder when it fails, and its requester by an overrun.
+            // The reverse stream shares both QPs. If it fails, this stream's responder fails. If it
+            // has an overrun, this stream's requester fails.
             let by_back = match end {
                 0 => back.is_some_and(|back| back.has_overrun),
                 _ => back.is_some_and(|back| {
@@ -73,7 +77,7 @@ impl Run<'_> {
         self.poll()
     }
 
-    /// A lane whose hosts are both alive, and their benches.
+    /// Returns a stream with the resources of its hosts, if both hosts are alive.
     fn live_stream(&mut self, index: usize) -> Option<(&mut Stream, [&Resources; 2])> {
         let stream = self.streams[index]
             .as_mut()
@@ -87,7 +91,7 @@ impl Run<'_> {
         for doubling in 0..14 {
             self.wait(Duration::from_micros(500 << doubling))?;
             if !self.streams.iter().flatten().any(Stream::is_busy) {
-                // What is still in the network must do no harm either.
+                // Packets that are still in the network must do no harm either.
                 return self.wait(Duration::from_secs(2));
             }
         }

@@ -8,23 +8,23 @@ use crate::choices::{Choices, Decode, DecodeFor};
 use crate::faults::{DATA_PACKETS, FaultSpec};
 use crate::resources::QpParams;
 
-/// The longest send.
+/// No send is longer than this many bytes.
 pub(super) const LONGEST_SEND: usize = 1024;
 
-/// How long a fault holds a packet back: a good part of an ACK timeout.
+/// A fault delays a packet by this time, which is a large part of an ACK timeout.
 const DELAY: Duration = Duration::from_micros(300);
 
 #[derive(Debug)]
 pub(crate) struct Setup {
     pub(super) hosts: usize,
     pub(super) connections: Vec<Connection>,
-    /// Whether faults may be more than a few struck packets.
+    /// Whether faults may go beyond rules that affect a few packets.
     heavy_faults: bool,
-    /// What is wrong from the start.
+    /// The fault that is in effect from the start.
     pub(super) fault: FaultSpec,
 }
 
-/// Two QPs, on one host or two.
+/// A pair of QPs, which may be on one host or on two.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Connection {
     pub qp_type: QpType,
@@ -52,18 +52,19 @@ pub(crate) struct Request {
     pub op: Op,
     pub len: usize,
     pub unsignalled: bool,
-    /// Whether its receive is posted only later.
+    /// Whether the request is posted before the receive that it needs.
     pub early: bool,
 }
 
-/// Lane `2n` runs from the first QP of link `n` to the second, and the next lane back.
+/// Stream `2n` runs from the first QP of connection `n` to the second, and stream `2n + 1` runs
+/// back.
 #[derive(Debug)]
 pub(crate) enum Step {
     Post {
         stream: usize,
         requests: Vec<Request>,
     },
-    /// Posts the receives that are lacking.
+    /// Posts a receive for each message that lacks one, and one more.
     PostReceives {
         stream: usize,
     },
@@ -124,7 +125,8 @@ impl Request {
         ]);
         let op = choices.mostly(op, 200, &[Overrun]);
         let len = choices.pick(&[16, 0, 9, 256, 257, 600, 771, LONGEST_SEND]);
-        // Longer than a QP's turn, and than one read request asks for.
+        // The longest of these exceed what a QP sends in one turn, and what one read request asks
+        // for.
         let long = choices.mostly(len, 64, &[5_000, 5_000, 17_000, 66_000]);
         let len = match op {
             FetchAdd | CompareSwap | AtomicWrite => 8,

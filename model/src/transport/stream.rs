@@ -1,7 +1,8 @@
-//! One direction of a link: what was posted to it, and the promises that its transport makes.
+//! One direction of a connection. It records what was posted, and checks the guarantees of the
+//! transport.
 //!
-//! Every request has memory of its own, so any byte out of place is seen. Once a request has
-//! completed its memory is overwritten, so carrying it out again is seen too.
+//! Every request has its own memory, so any misplaced byte is seen. A request's memory is
+//! overwritten once it has completed, so a second execution is seen too.
 
 use softverbs_api::raw::{SendOp, SendWr, Target, Wc};
 use softverbs_api::{Access, GRH_LEN, QpType, SendFlags, WcFlags, WcOpcode, WcStatus};
@@ -12,18 +13,19 @@ use crate::qp::table::is_reliable;
 use crate::resources::{Resources, TestQp};
 use crate::verdict::Verdict;
 
-/// The bit of a `wr_id` that marks a receive. The lane is above it, and the serial number below.
+/// This bit of a `wr_id` marks a receive. The stream's index is above it, and the serial number
+/// below.
 pub(super) const RECEIVE: u64 = 1 << 16;
-/// The most strikes that seven retries must make up for.
+/// Seven retries must recover from faults that affect up to this many packets.
 const RECOVERABLE_FAULTS: u32 = 5;
 
 struct Message {
     request: Request,
-    /// Its data, or what it reads.
+    /// The data that the request sends or reads.
     data: &'static [u8],
     local: Buffer,
     remote: Option<Buffer>,
-    /// What the counter holds before it.
+    /// The value of the atomic counter before this request.
     counter: u64,
     succeeded: bool,
 }
@@ -34,38 +36,39 @@ impl Message {
     }
 }
 
-/// What may excuse a failure.
+/// The circumstances that can justify a failed completion.
 #[derive(Clone, Copy)]
 pub(super) struct FailureCauses {
-    /// The most packets that faults may have struck.
+    /// The greatest number of packets that faults may have affected.
     pub faulted_packets: u32,
-    /// Whether the requester's host or QP, and the responder's, has failed for another reason.
+    /// For the requester and the responder, whether its host or QP has failed for a reason outside
+    /// this stream.
     pub failed: [bool; 2],
 }
 
 pub(super) struct Stream {
     index: usize,
     pub connection: Connection,
-    /// The requester's, and the responder's.
+    /// The indices of the requester's host and the responder's host.
     pub hosts: [usize; 2],
     pub qps: [TestQp; 2],
     target: Target,
     messages: Vec<Message>,
-    /// How many of them have ended.
+    /// The number of messages that have ended.
     ended: usize,
-    /// One has failed.
+    /// Whether a request has failed.
     pub broken: bool,
-    /// One has been posted before its receive.
+    /// Whether a message has been posted before its receive.
     had_late_receive: bool,
-    /// One is an overrun, which fails the responder.
+    /// Whether an overrun has been posted, which fails the responder.
     pub has_overrun: bool,
-    /// Nobody waits for its completions, as the requester's host is dead.
+    /// Whether the requester's host is dead, so that no more completions are expected.
     pub abandoned: bool,
     receives: Vec<Buffer>,
-    /// How many of them have completed, and how many with success.
+    /// The number of receives that have completed. `delivered` counts those that succeeded.
     taken: usize,
     delivered: usize,
-    /// What all atomics work on, and the value that they leave.
+    /// The word that all atomics work on, and its value once they have all run.
     counter: (Buffer, u64),
 }
 
@@ -120,7 +123,7 @@ impl Stream {
         self.messages.iter().enumerate().filter(|(_, it)| it.consumes_a_receive())
     }
 
-    /// Posts a receive for each message that needs one, and `more`.
+    /// Posts a receive for each message that lacks one, and `more` receives beyond those.
     pub fn post_receives(&mut self, resources: &Resources, more: usize) -> Verdict {
         for serial in self.receives.len()..self.consumers().count() + more {
             let len = self.header_len() + LONGEST_SEND;
@@ -200,12 +203,13 @@ impl Stream {
         is_reliable(self.connection.qp_type)
     }
 
-    /// Whether a completion is still to come for a request.
+    /// Returns whether a send completion is still to come.
     pub fn is_busy(&self) -> bool {
         !self.abandoned
             && self.messages[self.ended..].iter().any(|it| self.broken || !it.request.unsignalled)
     }
 
+    /// Checks the completion of the send request `serial`.
     pub fn sent(&mut self, serial: usize, wc: &Wc, causes: FailureCauses) -> Verdict {
         ensure!(
             (self.ended..self.messages.len()).contains(&serial),
@@ -256,7 +260,7 @@ impl Stream {
         ensure!(done, "request {serial}, {request:?}, succeeded without its effect");
         let blank = vec![BLANK; data.len()];
         local.memory.write(&blank);
-        // The receiver of an immediate has yet to look.
+        // The target of a write with immediate is checked again when its receive completes.
         if let Some(remote) = remote.as_ref().filter(|_| reliable && request.op != Op::WriteWithImm)
         {
             remote.memory.write(&blank);
@@ -265,6 +269,7 @@ impl Stream {
         Ok(())
     }
 
+    /// Checks the completion of the receive `serial`.
     pub fn received(&mut self, serial: usize, wc: &Wc, causes: FailureCauses) -> Verdict {
         ensure!(
             serial == self.taken,
@@ -293,7 +298,7 @@ impl Stream {
                     (WcOpcode::RECV, header + it.data.len(), bytes[header..].starts_with(it.data))
                 }
             };
-            // An unreliable receive may hold more, of a message that was lost half way.
+            // An unreliable receive may also hold part of an earlier message that lost a packet.
             let clean = !self.is_reliable() || buffer.is_blank_from(filled);
             (wc.opcode, wc.byte_len as usize, imm)
                 == (opcode, header + it.data.len(), (it.request.op != Op::Send).then_some(*number))
@@ -316,7 +321,8 @@ impl Stream {
         Ok(())
     }
 
-    /// The last checks, when nothing is in flight. `alive` says whether the responder's host is.
+    /// Makes the final checks, once nothing is in flight. `alive` says whether the responder's host
+    /// is alive.
     pub fn check_final_state(&self, causes: FailureCauses, alive: bool) -> Verdict {
         let certain = self.is_reliable() || causes.faulted_packets == 0 && !self.had_late_receive;
         let acknowledged = self.consumers().filter(|(_, it)| it.succeeded).count();
@@ -347,7 +353,8 @@ impl Stream {
                 "the target of request {serial}, {request:?}, was written out of turn, or wrongly"
             );
         }
-        // Those that have not succeeded may have been carried out all the same, but only in order.
+        // Atomics that have not succeeded may have been carried out all the same, but only in
+        // order.
         let open = self.messages.iter().filter(|it| !it.succeeded).map(|it| it.counter);
         let once = open
             .chain([self.counter.1])
