@@ -1,11 +1,15 @@
 //! `softverbs selftest`: the conformance suite, on a backend of the user's choice.
 
+mod report;
+
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use softverbs::Backend;
 use softverbs_conformance::{Case, Outcome, Rig, cases};
 
+use self::report::Report;
 use crate::{Exit, Usage, blame_input};
 
 const EXAMPLES: &str = "\
@@ -13,14 +17,14 @@ Examples:
   softverbs selftest                               check the emulator on UDP
   softverbs selftest --backend hw --device mlx5_0  check a NIC
   softverbs selftest --backend hw verbs::ud cm::   run only some cases
+  softverbs selftest --backend hw --json nic.json  also write a report to send in
 
 Exit status: 0 if no case failed; 1 if one did, or there is no device; 2 for bad usage.";
 
 /// Check a backend or a NIC against the conformance suite
 ///
 /// On hardware both ends of every connection are on one port of this machine, so no peer is needed.
-/// A case is skipped only for a capability that the device does not report, or for a known
-/// deviation of Soft-RoCE.
+/// A case is skipped only for a feature that the device lacks, or for a known deviation of Soft-RoCE.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -36,6 +40,9 @@ pub struct Args {
     /// Print the names of the cases, and run none
     #[arg(long)]
     list: bool,
+    /// Also write the device, its driver and firmware, the kernel and each case's result to a file
+    #[arg(long, value_name = "FILE", conflicts_with = "list")]
+    json: Option<PathBuf>,
     /// Run only the cases whose names contain one of these
     filter: Vec<String>,
 }
@@ -52,35 +59,60 @@ pub fn run(args: &Args) -> Exit {
         return Ok(ExitCode::SUCCESS);
     }
     let device = args.device.as_deref();
-    let subject = Rig::with(backend, device, false, |rig| rig.requester().to_string())?;
+    let (subject, report) = Rig::with(backend, device, false, |rig| {
+        let host = rig.requester();
+        (host.to_string(), args.json.as_deref().map(|path| Report::create(path, backend, host)))
+    })?;
+    let report = report.transpose().map_err(Usage)?;
     writeln!(out, "checking {subject} on backend {backend}")?;
 
-    let (mut passed, mut skipped, mut failures) = (0, 0, Vec::new());
+    let mut results = Vec::new();
     for (number, case) in (1..).zip(&chosen) {
-        // The name goes out first, so that a device which hangs shows where.
+        // The name is printed first, so that the output shows the case in which a device hangs.
         write!(out, "[{number:3}/{}] {} ... ", chosen.len(), case.name())?;
         out.flush()?;
         let not_started = |error| Outcome::Failed(format!("it did not start: {error}"));
-        match case.run_on(backend, device).unwrap_or_else(not_started) {
-            Outcome::Passed => {
-                passed += 1;
-                writeln!(out, "ok")?;
-            }
-            Outcome::Skipped(why) => {
-                skipped += 1;
-                writeln!(out, "skipped: {why}")?;
-            }
-            Outcome::Failed(why) => {
-                failures.push((case.name(), why));
-                writeln!(out, "FAILED")?;
-            }
+        let outcome = case.run_on(backend, device).unwrap_or_else(not_started);
+        match &outcome {
+            Outcome::Passed => writeln!(out, "ok")?,
+            Outcome::Skipped(why) => writeln!(out, "skipped: {why}")?,
+            Outcome::Failed(_) => writeln!(out, "FAILED")?,
+        }
+        results.push((case.name(), outcome));
+    }
+    for (name, outcome) in &results {
+        if let Outcome::Failed(why) = outcome {
+            writeln!(out, "\nFAILED {name}\n  {}", why.replace('\n', "\n  "))?;
         }
     }
-    for (name, why) in &failures {
-        writeln!(out, "\nFAILED {name}\n  {}", why.replace('\n', "\n  "))?;
+    let Counts { passed, failed, skipped } = Counts::of(&results);
+    writeln!(out, "\n{passed} passed, {failed} failed, {skipped} skipped")?;
+    if let Some(report) = report {
+        report.write(&results)?;
     }
-    writeln!(out, "\n{passed} passed, {} failed, {skipped} skipped", failures.len())?;
-    Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// The number of cases that had each outcome.
+#[derive(Default)]
+struct Counts {
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+}
+
+impl Counts {
+    fn of(results: &[(String, Outcome)]) -> Self {
+        let mut counts = Self::default();
+        for (_, outcome) in results {
+            match outcome {
+                Outcome::Passed => counts.passed += 1,
+                Outcome::Failed(_) => counts.failed += 1,
+                Outcome::Skipped(_) => counts.skipped += 1,
+            }
+        }
+        counts
+    }
 }
 
 fn choose(filters: &[String], slow: bool) -> Result<Vec<&'static Case>, String> {
