@@ -1,6 +1,6 @@
 #!/bin/bash
-# The build that links through rdma-sys: its layouts agree with ours, and it passes the selftest on
-# Soft-RoCE as the usual build does.
+# Checks the build that links through rdma-sys. Its layouts must agree with ours, and it must pass the
+# selftest on Soft-RoCE as the usual build does. It runs on Linux 6.12, which has more verbs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,4 +14,4 @@ timeout 300 cargo test -q "${build[@]}" --test rdma_sys
 needed=$(readelf --dynamic "$linked")
 [[ $needed == *libibverbs.so.1* && $needed == *librdmacm.so.1* ]] ||
     { echo "$linked does not link both libraries" >&2; exit 1; }
-exec scripts/ci-selftest.sh "$linked"
+exec scripts/ci-selftest.sh -k 6.12 "$linked"

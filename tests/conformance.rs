@@ -16,7 +16,7 @@ fn verdict(outcome: Result<Outcome>) -> Result<(), Failed> {
     }
 }
 
-/// Between two hosts on one address of `udp`, like two processes of one machine.
+/// Runs a case between two `udp` hosts that share an address, as two processes of one machine do.
 fn on_one_address(case: &Case) -> Result<Outcome> {
     let network = Network::builder().shared_address(true).udp()?;
     let host = || Host::new(network.host()?.provider().clone(), None);
@@ -26,8 +26,11 @@ fn on_one_address(case: &Case) -> Result<Outcome> {
 fn the_fidelity_page_has_every_deviation() -> Result<(), Failed> {
     let page = include_str!("../docs/fidelity.md");
     let table = page.lines().skip_while(|line| !line.starts_with("| On Soft-RoCE |")).skip(2);
-    let listed = table.map_while(|row| Some(row.strip_prefix("| ")?.split_once(" | ")?.0));
-    let known = SOFT_ROCE_DEVIATIONS.iter().map(|deviation| deviation.what);
+    let listed = table.map_while(|row| {
+        let mut cells = row.strip_prefix("| ")?.split(" | ");
+        cells.next().zip(cells.next())
+    });
+    let known = SOFT_ROCE_DEVIATIONS.iter().map(|deviation| (deviation.what, deviation.kernels()));
     assert_eq!(Vec::from_iter(listed), Vec::from_iter(known));
     Ok(())
 }

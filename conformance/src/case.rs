@@ -1,18 +1,14 @@
-//! Running a case, and how it ends.
+//! Runs a case, and turns its panic into an outcome.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
-use std::time::Duration;
 
 use softverbs::{Backend, Result};
 
 use crate::{Rig, deviations};
-
-/// How long to wait for what a device is known never to give.
-const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One check of a device.
 #[derive(Clone, Copy, Debug)]
@@ -25,11 +21,11 @@ pub struct Case {
 /// How a case ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The device did what it should.
+    /// The device behaved as the case requires.
     Passed,
-    /// It did not, as the message says.
+    /// The device misbehaved. The message says how.
     Failed(String),
-    /// It lacks a capability, or has a listed deviation, as the message says.
+    /// The device lacks a feature or has a known deviation. The message says which.
     Skipped(String),
 }
 
@@ -38,49 +34,44 @@ impl Case {
         Self { module, function, body }
     }
 
-    /// Its name, such as `verbs::mr::remote_write_needs_local_write`.
+    /// Returns the name of the case, such as `verbs::mr::remote_write_needs_local_write`.
     pub fn name(&self) -> String {
         let group = self.module.split_once("::").map_or(self.module, |(_crate, group)| group);
         format!("{group}::{}", self.function)
     }
 
-    /// Whether it waits for a timeout of over a minute, which only simulated time makes cheap.
+    /// Returns whether the case waits for a timeout of over a minute. Such a case is quick only in
+    /// simulated time.
     pub fn is_slow(&self) -> bool {
         self.module.ends_with("::slow")
     }
 
-    /// Whether it needs hosts with IPv6 addresses.
+    /// Returns whether the case needs hosts with IPv6 addresses.
     pub fn needs_ipv6(&self) -> bool {
         self.module.ends_with("::ipv6")
     }
 
-    /// Runs it between two hosts of a new emulated network, or on this machine's hardware.
+    /// Runs the case between two hosts of a new emulated network, or on this machine's hardware.
     ///
     /// # Errors
     ///
-    /// Those of [`Rig::with`]: the case did not start.
+    /// Fails if [`Rig::with`] does. The case has then not started.
     pub fn run_on(&self, backend: Backend, device: Option<&str>) -> Result<Outcome> {
         Rig::with(backend, device, self.needs_ipv6(), |rig| self.run(rig))
     }
 
-    /// Runs it on this thread.
+    /// Runs the case on this thread.
     ///
     /// The first call wraps the panic hook, so that a failing case prints nothing by itself.
     pub fn run(&self, rig: &Rig) -> Outcome {
-        let Some(deviation) = deviations::find(rig, &self.name()) else {
-            return catch(|| (self.body)(rig));
-        };
-        let mut rig = rig.clone();
-        if deviations::is_silence(deviation) {
-            (rig.a.patience, rig.b.patience) = (SHORT_PATIENCE, SHORT_PATIENCE);
-        }
-        deviations::judge(deviation, || catch(|| (self.body)(&rig)))
+        let known = deviations::of_case(rig, &self.name());
+        deviations::run_excusing(&known, || catch(|| (self.body)(rig)))
     }
 }
 
 struct Skip(String);
 
-/// Ends the case as skipped. Only a capability that the device does not report is a reason.
+/// Ends the case as skipped. The only valid reason is a feature that the device lacks.
 pub(crate) fn skip(reason: impl Display) -> ! {
     panic::resume_unwind(Box::new(Skip(reason.to_string())))
 }

@@ -1,9 +1,9 @@
 //! One suite of cases that every backend must pass.
 //!
-//! A [`Case`] gets a [`Rig`] of two hosts and panics if the device misbehaves. What a case expects
-//! comes from the InfiniBand specification and the man pages; where devices may differ, it accepts
-//! just that set. Every wait is bounded and uses the provider's clock, so the same cases run on
-//! hardware, in real time and in simulated time.
+//! A [`Case`] gets a [`Rig`] of two hosts, and panics if the device misbehaves. Its expectations
+//! come from the InfiniBand specification and the man pages. Where conforming devices differ, a
+//! case accepts each of their answers from a real device. Every wait has a limit and uses the
+//! provider's clock, so the same cases run on hardware, in real time and in simulated time.
 
 /// Lists a module's cases, each a `fn(&Rig)`, as its `CASES`.
 macro_rules! cases {
@@ -24,10 +24,10 @@ mod case;
 mod cm;
 mod deviations;
 mod extended;
-mod kit;
 mod rig;
 mod safe;
 mod scenarios;
+mod support;
 mod verbs;
 
 pub use case::{Case, Outcome};
@@ -35,7 +35,7 @@ pub use rig::{Host, Rig};
 pub use scenarios::{Half, Line, Scenario, Side, scenarios};
 pub use softverbs_model::{Deviation, SOFT_ROCE_DEVIATIONS};
 
-/// Every case, in a fixed order.
+/// Returns every case, in a fixed order.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
     [verbs::GROUPS, cm::GROUPS, extended::GROUPS, safe::GROUPS, scenarios::GROUPS]
         .into_iter()

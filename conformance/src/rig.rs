@@ -13,14 +13,29 @@ use softverbs_api::{
 };
 
 use crate::case::skip;
+use crate::deviations;
 
-/// The longest wait for something that must happen. It suits an emulated CPU on a loaded machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// The longest wait for something that must happen. It is long enough for an emulated CPU on a
+/// loaded machine.
+pub(crate) const WAIT_LIMIT: Duration = Duration::from_secs(30);
+
+/// How long to wait for something that the device is known never to deliver.
+const KNOWN_MISSING_LIMIT: Duration = Duration::from_secs(2);
 
 /// How long a case watches for something that must not happen.
-pub(crate) const QUIET: Duration = Duration::from_millis(40);
+pub(crate) const QUIET_PERIOD: Duration = Duration::from_millis(40);
 
-/// Two hosts that reach each other: two of one simulated network, or on hardware one host twice.
+/// Calls `wait` with a time limit, and fails the case if it returns `None`.
+#[track_caller]
+pub(crate) fn wait_for<T>(what: &str, wait: impl FnOnce(Duration) -> Option<T>) -> T {
+    let symptom = format!("{what} never came");
+    match wait(if deviations::is_known(&symptom) { KNOWN_MISSING_LIMIT } else { WAIT_LIMIT }) {
+        Some(value) => value,
+        None => panic!("{symptom}"),
+    }
+}
+
+/// Two hosts that can reach each other. On hardware, both are the same port of this machine.
 #[derive(Clone, Debug)]
 pub struct Rig {
     pub(crate) a: Host,
@@ -28,18 +43,20 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// A rig whose cases make requests from `a` and answer them at `b`.
+    /// Creates a rig whose cases send requests from `a` to `b`.
     pub fn new(a: Host, b: Host) -> Self {
         Self { a, b }
     }
 
-    /// Gives `body` two hosts of a new network on one of the emulator's links, or this machine twice.
+    /// Calls `body` with a rig on `backend`. On the emulator, the rig has two hosts of a new
+    /// network.
     ///
     /// A simulation takes its seed from `SOFTVERBS_SEED`.
     ///
     /// # Errors
     ///
-    /// Those of making the network, of opening the backend, and of [`Host::new`].
+    /// Fails if the network cannot be made, if the backend cannot be opened, or if [`Host::new`]
+    /// fails.
     pub fn with<T>(
         backend: Backend,
         device: Option<&str>,
@@ -63,7 +80,7 @@ impl Rig {
         Ok(body(&rig?))
     }
 
-    /// The host that cases make their requests from.
+    /// Returns the host that cases send their requests from.
     pub fn requester(&self) -> &Host {
         &self.a
     }
@@ -78,16 +95,15 @@ pub struct Host {
     pub(crate) port: u8,
     pub(crate) port_attr: PortAttr,
     pub(crate) gid: GidEntry,
-    /// How long [`until`](Self::until) waits.
-    pub(crate) patience: Duration,
 }
 
 impl Host {
-    /// Picks the first active port of `device`, or of any device, and its best GID.
+    /// Picks the first active port of `device`, or of any device if that is `None`. Among the
+    /// port's GIDs it prefers RoCEv2, and then IPv4.
     ///
     /// # Errors
     ///
-    /// `NotFound` if there is no such device, or no port is active and has a GID.
+    /// Fails with `NotFound` if there is no such device, or if no port is active and has a GID.
     pub fn new(provider: Arc<dyn Provider>, device: Option<&str>) -> Result<Self> {
         let names = match device {
             Some(name) => vec![name.to_owned()],
@@ -101,15 +117,7 @@ impl Host {
                 let best = verbs.query_gid_table(port)?.into_iter().min_by_key(rank);
                 if let (PortState::ACTIVE, Some(gid)) = (port_attr.state, best) {
                     let device = device.clone();
-                    return Ok(Self {
-                        provider,
-                        device,
-                        attr,
-                        port,
-                        port_attr,
-                        gid,
-                        patience: PATIENCE,
-                    });
+                    return Ok(Self { provider, device, attr, port, port_attr, gid });
                 }
             }
         }
@@ -120,7 +128,38 @@ impl Host {
         Err(Error::new(ErrorKind::NotFound, why))
     }
 
-    /// A new context on its device.
+    /// Returns the name of the device.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// Returns the attributes of the device.
+    pub fn device_attr(&self) -> &DeviceAttr {
+        &self.attr
+    }
+
+    /// Returns the attributes of the port.
+    pub fn port_attr(&self) -> &PortAttr {
+        &self.port_attr
+    }
+
+    /// Returns the GID that cases use, with its port and index.
+    pub fn gid(&self) -> &GidEntry {
+        &self.gid
+    }
+
+    /// Returns whether the device is a real one. A case accepts from a real device every answer
+    /// that a conforming device may give, and holds the emulator to the answer that it documents.
+    pub(crate) fn is_hardware(&self) -> bool {
+        self.provider.backend() == "hw"
+    }
+
+    /// Returns the answers in `always`, and on a real device also those in `on_hardware`.
+    pub(crate) fn accepted<T: Copy>(&self, always: &[T], on_hardware: &[T]) -> Vec<T> {
+        [always, if self.is_hardware() { on_hardware } else { &[] }].concat()
+    }
+
+    /// Opens a new context on the device.
     #[track_caller]
     pub(crate) fn open(&self) -> Arc<dyn Verbs> {
         self.provider.open(&self.device).expect("open_device")
@@ -130,13 +169,15 @@ impl Host {
         self.port_attr.link_layer == LinkLayer::ETHERNET
     }
 
-    /// The address of `peer`, seen from here. It has a GRH on InfiniBand too.
+    /// Returns the address of `peer` as seen from this host. The address has a GRH on InfiniBand
+    /// too.
     pub(crate) fn path_to(&self, peer: &Self) -> AhAttr {
         let route = GlobalRoute::new(peer.gid.gid, self.gid.index as u8);
         AhAttr::new(self.port).grh(route).dlid(peer.port_attr.lid)
     }
 
-    /// Its IP address: its GID's on RoCE, an IPoIB interface's on InfiniBand. With none, skips.
+    /// Returns the port's IP address, and skips the case if it has none. On RoCE the address comes
+    /// from the GID, and on InfiniBand from an IPoIB interface.
     pub(crate) fn ip(&self) -> IpAddr {
         let own = Some(self.gid.gid.to_ip()).filter(|ip| self.is_roce() && !is_link_local(*ip));
         own.or_else(|| self.interface_ip()).unwrap_or_else(|| skip("the port has no IP address"))
@@ -157,7 +198,7 @@ impl Host {
         found
     }
 
-    /// The same port under a routable IPv6 GID. With none, skips.
+    /// Returns the same port with a routable IPv6 GID, and skips the case if it has none.
     pub(crate) fn ipv6(&self) -> Self {
         let table = self.open().query_gid_table(self.port).expect("query_gid_table");
         let fits = |entry: &GidEntry| {
@@ -175,7 +216,8 @@ impl Host {
         self.provider.wait(&[], Some(time)).expect("wait");
     }
 
-    /// Asks `probe` again and again, sleeping in between, until it answers or `limit` has passed.
+    /// Calls `probe` repeatedly, with sleeps in between, until it returns a value or `limit` has
+    /// passed.
     pub(crate) fn within<T>(
         &self,
         limit: Duration,
@@ -184,7 +226,8 @@ impl Host {
         let deadline = self.provider.now() + limit;
         let mut pause = Duration::from_micros(20);
         loop {
-            // The clock is read first, so that a thread which was held up still looks once more.
+            // The clock is read first, so that a thread which was descheduled still probes once
+            // more.
             let late = self.provider.now() >= deadline;
             match probe() {
                 None if !late => self.sleep(pause),
@@ -194,13 +237,10 @@ impl Host {
         }
     }
 
-    /// Waits for `probe` to answer, and fails the case if it never does.
+    /// Waits for `probe` to return a value, and fails the case if it never does.
     #[track_caller]
-    pub(crate) fn until<T>(&self, what: &str, probe: impl FnMut() -> Option<T>) -> T {
-        match self.within(self.patience, probe) {
-            Some(answer) => answer,
-            None => panic!("{what} never came"),
-        }
+    pub(crate) fn until<T>(&self, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+        wait_for(what, |limit| self.within(limit, &mut probe))
     }
 }
 
@@ -214,7 +254,8 @@ fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(v6) if Ipv6Addr::is_unicast_link_local(&v6))
 }
 
-/// Lower is better: RoCEv2 before v1, and IPv4 before routable IPv6 before link-local.
+/// Returns a sort key that puts RoCEv2 before RoCEv1, IPv4 before IPv6, and link-local addresses
+/// last.
 fn rank(entry: &GidEntry) -> impl Ord + use<> {
     let ip = entry.gid.to_ip();
     (entry.gid_type == GidType::ROCE_V1, ip.is_ipv6(), is_link_local(ip), entry.index)

@@ -111,7 +111,8 @@ impl Case {
     /// [`Machine::Forgery`] fail at once on a subject that is not [simulated](Subject::simulated).
     pub fn run(&self, subject: &Subject) -> Result<Report, Failure> {
         // The last bytes of the setup's block seed the simulation. No setup reads that far.
-        let seed = u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a block has over 8 bytes"));
+        let seed =
+            u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a block has over 8 bytes"));
         let (harness, mut at) = (Harness::new(subject, seed), None);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.machine {
             Machine::Qp => self.drive::<qp::Run>(&harness, &mut at),

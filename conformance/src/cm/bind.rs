@@ -1,11 +1,11 @@
-//! Ids, their addresses, and calls that come in the wrong state.
+//! Cases for binding and resolving ids, and for calls in the wrong state.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use PortSpace::{Tcp, Udp};
 use libc::{EADDRINUSE, EADDRNOTAVAIL, ENODEV};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     an_idle_channel_has_no_event,
@@ -28,8 +28,8 @@ cases![
     a_listener_takes_no_other_role,
 ];
 
-/// An address set aside for documentation. It is only ever bound to, which sends nothing.
-const NOBODY: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 77);
+/// An address that is reserved for documentation. Cases only bind to it, which sends nothing.
+const DOCUMENTATION_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 77);
 
 fn wildcard(like: SocketAddr) -> SocketAddr {
     match like {
@@ -41,13 +41,13 @@ fn wildcard(like: SocketAddr) -> SocketAddr {
 fn an_idle_channel_has_no_event(rig: &Rig) {
     let cm = Channel::new(&rig.a);
     cm.listener(Tcp);
-    cm.stays_quiet();
+    cm.has_no_event();
 }
 
 fn a_channel_is_ready_until_the_event_is_taken(rig: &Rig) {
     let cm = Channel::new(&rig.a);
     let (id, ready) = (cm.id(Tcp), cm.waitable());
-    cm.resolve_addr(id, None, SocketAddr::new(rig.b.ip(), 7471), PATIENCE).unwrap();
+    cm.resolve_addr(id, None, SocketAddr::new(rig.b.ip(), 7471), WAIT_LIMIT).unwrap();
     cm.await_event();
     assert!(ready.fd().is_none_or(readable));
     cm.expect(id, CmEventKind::ADDR_RESOLVED);
@@ -119,7 +119,7 @@ fn port_spaces_do_not_conflict(rig: &Rig) {
 fn an_address_of_no_device_is_refused(rig: &Rig) {
     let cm = Channel::new(&rig.a);
     let id = cm.id(Tcp);
-    refused(cm.bind_addr(id, (NOBODY, 0).into()), &[EADDRNOTAVAIL, ENODEV]);
+    refused(cm.bind_addr(id, (DOCUMENTATION_ADDRESS, 0).into()), &[EADDRNOTAVAIL, ENODEV]);
     cm.bind_addr(id, cm.any_port()).unwrap();
 }
 
@@ -151,12 +151,12 @@ fn resolving_needs_one_address_family(rig: &Rig) {
         SocketAddr::V4(_) => (Ipv6Addr::LOCALHOST, 7471).into(),
         SocketAddr::V6(_) => (Ipv4Addr::LOCALHOST, 7471).into(),
     };
-    refused(cm.resolve_addr(id, None, other, PATIENCE), &[EINVAL]);
+    refused(cm.resolve_addr(id, None, other, WAIT_LIMIT), &[EINVAL]);
 }
 
-/// The calls that need a route or a request are all refused.
+/// Requires that `id` refuses every call that needs a route or a connection request.
 #[track_caller]
-fn takes_no_part(cm: &Channel, id: CmIdHandle) {
+fn refuses_connection_calls(cm: &Channel, id: CmIdHandle) {
     let param = ConnParam::new().qp_num(0x77);
     refused(cm.connect(id, &param), &[EINVAL]);
     refused(cm.accept(id, &param), &[EINVAL]);
@@ -164,31 +164,31 @@ fn takes_no_part(cm: &Channel, id: CmIdHandle) {
     refused(cm.establish(id), &[EINVAL]);
     refused(cm.disconnect(id), &[EINVAL]);
     refused(cm.init_qp_attr(id, QpState::Rts), &[EINVAL]);
-    cm.stays_quiet();
+    cm.has_no_event();
 }
 
 fn an_idle_id_takes_no_later_step(rig: &Rig) {
     let cm = Channel::new(&rig.a);
     let id = cm.id(Tcp);
-    refused(cm.resolve_route(id, PATIENCE), &[EINVAL]);
-    takes_no_part(&cm, id);
+    refused(cm.resolve_route(id, WAIT_LIMIT), &[EINVAL]);
+    refuses_connection_calls(&cm, id);
 }
 
 fn an_id_without_a_route_does_not_connect(rig: &Rig) {
     let (cm, dst) = (Channel::new(&rig.a), SocketAddr::new(rig.b.ip(), 7471));
     let id = cm.id(Tcp);
     cm.resolve(id, dst);
-    refused(cm.resolve_addr(id, None, dst, PATIENCE), &[EINVAL]);
+    refused(cm.resolve_addr(id, None, dst, WAIT_LIMIT), &[EINVAL]);
     refused(cm.listen(id, 1), &[EINVAL]);
     refused(cm.connect(id, &ConnParam::new().qp_num(0x77)), &[EINVAL]);
-    cm.resolve_route(id, PATIENCE).unwrap();
+    cm.resolve_route(id, WAIT_LIMIT).unwrap();
     cm.expect(id, CmEventKind::ROUTE_RESOLVED);
 }
 
 fn a_listener_takes_no_other_role(rig: &Rig) {
     let cm = Channel::new(&rig.a);
     let (id, addr) = cm.listener(Tcp);
-    refused(cm.resolve_addr(id, None, addr, PATIENCE), &[EINVAL]);
+    refused(cm.resolve_addr(id, None, addr, WAIT_LIMIT), &[EINVAL]);
     refused(cm.listen(id, 1), &[EINVAL]);
     refused(cm.connect(id, &ConnParam::new().qp_num(0x77)), &[EINVAL]);
 }

@@ -1,11 +1,11 @@
-//! Connections that succeed, and what each side learns of the other.
+//! Cases for connections that succeed, and for what each side learns about the other.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use CmEventKind as E;
 use PortSpace::Tcp;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_connection_carries_data,
@@ -26,10 +26,10 @@ cases![
 
 fn a_connection_carries_data(rig: &Rig) {
     let Handshake { client, server, .. } = &Handshake::established(rig);
-    client.end.converse(&server.end);
+    client.end.exchange_messages(&server.end);
     client.end.run(SendOp::Read(server.end.mr.remote(0)), &[client.end.mr.sge(PAGE, 64)]);
     client.end.mr.holds(PAGE, &server.end.mr.read(0, 64));
-    client.cm.stays_quiet();
+    client.cm.has_no_event();
 }
 
 fn a_request_brings_a_new_id_with_both_addresses(rig: &Rig) {
@@ -97,10 +97,10 @@ fn a_request_takes_56_bytes_at_most(rig: &Rig) {
             &[EINVAL],
         );
     }
-    server.cm.stays_quiet();
+    server.cm.has_no_event();
 }
 
-/// The kernel rejects the peer when an accept fails.
+/// When an accept fails, the kernel rejects the peer.
 fn a_response_takes_196_bytes_at_most(rig: &Rig) {
     let Handshake { client, server, .. } = &Handshake::requested(rig);
     refused(server.cm.accept(server.id, &server.param().private_data([1; 197])), &[EINVAL]);
@@ -110,7 +110,7 @@ fn a_response_takes_196_bytes_at_most(rig: &Rig) {
 fn the_server_waits_for_the_client_to_establish(rig: &Rig) {
     let it = Handshake::requested(rig);
     it.respond(&it.server.param());
-    it.server.cm.stays_quiet();
+    it.server.cm.has_no_event();
     it.client.cm.establish(it.client.id).unwrap();
     it.server.expect(E::ESTABLISHED);
 }
@@ -123,7 +123,7 @@ fn data_may_stand_in_for_the_last_message(rig: &Rig) {
     it.server.cm.notify_established(it.server.id).unwrap();
     it.server.expect(E::ESTABLISHED);
     it.client.cm.establish(it.client.id).unwrap();
-    it.server.cm.stays_quiet();
+    it.server.cm.has_no_event();
 }
 
 fn a_wildcard_listener_takes_requests(rig: &Rig) {
@@ -153,10 +153,10 @@ fn no_step_is_taken_twice(rig: &Rig) {
     client.end.deliver(&server.end, 8, 1);
 }
 
-/// The kernel drops what does not fit, and the client's next try gets in.
+/// The kernel drops a request that does not fit in the backlog, and takes the client's retry.
 fn a_full_backlog_holds_a_request_back(rig: &Rig) {
     let (client, server, second) = Channel::with_full_backlog(rig);
-    rig.a.sleep(5 * QUIET);
+    rig.a.sleep(5 * QUIET_PERIOD);
     server.next(E::CONNECT_REQUEST);
     assert_eq!(server.get_event(server.handle).unwrap(), None, "the backlog held two");
     let late = server.next(E::CONNECT_REQUEST);

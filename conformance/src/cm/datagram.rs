@@ -1,10 +1,10 @@
-//! Service look-ups in the UDP port space.
+//! Cases for service look-ups in the UDP port space.
 
 use CmEventKind as E;
 use PortSpace::Udp;
 use softverbs_api::UDP_QKEY;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_look_up_says_where_to_send,
@@ -29,9 +29,9 @@ fn a_look_up_says_where_to_send(rig: &Rig) {
     assert_eq!((service.qp_num, service.qkey), (server.qp.qp_num, UDP_QKEY));
     client.target = client.datagrams_at(&service.ah_attr, service.qp_num, service.qkey);
     let wc = client.deliver(server, 100, 1);
-    server.target = server.datagrams_at(&server.way_back(&wc), wc.src_qp, UDP_QKEY);
+    server.target = server.datagrams_at(&server.reply_path(&wc), wc.src_qp, UDP_QKEY);
     server.deliver(client, 100, 2);
-    it.server.cm.stays_quiet();
+    it.server.cm.has_no_event();
 }
 
 fn private_data_arrives_padded_and_at_its_limit(rig: &Rig) {

@@ -1,6 +1,6 @@
-//! Connections and datagrams between IPv6 addresses.
+//! Cases for connections and datagrams between IPv6 addresses.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![a_connection_carries_data, a_datagram_is_answered];
 
@@ -20,6 +20,6 @@ fn a_datagram_is_answered(rig: &Rig) {
     let (a, mut b) = rig.pair(UD);
     let wc = a.deliver(&b, 100, 1);
     b.mr.holds(8, &[rig.a.gid.gid.0, rig.b.gid.gid.0].concat());
-    b.target = b.datagrams_at(&b.way_back(&wc), wc.src_qp, QKEY);
+    b.target = b.datagrams_at(&b.reply_path(&wc), wc.src_qp, QKEY);
     b.deliver(&a, 100, 2);
 }

@@ -1,4 +1,4 @@
-//! The kernel's half of connection management, and its failures above all.
+//! Cases for the part of connection management that the kernel implements, mainly its failures.
 
 mod bind;
 mod connect;

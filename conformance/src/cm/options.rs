@@ -1,4 +1,4 @@
-//! Options of an id, and moving an id between channels.
+//! Cases for the options of an id, and for moving an id between channels.
 
 use std::net::{Ipv6Addr, SocketAddr};
 
@@ -7,7 +7,7 @@ use PortSpace::Tcp;
 use libc::EADDRINUSE;
 use softverbs_api::Ece;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     the_ack_timeout_reaches_the_qp,
@@ -87,7 +87,7 @@ fn reuse_is_set_before_listening(rig: &Rig) {
 fn ece_options_cross_over(rig: &Rig) {
     let mut it = Handshake::new(rig, Tcp);
     let (asked, granted) = (Ece::new(0x12_3456, 0b111), Ece::new(0x12_3456, 0b101));
-    offered(it.client.cm.set_local_ece(it.client.id, asked), "ECE");
+    unwrap_or_skip(it.client.cm.set_local_ece(it.client.id, asked), "ECE");
     it.request(&it.client.param());
     assert_eq!(it.server.cm.get_remote_ece(it.server.id), Ok(asked));
     it.server.cm.set_local_ece(it.server.id, granted).unwrap();
@@ -97,17 +97,17 @@ fn ece_options_cross_over(rig: &Rig) {
 
 fn an_ece_reject_has_its_own_reason(rig: &Rig) {
     let Handshake { client, server, .. } = &Handshake::requested(rig);
-    offered(server.cm.reject_ece(server.id, &[]), "ECE");
+    unwrap_or_skip(server.cm.reject_ece(server.id, &[]), "ECE");
     client.cm.rejected(client.id, RejectReason::VENDOR_OPTION_NOT_SUPPORTED);
 }
 
 fn migrating_moves_queued_events(rig: &Rig) {
     let old = Channel::new(&rig.a);
     let (new, id) = (old.sibling(), old.id(Tcp));
-    old.resolve_addr(id, None, SocketAddr::new(rig.b.ip(), 7471), PATIENCE).unwrap();
+    old.resolve_addr(id, None, SocketAddr::new(rig.b.ip(), 7471), WAIT_LIMIT).unwrap();
     old.await_event();
     old.migrate_id(id, new.handle).unwrap();
-    old.stays_quiet();
+    old.has_no_event();
     new.expect(id, E::ADDR_RESOLVED);
     new.destroy_id(id).unwrap();
 }
@@ -118,7 +118,7 @@ fn a_migrated_request_goes_on_in_its_new_channel(rig: &Rig) {
     new.migrate_id(it.server.id, new.handle).unwrap();
     let old = std::mem::replace(&mut it.server.cm, new);
     it.finish();
-    old.stays_quiet();
+    old.has_no_event();
 }
 
 fn an_ipv6_wildcard_takes_ipv4_unless_told_not_to(rig: &Rig) {

@@ -1,9 +1,9 @@
-//! Connections that are refused or abandoned before they stand.
+//! Cases for connections that are rejected or abandoned before they are established.
 
 use PortSpace::Tcp;
 use RejectReason as R;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_reject_carries_private_data,
@@ -45,9 +45,10 @@ fn a_listener_serves_on_after_a_reject(rig: &Rig) {
     it.finish();
 }
 
-/// With the listener gone and `instead` in its place, a request finds no service.
+/// Destroys the listener, calls `instead` with its address, and requires that a request to that
+/// address is rejected with `INVALID_SERVICE_ID`.
 #[track_caller]
-fn unserved(rig: &Rig, instead: impl FnOnce(&Channel, std::net::SocketAddr)) {
+fn finds_no_service(rig: &Rig, instead: impl FnOnce(&Channel, std::net::SocketAddr)) {
     let Handshake { client, server, addr, .. } = &Handshake::new(rig, Tcp);
     server.destroy_id();
     instead(&server.cm, *addr);
@@ -56,15 +57,15 @@ fn unserved(rig: &Rig, instead: impl FnOnce(&Channel, std::net::SocketAddr)) {
 }
 
 fn a_port_with_no_listener_rejects(rig: &Rig) {
-    unserved(rig, |_, _| ());
+    finds_no_service(rig, |_, _| ());
 }
 
 fn a_bound_port_that_does_not_listen_rejects(rig: &Rig) {
-    unserved(rig, |cm, addr| cm.bind_addr(cm.id(Tcp), addr).unwrap());
+    finds_no_service(rig, |cm, addr| cm.bind_addr(cm.id(Tcp), addr).unwrap());
 }
 
 fn a_udp_listener_does_not_answer_tcp(rig: &Rig) {
-    unserved(rig, |cm, addr| {
+    finds_no_service(rig, |cm, addr| {
         let id = cm.id(PortSpace::Udp);
         cm.bind_addr(id, addr).unwrap();
         cm.listen(id, 1).unwrap();
@@ -96,10 +97,11 @@ fn destroying_a_listener_rejects_what_it_holds(rig: &Rig) {
     server.cm.await_event();
     server.destroy_id();
     client.cm.rejected(client.id, R::CONSUMER_DEFINED);
-    server.cm.stays_quiet();
+    server.cm.has_no_event();
 }
 
-/// Linux gives an id no event until it has accepted. A later request shows that the reject has come.
+/// Linux gives a passive id no event until it has accepted. The case therefore sends a second
+/// request, whose arrival shows that the first client's reject has arrived too.
 fn a_request_whose_client_has_gone_is_not_accepted(rig: &Rig) {
     let mut it = Handshake::requested(rig);
     let abandoned = it.server.id;
@@ -107,7 +109,7 @@ fn a_request_whose_client_has_gone_is_not_accepted(rig: &Rig) {
     it.client.end = End::new(&it.client.end.dev, RC);
     it.client.id = it.client.cm.routed(Tcp, it.addr);
     it.request(&it.client.param());
-    it.server.cm.stays_quiet();
+    it.server.cm.has_no_event();
     refused(it.server.cm.accept(abandoned, &it.server.param()), &[EINVAL]);
     it.finish();
 }

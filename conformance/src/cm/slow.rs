@@ -1,10 +1,10 @@
-//! The CM's timeouts, which take over a minute.
+//! Cases for the CM's timeouts, which take over a minute.
 
 use std::time::Duration;
 
 use CmEventKind as E;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     an_unanswered_request_times_out,
@@ -12,7 +12,7 @@ cases![
     establishing_needs_a_response
 ];
 
-/// The next event, which comes only after the 16 tries of about four seconds each.
+/// Returns the next event, which must come only after the CM's 16 tries of about four seconds each.
 #[track_caller]
 fn after_the_retries(cm: &Channel) -> (CmEventKind, CmIdHandle, i32) {
     let start = cm.host.provider.now();
@@ -34,7 +34,8 @@ fn an_unanswered_disconnect_still_ends(rig: &Rig) {
     assert_eq!(after_the_retries(&client.cm), (E::DISCONNECTED, client.id, -libc::ETIMEDOUT));
 }
 
-/// The refusal is prompt, but Linux then holds the id until its request has timed out.
+/// The call is refused at once. The case is slow because Linux then holds the id until its request
+/// has timed out.
 fn establishing_needs_a_response(rig: &Rig) {
     let it = Handshake::requested(rig);
     refused(it.client.cm.establish(it.client.id), &[EINVAL]);

@@ -1,8 +1,8 @@
-//! The end of a connection.
+//! Cases for disconnecting.
 
 use CmEventKind as E;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     the_client_disconnects,
@@ -17,9 +17,9 @@ cases![
     an_ended_connection_does_not_start_again,
 ];
 
-/// Both sides get `DISCONNECTED`, the caller too.
+/// Disconnects from `caller`, and requires that both sides get `DISCONNECTED`.
 #[track_caller]
-fn hang_up(caller: &Party, other: &Party) {
+fn disconnect(caller: &CmSide, other: &CmSide) {
     caller.cm.disconnect(caller.id).unwrap();
     other.expect(E::DISCONNECTED);
     other.cm.disconnect(other.id).unwrap();
@@ -28,12 +28,12 @@ fn hang_up(caller: &Party, other: &Party) {
 
 fn the_client_disconnects(rig: &Rig) {
     let it = Handshake::established(rig);
-    hang_up(&it.client, &it.server);
+    disconnect(&it.client, &it.server);
 }
 
 fn the_server_disconnects(rig: &Rig) {
     let it = Handshake::established(rig);
-    hang_up(&it.server, &it.client);
+    disconnect(&it.server, &it.client);
 }
 
 fn both_disconnect_at_once(rig: &Rig) {
@@ -45,7 +45,7 @@ fn both_disconnect_at_once(rig: &Rig) {
 
 fn time_wait_ends_with_an_event(rig: &Rig) {
     let it = Handshake::established(rig);
-    hang_up(&it.client, &it.server);
+    disconnect(&it.client, &it.server);
     it.client.expect(E::TIMEWAIT_EXIT);
     it.server.expect(E::TIMEWAIT_EXIT);
 }
@@ -61,7 +61,7 @@ fn disconnected_leaves_the_qp_as_it_is(rig: &Rig) {
 
 fn disconnecting_again_does_no_harm(rig: &Rig) {
     let it = Handshake::established(rig);
-    hang_up(&it.client, &it.server);
+    disconnect(&it.client, &it.server);
     it.client.cm.disconnect(it.client.id).unwrap();
     it.client.expect(E::TIMEWAIT_EXIT);
 }
@@ -88,11 +88,11 @@ fn destroying_an_id_drops_its_events(rig: &Rig) {
     client.cm.disconnect(client.id).unwrap();
     server.cm.await_event();
     server.destroy_id();
-    server.cm.stays_quiet();
+    server.cm.has_no_event();
 }
 
 fn an_ended_connection_does_not_start_again(rig: &Rig) {
     let it = Handshake::established(rig);
-    hang_up(&it.client, &it.server);
+    disconnect(&it.client, &it.server);
     refused(it.client.cm.connect(it.client.id, &it.client.param()), &[EINVAL]);
 }

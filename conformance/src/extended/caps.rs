@@ -1,8 +1,8 @@
-//! A feature can be had exactly when the device reports it. The other modules show that it works.
+//! Cases that check that a feature is available exactly when the device reports it.
 
 use softverbs_api::{MwType, SrqAttr};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     flags_match_what_can_be_made,

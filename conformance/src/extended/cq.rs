@@ -1,6 +1,6 @@
-//! Resizing CQs, and timestamps.
+//! Cases for resizing CQs, and for completion timestamps.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     growing_keeps_completions_in_order,
@@ -26,7 +26,7 @@ fn pair_on(rig: &Rig, desc: CqDesc) -> (End, End) {
 }
 
 fn resize(b: &End, entries: u32) {
-    let now = offered(b.dev.resize_cq(b.recv_cq, entries), "CQ resizing");
+    let now = unwrap_or_skip(b.dev.resize_cq(b.recv_cq, entries), "CQ resizing");
     assert!(now >= entries, "{now} for {entries}");
 }
 
@@ -73,10 +73,10 @@ fn timestamps_lie_between_readings_of_the_clock(rig: &Rig) {
     let clock = || b.dev.query_clock().unwrap() & rig.b.attr.completion_timestamp_mask;
     let mut times = vec![clock()];
     for seed in 0..3 {
-        rig.b.sleep(QUIET / 10);
+        rig.b.sleep(QUIET_PERIOD / 10);
         times.push(a.deliver(&b, 8, seed).timestamp);
     }
-    rig.b.sleep(QUIET / 10);
+    rig.b.sleep(QUIET_PERIOD / 10);
     times.push(clock());
     assert!(times.is_sorted_by(|earlier, later| earlier < later), "{times:?}");
 }
@@ -85,8 +85,9 @@ fn the_clock_runs_at_its_stated_rate(rig: &Rig) {
     need_timestamps(rig);
     let (verbs, start) = (rig.b.open(), rig.b.provider.now());
     let first = verbs.query_clock().unwrap();
-    rig.b.sleep(QUIET);
+    rig.b.sleep(QUIET_PERIOD);
     let millis = (verbs.query_clock().unwrap() - first) as f64 / rig.b.attr.hca_core_clock as f64;
-    let [least, most] = [QUIET, rig.b.provider.now() - start].map(|time| time.as_secs_f64() * 1e3);
+    let [least, most] =
+        [QUIET_PERIOD, rig.b.provider.now() - start].map(|time| time.as_secs_f64() * 1e3);
     assert!((least * 0.99..=most * 1.01).contains(&millis), "{millis} ms in {least} to {most}");
 }

@@ -1,6 +1,6 @@
-//! Memory on the device.
+//! Cases for device memory.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     it_keeps_what_is_copied_in,
@@ -14,7 +14,7 @@ cases![
 
 const ACCESS: Access = Access::READ_WRITE_ATOMIC.union(Access::ZERO_BASED);
 
-/// A pair, and a page of the second device's memory.
+/// Returns a connected pair, and a page of the second device's memory.
 fn with_page(rig: &Rig) -> (End, End, DmHandle) {
     need(rig.b.attr.max_dm_size >= PAGE as u64, "device memory");
     let (a, b) = rig.pair(RC);

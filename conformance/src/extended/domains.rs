@@ -1,11 +1,11 @@
-//! Parent domains, thread domains and their allocators.
+//! Cases for parent domains, thread domains and their allocators.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use softverbs_api::SrqAttr;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_parent_domain_shares_the_protection_of_its_pd,
@@ -19,7 +19,7 @@ cases![
 ];
 
 fn parent(dev: &Device, desc: ParentDomainDesc) -> PdHandle {
-    offered(dev.alloc_parent_domain(&desc), "parent domains")
+    unwrap_or_skip(dev.alloc_parent_domain(&desc), "parent domains")
 }
 
 fn allocating(rig: &Rig, policy: Policy) -> (Rc<Device>, PdHandle, Arc<CountingAllocator>) {
@@ -41,7 +41,7 @@ fn a_parent_domain_shares_the_protection_of_its_pd(rig: &Rig) {
 
 fn threaded(rig: &Rig) -> (Rc<Device>, TdHandle, PdHandle) {
     let dev = Device::open(&rig.b);
-    let td = offered(dev.alloc_td(), "thread domains");
+    let td = unwrap_or_skip(dev.alloc_td(), "thread domains");
     let pd = parent(&dev, ParentDomainDesc::new(dev.pd).td(td));
     (dev, td, pd)
 }
@@ -49,7 +49,7 @@ fn threaded(rig: &Rig) -> (Rc<Device>, TdHandle, PdHandle) {
 fn a_thread_domain_carries_traffic(rig: &Rig) {
     let (dev, _, pd) = threaded(rig);
     let (a, b) = rig.pair_into(&dev, RC, |desc| desc.pd(pd));
-    a.converse(&b);
+    a.exchange_messages(&b);
 }
 
 fn each_domain_is_busy_while_another_needs_it(rig: &Rig) {
@@ -64,7 +64,8 @@ fn each_domain_is_busy_while_another_needs_it(rig: &Rig) {
     dev.dealloc_pd(dev.pd).unwrap();
 }
 
-/// The device has written to what it was given, and gives it all back at `release`.
+/// Requires that the device has written to the allocator's memory, and that `release` frees all of
+/// it.
 #[track_caller]
 fn used_until(allocator: &CountingAllocator, release: impl FnOnce() -> Result<(), Error>) {
     assert!(allocator.written(), "{} blocks, none of them written", allocator.live());
@@ -75,7 +76,7 @@ fn used_until(allocator: &CountingAllocator, release: impl FnOnce() -> Result<()
 fn the_allocator_holds_a_qps_queues(rig: &Rig) {
     let (dev, pd, allocator) = allocating(rig, Policy::Allocate);
     let (a, b) = rig.pair_into(&dev, RC, |desc| desc.pd(pd));
-    a.converse(&b);
+    a.exchange_messages(&b);
     used_until(&allocator, || dev.destroy_qp(b.qp.handle));
 }
 

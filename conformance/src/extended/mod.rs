@@ -1,4 +1,4 @@
-//! The rest of the verbs. A device that does not report a feature skips its cases.
+//! Cases for the optional verbs. A device that lacks a feature skips that feature's cases.
 
 mod caps;
 mod cq;

@@ -1,9 +1,9 @@
-//! On-demand paging.
+//! Cases for on-demand paging.
 
 use WcStatus as S;
 use softverbs_api::{Advice, OdpOps, SrqAttr};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     an_explicit_region_carries_every_operation,
@@ -44,7 +44,8 @@ fn an_explicit_region_carries_every_operation(rig: &Rig) {
     carries_every_operation(&a, &b);
 }
 
-/// Has each end reach its buffer through a region over the whole address space.
+/// Returns a pair in which each end reaches its buffer through a region over the whole address
+/// space.
 fn implicit_pair(rig: &Rig) -> (End, End) {
     need(rig.b.attr.odp.implicit, "implicit on-demand paging");
     let (mut a, mut b) = pair(rig);
@@ -67,7 +68,7 @@ fn each_transport_does_what_it_reports(rig: &Rig) {
         let on_demand_for = |end: &mut End, op| {
             if ops.contains(op) {
                 end.mr = end.dev.region(PAGE, ON_DEMAND);
-                // A datagram that meets a page fault is lost.
+                // The buffer is prefetched, because a datagram that causes a page fault is lost.
                 let range = [end.mr.sge(0, PAGE)];
                 end.dev.advise_mr(end.dev.pd, Advice::PrefetchWrite, true, &range).unwrap();
             }
@@ -91,37 +92,38 @@ fn each_transport_does_what_it_reports(rig: &Rig) {
     }
 }
 
-/// Eight bytes of a region that has no memory behind it, under each of its keys.
-fn hole(end: &End) -> (Sge, RemoteAddr) {
-    let hole = Hole::new();
+/// Registers an inaccessible page on demand, and returns its first eight bytes as a local and as a
+/// remote address.
+fn inaccessible(end: &End) -> (Sge, RemoteAddr) {
+    let page = GuardPage::new();
     let MrInfo { iova, lkey, rkey, .. } =
-        end.dev.register_on_demand(Some(&hole), RC.access).unwrap();
-    end.dev.keep(hole);
+        end.dev.register_on_demand(Some(&page), RC.access).unwrap();
+    end.dev.keep(page);
     (Sge { addr: iova, length: 8, lkey }, RemoteAddr::new(iova, rkey))
 }
 
 fn an_inaccessible_source_fails_the_request(rig: &Rig) {
     for op in [SendOp::Write, SendOp::Read] {
         let (a, b) = pair(rig);
-        a.run_fails(op(b.mr.remote(0)), &[hole(&a).0], &[S::LOC_PROT_ERR]);
+        a.run_fails(op(b.mr.remote(0)), &[inaccessible(&a).0], &[S::LOC_PROT_ERR]);
     }
 }
 
 fn an_inaccessible_target_fails_the_peers_request(rig: &Rig) {
     for op in [SendOp::Write, SendOp::Read, |at| SendOp::FetchAdd(at, 1)] {
         let (a, b) = pair(rig);
-        a.run_fails(op(hole(&b).1), &[a.mr.sge(0, 8)], &[S::REM_ACCESS_ERR, S::REM_OP_ERR]);
+        a.run_fails(op(inaccessible(&b).1), &[a.mr.sge(0, 8)], &[S::REM_ACCESS_ERR, S::REM_OP_ERR]);
     }
 }
 
 fn an_inaccessible_receive_fails(rig: &Rig) {
     let (a, b) = pair(rig);
-    b.recv_into(1, &[hole(&b).0]);
-    a.run_fails(SendOp::Send, &[a.mr.sge(0, 8)], &[S::REM_OP_ERR]);
+    b.recv_into(1, &[Sge { length: LONGER_THAN_A_CQE as u32, ..inaccessible(&b).0 }]);
+    a.run_fails(SendOp::Send, &[a.mr.sge(0, LONGER_THAN_A_CQE)], &[S::REM_OP_ERR]);
     b.recv_ends(1, &[S::LOC_PROT_ERR]);
 }
 
-/// No process has its first page mapped.
+/// The case uses address 64, because no process has its first page mapped.
 fn an_implicit_region_fails_at_an_unmapped_address(rig: &Rig) {
     let (a, b) = implicit_pair(rig);
     let write = SendOp::Write(RemoteAddr::new(64, b.mr.info.rkey));
@@ -137,7 +139,7 @@ fn prefetching_leaves_the_data(rig: &Rig) {
     let range = [a.mr.filled(0, RC.len, 1)];
     for advice in [Advice::Prefetch, Advice::PrefetchWrite, Advice::PrefetchNoFault] {
         for flush in [true, false] {
-            offered(a.dev.advise_mr(a.dev.pd, advice, flush, &range), "prefetching");
+            unwrap_or_skip(a.dev.advise_mr(a.dev.pd, advice, flush, &range), "prefetching");
         }
     }
     a.run(SendOp::Write(b.mr.remote(0)), &range);
@@ -148,9 +150,11 @@ fn prefetching_needs_a_sound_range_on_demand(rig: &Rig) {
     let (a, _b) = pair(rig);
     let advise = |advice, sge| a.dev.advise_mr(a.dev.pd, advice, true, &[sge]);
     let read_only = a.dev.region(PAGE, Access::ON_DEMAND);
-    offered(advise(Advice::Prefetch, read_only.sge(0, PAGE)), "prefetching");
+    unwrap_or_skip(advise(Advice::Prefetch, read_only.sge(0, PAGE)), "prefetching");
     refused(advise(Advice::PrefetchWrite, read_only.sge(0, PAGE)), &[libc::EPERM, libc::EFAULT]);
     refused(advise(Advice::Prefetch, read_only.sge(0, 2 * PAGE)), &[libc::EFAULT]);
-    refused(advise(Advice::Prefetch, hole(&a).0), &[libc::EFAULT]);
-    refused(advise(Advice::Prefetch, a.mr.sge(0, 8)), &[EINVAL, libc::EFAULT]);
+    refused(advise(Advice::Prefetch, inaccessible(&a).0), &[libc::EFAULT]);
+    // mlx5 looks the key up among its on-demand regions only (`get_prefetchable_mr`).
+    let not_on_demand = rig.a.accepted(&[libc::EFAULT], &[EINVAL, libc::ENOENT]);
+    refused(advise(Advice::Prefetch, a.mr.sge(0, 8)), &not_on_demand);
 }

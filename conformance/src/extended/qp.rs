@@ -1,6 +1,6 @@
-//! Extended QPs, and the atomic write that only they have.
+//! Cases for extended QPs, and for the atomic write, which only they can post.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     each_transport_starts_in_reset_with_its_sizes,
@@ -15,29 +15,38 @@ cases![
     an_atomic_write_lands,
     an_atomic_write_needs_alignment,
     an_atomic_write_needs_the_right_to_write,
+    an_atomic_write_needs_the_right_of_the_qp,
+    an_atomic_write_stays_within_its_region,
+    an_atomic_write_follows_the_write_before_it,
+    an_atomic_write_uses_no_receive,
+    a_duplicate_atomic_write_is_not_applied_again,
 ];
 
 fn extended(setup: Setup, ops: SendOps) -> Setup {
     Setup { send_ops: Some(ops), ..setup }
 }
 
-fn transports() -> [Setup; 3] {
-    let uc = Setup { access: Access::REMOTE_WRITE, ..UC };
-    [RC, uc, UD].map(|setup| extended(setup, SendOps::SEND | SendOps::SEND_WITH_IMM))
+fn extended_transports(rig: &Rig) -> impl Iterator<Item = Setup> {
+    transports(rig).into_iter().map(|mut setup| {
+        if setup.qp_type == QpType::Uc {
+            setup.access = Access::REMOTE_WRITE;
+        }
+        extended(setup, SendOps::SEND | SendOps::SEND_WITH_IMM)
+    })
 }
 
 fn each_transport_starts_in_reset_with_its_sizes(rig: &Rig) {
-    transports().into_iter().for_each(|setup| starts_in_reset(rig, setup));
+    extended_transports(rig).for_each(|setup| starts_in_reset(rig, setup));
 }
 
 fn each_transport_reports_what_was_set(rig: &Rig) {
-    transports().into_iter().for_each(|setup| reports_what_was_set(rig, setup));
+    extended_transports(rig).for_each(|setup| reports_what_was_set(rig, setup));
 }
 
 fn each_transport_carries_messages(rig: &Rig) {
-    for setup in transports() {
+    for setup in extended_transports(rig) {
         let (a, b) = rig.pair(setup);
-        a.converse(&b);
+        a.exchange_messages(&b);
         sends_an_immediate(&a, &b, 100);
     }
 }
@@ -60,7 +69,8 @@ fn rc_carries_every_declared_operation(rig: &Rig) {
 fn a_write_is_gathered(rig: &Rig) {
     let (a, b) = rig.pair(extended(RC, SendOps::WRITE));
     a.run(SendOp::Write(b.mr.remote(8)), &scattered(&a.mr, 5000, Some(1)));
-    assert!(b.mr.read(8, 5000) == pattern(1, 5000), "not all of the data was written");
+    let placed = b.mr.read(8, 5000).iter().zip(pattern(1, 5000)).filter(|it| *it.0 == it.1).count();
+    assert!(placed == 5000, "the write placed {placed} of 5000 bytes");
 }
 
 fn inline_data_is_copied(rig: &Rig) {
@@ -79,7 +89,8 @@ fn an_operation_that_the_transport_lacks_is_refused(rig: &Rig) {
     }
 }
 
-/// In C the function for it is missing, so no device is asked.
+/// In C, the QP has no function for an undeclared operation, so the backend refuses it without
+/// asking the device.
 fn an_undeclared_operation_is_refused(rig: &Rig) {
     let (a, b) = rig.pair(extended(RC, SendOps::SEND));
     refused(a.try_post(&[a.wr(1, SendOp::Write(b.mr.remote(0)), &[])]), &[EINVAL, EOPNOTSUPP]);
@@ -113,4 +124,53 @@ fn an_atomic_write_needs_the_right_to_write(rig: &Rig) {
     let region = b.dev.region(PAGE, RC.access - Access::REMOTE_WRITE);
     a.run_fails(SendOp::AtomicWrite(region.remote(0), VALUE), &[], &[WcStatus::REM_ACCESS_ERR]);
     region.untouched(0, 8);
+}
+
+/// The right that an atomic write needs is `REMOTE_WRITE`, and not `REMOTE_ATOMIC`.
+fn an_atomic_write_needs_the_right_of_the_qp(rig: &Rig) {
+    let with = |access| rig.pair(extended(Setup { access, ..RC }, SendOps::ATOMIC_WRITE));
+    let (a, b) = with(RC.access - Access::REMOTE_WRITE);
+    let statuses = [WcStatus::REM_INV_REQ_ERR, WcStatus::REM_ACCESS_ERR];
+    a.run_fails(SendOp::AtomicWrite(b.mr.remote(0), VALUE), &[], &statuses);
+    b.mr.untouched(0, 8);
+    let (a, b) = with(Access::REMOTE_WRITE);
+    a.run(SendOp::AtomicWrite(b.mr.remote(0), VALUE), &[]);
+    b.mr.holds(0, &VALUE);
+}
+
+fn an_atomic_write_stays_within_its_region(rig: &Rig) {
+    let (a, b) = rig.pair(extended(RC, SendOps::ATOMIC_WRITE));
+    let region = b.dev.try_register(b.dev.pd, &b.mr.part(0, 15), RC.access, Iova::Pointer).unwrap();
+    a.run_fails(SendOp::AtomicWrite(region.remote(8), VALUE), &[], &[WcStatus::REM_ACCESS_ERR]);
+    b.mr.untouched(0, 16);
+}
+
+fn an_atomic_write_follows_the_write_before_it(rig: &Rig) {
+    let (a, b) = rig.pair(extended(RC, SendOps::WRITE | SendOps::ATOMIC_WRITE));
+    let (data, last) = ([a.mr.filled(0, 5000, 1)], b.mr.remote(4992));
+    let write = a.wr(1, SendOp::Write(b.mr.remote(0)), &data);
+    a.post_all(&[write, a.wr(2, SendOp::AtomicWrite(last, VALUE), &[])]);
+    a.sent(1);
+    a.sent(2);
+    b.mr.holds(0, &[&pattern(1, 4992)[..], &VALUE].concat());
+}
+
+fn an_atomic_write_uses_no_receive(rig: &Rig) {
+    let (a, b) = rig.pair(extended(RC, SendOps::SEND | SendOps::ATOMIC_WRITE));
+    b.recv(1);
+    a.run(SendOp::AtomicWrite(b.mr.remote(PAGE), VALUE), &[]);
+    a.send(2, 8);
+    b.got(1, 8, 2);
+}
+
+/// The requester starts again from its first PSN, so that its second request is a duplicate.
+fn a_duplicate_atomic_write_is_not_applied_again(rig: &Rig) {
+    let (a, b) = rig.pair(extended(RC, SendOps::ATOMIC_WRITE));
+    let write = SendOp::AtomicWrite(b.mr.remote(0), VALUE);
+    a.run(write, &[]);
+    b.mr.filled(0, 8, 9);
+    a.move_to(QpState::Reset);
+    a.bring_to(QpState::Rts, &b);
+    a.run(write, &[]);
+    b.mr.has(0, 8, 9);
 }

@@ -1,10 +1,10 @@
-//! Raw packet QPs, and the rules that steer frames to them.
+//! Cases for raw packet QPs, and for the rules that steer frames to them.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use softverbs_api::{FlowAttr, FlowSpec, Masked};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     it_starts_in_reset_with_its_sizes,
@@ -31,7 +31,7 @@ const MAC: [u8; 6] = [0x02, 0x53, 0x56, 0, 0, 1];
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 
-/// The fields of a frame that rules look at. Its IP addresses are loopback ones.
+/// The fields of a frame that rules match on. Its IP addresses are loopback addresses.
 #[derive(Clone, Copy)]
 struct Frame {
     mac: [u8; 6],
@@ -154,7 +154,7 @@ fn without_a_rule_nothing_arrives(rig: &Rig) {
     b.receives_nothing();
 }
 
-/// With one receive posted, the `misses` pass it by and `hit` fills it.
+/// Requires that a rule with `specs` matches `hit` and none of `misses`.
 #[track_caller]
 fn selects(rig: &Rig, specs: &[FlowSpec], hit: Frame, misses: &[Frame]) {
     let (a, b) = pair(rig);
@@ -202,8 +202,9 @@ fn rules_match_on_udp(rig: &Rig) {
     selects_port(rig, FlowSpec::Udp { src_port: any(), dst_port: port(5000) }, UDP, TCP);
 }
 
-/// Sends a frame that two QPs have rules for, and gives the QP of lower rank.
-fn contest(rig: &Rig, dont_trap: bool) -> End {
+/// Sends a frame that matches the rules of two QPs. Requires that the QP with the higher priority
+/// receives it, and returns the other QP.
+fn send_to_two_rules(rig: &Rig, dont_trap: bool) -> End {
     let (a, low) = pair(rig);
     let high = End::new(&low.dev, RAW);
     high.bring_to(QpState::Rts, &a);
@@ -217,11 +218,11 @@ fn contest(rig: &Rig, dont_trap: bool) -> End {
 }
 
 fn the_rule_of_higher_rank_takes_the_frame(rig: &Rig) {
-    contest(rig, false).receives_nothing();
+    send_to_two_rules(rig, false).receives_nothing();
 }
 
 fn a_rule_that_does_not_trap_shares_the_frame(rig: &Rig) {
-    arrives(&contest(rig, true), FRAME, 1);
+    arrives(&send_to_two_rules(rig, true), FRAME, 1);
 }
 
 fn a_short_receive_fails(rig: &Rig) {
@@ -235,7 +236,7 @@ fn a_short_receive_fails(rig: &Rig) {
 
 fn it_has_no_writes(rig: &Rig) {
     let (a, b) = pair(rig);
-    lacks(&a, SendOp::Write(b.mr.remote(0)));
+    refuses_operation(&a, SendOp::Write(b.mr.remote(0)));
 }
 
 fn a_qp_with_a_rule_is_busy(rig: &Rig) {

@@ -1,8 +1,8 @@
-//! Regions with addresses of their own, relaxed ordering, and re-registration.
+//! Cases for regions with an iova, for relaxed ordering, and for re-registration.
 
 use WcStatus as S;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     an_iova_names_the_region_to_both_sides,
@@ -22,11 +22,13 @@ fn register(end: &End, access: Access, iova: Iova) -> Result<Region, Error> {
     end.dev.try_register(end.dev.pd, &Memory::new(PAGE), RC.access | access, iova)
 }
 
-/// Data goes from one such region to another and back, named by their own addresses.
+/// Registers a region on each host with `access` and `iova`, then writes from one to the other and
+/// reads the data back. If `start` is given, it must be the regions' first address.
 #[track_caller]
 fn round_trip(rig: &Rig, access: Access, iova: Iova, start: Option<u64>) {
     let (a, b) = rig.pair(RC);
-    let [here, there] = [&a, &b].map(|end| offered(register(end, access, iova), "such regions"));
+    let [here, there] =
+        [&a, &b].map(|end| unwrap_or_skip(register(end, access, iova), "such regions"));
     assert!(start.is_none_or(|start| here.info.iova == start), "{here:?}");
     a.run(SendOp::Write(there.remote(100)), &[here.filled(8, 2000, 1)]);
     there.has(100, 2000, 1);
@@ -60,7 +62,7 @@ fn relaxed_ordering_delivers_the_same_data(rig: &Rig) {
 }
 
 fn changed(b: &End, region: &Region, change: MrChange, memory: Option<&Memory>) -> Region {
-    offered(b.dev.reregister(region, change, memory), "re-registration")
+    unwrap_or_skip(b.dev.reregister(region, change, memory), "re-registration")
 }
 
 #[track_caller]

@@ -1,10 +1,10 @@
-//! Shared receive queues.
+//! Cases for shared receive queues.
 
 use std::rc::Rc;
 
 use softverbs_api::SrqAttr;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     it_has_at_least_the_size_asked_for,
@@ -25,14 +25,14 @@ cases![
     it_is_busy_while_a_qp_uses_it,
 ];
 
-/// An SRQ on the second host, with a page of buffer for each of four requests.
-struct Shared {
+/// An SRQ on the second host, with a page of buffer for each of four receives.
+struct SharedQueue {
     dev: Rc<Device>,
     srq: SrqInfo,
     mr: Region,
 }
 
-impl Shared {
+impl SharedQueue {
     fn new(rig: &Rig) -> Self {
         need(rig.b.attr.max_srq > 0, "SRQs");
         let dev = Device::open(&rig.b);
@@ -55,13 +55,22 @@ impl Shared {
         }
     }
 
-    /// A send of the pair takes request `id`.
+    /// Sends from the first end to the second, and requires that the message uses receive `id`.
     #[track_caller]
     fn takes(&self, (a, b): &(End, End), id: u64) {
         a.send(id, 100);
         a.sent(id);
-        assert_eq!(b.received(id).byte_len as usize, b.headroom() + 100);
-        self.mr.has(Self::page(id) + b.headroom(), 100, id as u8);
+        assert_eq!(b.received(id).byte_len as usize, b.header_len() + 100);
+        self.mr.has(Self::page(id) + b.header_len(), 100, id as u8);
+    }
+
+    /// Posts a list that is too long for the SRQ, and returns how many of its receives fitted.
+    #[track_caller]
+    fn fill(&self) -> u32 {
+        let list = vec![RecvWr::new(0, &[]); self.query().max_wr as usize + 2];
+        let result = self.dev.try_srq_recv(self.srq.handle, &list);
+        refused(result.clone(), &[ENOMEM]);
+        result.unwrap_err().index as u32
     }
 
     fn query(&self) -> SrqAttr {
@@ -70,26 +79,34 @@ impl Shared {
 }
 
 fn it_has_at_least_the_size_asked_for(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     for attr in [it.srq.attr, it.query()] {
         assert!(attr.max_wr >= 8 && attr.max_sge >= 2 && attr.limit == 0, "{attr:?}");
     }
 }
 
+/// mlx5 reports the usable size at creation, but its query also counts entries that the library
+/// keeps for itself (`mlx5_create_srq`, `mlx5_ib_query_srq`).
 fn creating_and_querying_report_the_same_size(rig: &Rig) {
-    let it = Shared::new(rig);
-    assert!(it.srq.attr == it.query(), "made with {:?}, but it has {:?}", it.srq.attr, it.query());
+    let it = SharedQueue::new(rig);
+    let (made, mut queried) = (it.srq.attr, it.query());
+    if rig.b.is_hardware() && queried.max_wr > made.max_wr {
+        let (size, held) = (made.max_wr, it.fill());
+        assert!(held == size, "the SRQ was made with size {size}, but it holds {held}");
+        queried.max_wr = size;
+    }
+    assert_eq!(made, queried);
 }
 
 fn sizes_over_the_limits_are_refused(rig: &Rig) {
-    let (dev, attr) = (Shared::new(rig).dev, &rig.b.attr);
+    let (dev, attr) = (SharedQueue::new(rig).dev, &rig.b.attr);
     for over in [SrqAttr::new(attr.max_srq_wr + 1, 1), SrqAttr::new(1, 4 * attr.max_srq_sge)] {
         refused(dev.create_srq(&SrqDesc::new(dev.pd, over)), &[EINVAL]);
     }
 }
 
 fn qps_of_every_transport_draw_from_it_in_order(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let pairs = [RC, UD, RC].map(|setup| it.pair(rig, setup));
     it.post(0..4);
     for id in 0..30 {
@@ -99,19 +116,19 @@ fn qps_of_every_transport_draw_from_it_in_order(rig: &Rig) {
 }
 
 fn interleaved_long_messages_keep_their_buffers(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let pairs = [(); 4].map(|()| it.pair(rig, Setup { mtu: Mtu::B256, ..RC }));
     it.post(0..4);
     (0..).zip(&pairs).for_each(|(seed, (a, _))| a.send(seed, PAGE));
     for (seed, (_, b)) in (0..).zip(&pairs) {
         let wc = b.dev.next(b.recv_cq);
         assert_eq!(wc.status, WcStatus::SUCCESS);
-        it.mr.has(Shared::page(wc.wr_id), PAGE, seed);
+        it.mr.has(SharedQueue::page(wc.wr_id), PAGE, seed);
     }
 }
 
 fn its_buffers_belong_to_its_own_pd(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let other = it.dev.alloc_pd().unwrap();
     let pair = rig.pair_into(&it.dev, RC, |desc| desc.srq(it.srq.handle).pd(other));
     it.post(0..1);
@@ -119,31 +136,31 @@ fn its_buffers_belong_to_its_own_pd(rig: &Rig) {
 }
 
 fn an_empty_srq_gives_rnr(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let (a, _b) = it.pair(rig, Setup { rnr_retry: 1, ..RC });
     a.run_fails(SendOp::Send, &[], &[WcStatus::RNR_RETRY_EXC_ERR]);
 }
 
 fn a_full_srq_names_the_request_that_did_not_fit(rig: &Rig) {
-    let it = Shared::new(rig);
-    let size = it.query().max_wr as usize;
-    let list = vec![RecvWr::new(0, &[]); size + 2];
-    refused_at(it.dev.try_srq_recv(it.srq.handle, &list), size, &[ENOMEM]);
+    let it = SharedQueue::new(rig);
+    let (most, held) = (it.query().max_wr, it.fill());
+    let least = if rig.b.is_hardware() { it.srq.attr.max_wr } else { most };
+    assert!((least..=most).contains(&held), "it holds {held}; wanted {least} to {most}");
 }
 
 fn too_many_sges_are_refused(rig: &Rig) {
-    let Shared { dev, srq, mr } = Shared::new(rig);
+    let SharedQueue { dev, srq, mr } = SharedQueue::new(rig);
     let sges = vec![mr.sge(0, 1); srq.attr.max_sge as usize + 1];
     refused_at(dev.try_srq_recv(srq.handle, &[RecvWr::new(0, &sges)]), 0, &[EINVAL, ENOMEM]);
 }
 
 fn its_qps_take_no_receives_of_their_own(rig: &Rig) {
-    let (_a, b) = Shared::new(rig).pair(rig, RC);
+    let (_a, b) = SharedQueue::new(rig).pair(rig, RC);
     refused_at(b.dev.try_recv(b.qp.handle, &[RecvWr::new(0, &[])]), 0, &[EINVAL, ENOMEM]);
 }
 
 fn the_limit_raises_one_event_and_disarms(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let (pair, element) = (it.pair(rig, RC), Element::Srq(it.srq.handle));
     it.post(0..4);
     it.dev.modify_srq(it.srq.handle, None, Some(3)).unwrap();
@@ -158,14 +175,14 @@ fn the_limit_raises_one_event_and_disarms(rig: &Rig) {
 }
 
 fn a_limit_over_the_size_is_refused(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     refused(it.dev.modify_srq(it.srq.handle, None, Some(it.query().max_wr + 1)), &[EINVAL]);
     assert_eq!(it.query().limit, 0);
 }
 
 fn resizing_keeps_its_requests(rig: &Rig) {
     need_caps(rig, DeviceCaps::SRQ_RESIZE);
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let pair = it.pair(rig, RC);
     it.post(0..4);
     it.dev.modify_srq(it.srq.handle, Some(40), None).unwrap();
@@ -175,22 +192,22 @@ fn resizing_keeps_its_requests(rig: &Rig) {
 }
 
 fn a_qp_in_error_raises_last_wqe_reached(rig: &Rig) {
-    let (_a, b) = Shared::new(rig).pair(rig, RC);
+    let (_a, b) = SharedQueue::new(rig).pair(rig, RC);
     b.move_to(QpState::Error);
     b.dev.raises(AsyncEventKind::QP_LAST_WQE_REACHED, b.element());
 }
 
 fn a_qp_in_error_leaves_the_requests_to_others(rig: &Rig) {
-    let it = Shared::new(rig);
-    let (failed, sound) = (it.pair(rig, RC), it.pair(rig, RC));
+    let it = SharedQueue::new(rig);
+    let (failed, healthy) = (it.pair(rig, RC), it.pair(rig, RC));
     it.post(0..2);
     failed.1.move_to(QpState::Error);
     failed.1.receives_nothing();
-    it.takes(&sound, 0);
+    it.takes(&healthy, 0);
 }
 
 fn it_is_busy_while_a_qp_uses_it(rig: &Rig) {
-    let it = Shared::new(rig);
+    let it = SharedQueue::new(rig);
     let (dev, pair) = (&it.dev, it.pair(rig, RC));
     refused(dev.destroy_srq(it.srq.handle), &[EBUSY]);
     it.post(0..2);

@@ -1,10 +1,10 @@
-//! The extended reliable connected transport.
+//! Cases for the extended reliable connected transport.
 
 use std::os::fd::AsFd;
 
 use softverbs_api::{OdpOps, SrqAttr};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_hundred_messages_reach_each_of_two_srqs,
@@ -27,14 +27,14 @@ const SENDER: Setup = Setup { qp_type: QpType::XrcSend, cap: QpCap::new(8, 0), .
 const RECEIVER: Setup = Setup { qp_type: QpType::XrcRecv, cap: QpCap::new(0, 0), ..RC };
 
 /// An XRC SRQ in a PD of its own.
-struct Inbox {
+struct XrcQueue {
     srq: SrqInfo,
     pd: PdHandle,
     cq: CqHandle,
     mr: Region,
 }
 
-impl Inbox {
+impl XrcQueue {
     fn new(dev: &Device, xrcd: XrcdHandle) -> Self {
         let (pd, cq) = (dev.alloc_pd().unwrap(), dev.cq(16));
         let srq = dev.create_srq(&SrqDesc::new(pd, SrqAttr::new(8, 1)).xrc((xrcd, cq))).unwrap();
@@ -46,15 +46,15 @@ impl Inbox {
     }
 }
 
-/// A connection from the first host to a domain on the second, aimed at its inbox.
-struct Link {
+/// A connection from the first host to an XRC domain on the second. Its requests go to `queue`.
+struct XrcPair {
     a: End,
     b: End,
     xrcd: XrcdHandle,
-    inbox: Inbox,
+    queue: XrcQueue,
 }
 
-impl Link {
+impl XrcPair {
     fn new(rig: &Rig, sender: Setup) -> Self {
         need_caps(rig, DeviceCaps::XRC);
         let dev = Device::open(&rig.b);
@@ -66,20 +66,20 @@ impl Link {
         });
         a.bring_to(QpState::Rts, &b);
         b.bring_to(QpState::Rtr, &a);
-        let inbox = Inbox::new(&dev, xrcd);
-        a.target = inbox.target();
-        Self { a, b, xrcd, inbox }
+        let queue = XrcQueue::new(&dev, xrcd);
+        a.target = queue.target();
+        Self { a, b, xrcd, queue }
     }
 
     #[track_caller]
-    fn deliver(&self, inbox: &Inbox, len: usize, seed: u8) {
+    fn deliver(&self, queue: &XrcQueue, len: usize, seed: u8) {
         let Self { a, b, .. } = self;
-        b.dev.try_srq_recv(inbox.srq.handle, &[RecvWr::new(7, &[inbox.mr.sge(0, PAGE)])]).unwrap();
-        a.post_all(&[a.wr(1, SendOp::Send, &[a.mr.filled(0, len, seed)]).target(inbox.target())]);
+        b.dev.try_srq_recv(queue.srq.handle, &[RecvWr::new(7, &[queue.mr.sge(0, PAGE)])]).unwrap();
+        a.post_all(&[a.wr(1, SendOp::Send, &[a.mr.filled(0, len, seed)]).target(queue.target())]);
         a.sent(1);
-        let wc = b.dev.completes(inbox.cq, 7, &[WcStatus::SUCCESS]);
+        let wc = b.dev.completes(Queue::Receive, queue.cq, 7, &[WcStatus::SUCCESS]);
         assert_eq!((wc.opcode, wc.byte_len as usize), (WcOpcode::RECV, len));
-        inbox.mr.has(0, len, seed);
+        queue.mr.has(0, len, seed);
     }
 }
 
@@ -88,29 +88,29 @@ fn receiver() -> QpDesc {
 }
 
 fn a_hundred_messages_reach_each_of_two_srqs(rig: &Rig) {
-    let it = Link::new(rig, SENDER);
-    let second = Inbox::new(&it.b.dev, it.xrcd);
+    let it = XrcPair::new(rig, SENDER);
+    let second = XrcQueue::new(&it.b.dev, it.xrcd);
     for round in 0..100 {
-        it.deliver(&it.inbox, 1024, round);
+        it.deliver(&it.queue, 1024, round);
         it.deliver(&second, 3000, round + 100);
     }
 }
 
 fn an_extended_qp_sends(rig: &Rig) {
-    let it = Link::new(rig, Setup { send_ops: Some(SendOps::SEND), ..SENDER });
-    it.deliver(&it.inbox, 1024, 1);
+    let it = XrcPair::new(rig, Setup { send_ops: Some(SendOps::SEND), ..SENDER });
+    it.deliver(&it.queue, 1024, 1);
 }
 
-fn one_sided_operations(Link { a, inbox, .. }: &Link) {
-    a.run(SendOp::Write(inbox.mr.remote(8)), &[a.mr.filled(0, 3000, 1)]);
-    a.run(SendOp::Read(inbox.mr.remote(8)), &[a.mr.sge(PAGE, 3000)]);
+fn one_sided_operations(XrcPair { a, queue, .. }: &XrcPair) {
+    a.run(SendOp::Write(queue.mr.remote(8)), &[a.mr.filled(0, 3000, 1)]);
+    a.run(SendOp::Read(queue.mr.remote(8)), &[a.mr.sge(PAGE, 3000)]);
     a.mr.has(PAGE, 3000, 1);
-    a.run(SendOp::FetchAdd(inbox.mr.remote(0), 5), &[a.mr.sge(0, 8)]);
-    assert_eq!(inbox.mr.word(0), 5);
+    a.run(SendOp::FetchAdd(queue.mr.remote(0), 5), &[a.mr.sge(0, 8)]);
+    assert_eq!(queue.mr.word(0), 5);
 }
 
 fn one_sided_operations_use_the_pd_of_the_srq(rig: &Rig) {
-    let it = Link::new(rig, SENDER);
+    let it = XrcPair::new(rig, SENDER);
     one_sided_operations(&it);
     let elsewhere = SendOp::Write(it.b.mr.remote(0));
     it.a.run_fails(elsewhere, &[it.a.mr.sge(0, 8)], &[WcStatus::REM_ACCESS_ERR]);
@@ -118,21 +118,21 @@ fn one_sided_operations_use_the_pd_of_the_srq(rig: &Rig) {
 
 fn both_ends_page_on_demand(rig: &Rig) {
     need(rig.b.attr.odp.xrc.contains(OdpOps::all() - OdpOps::RECV), "on-demand paging on XRC");
-    let (mut it, access) = (Link::new(rig, SENDER), RC.access | Access::ON_DEMAND);
+    let (mut it, access) = (XrcPair::new(rig, SENDER), RC.access | Access::ON_DEMAND);
     it.a.mr = it.a.dev.region(RC.len, access);
-    it.inbox.mr = it.b.dev.try_region(it.inbox.pd, PAGE, access).unwrap();
+    it.queue.mr = it.b.dev.try_region(it.queue.pd, PAGE, access).unwrap();
     one_sided_operations(&it);
-    it.deliver(&it.inbox, 3000, 2);
+    it.deliver(&it.queue, 3000, 2);
 }
 
 fn an_empty_srq_gives_rnr(rig: &Rig) {
-    let it = Link::new(rig, Setup { rnr_retry: 1, ..SENDER });
+    let it = XrcPair::new(rig, Setup { rnr_retry: 1, ..SENDER });
     it.a.run_fails(SendOp::Send, &[], &[WcStatus::RNR_RETRY_EXC_ERR]);
 }
 
 fn an_srq_of_another_domain_is_out_of_reach(rig: &Rig) {
-    let Link { mut a, b, .. } = Link::new(rig, SENDER);
-    let foreign = Inbox::new(&b.dev, b.dev.open_xrcd(&XrcdDesc::default()).unwrap());
+    let XrcPair { mut a, b, .. } = XrcPair::new(rig, SENDER);
+    let foreign = XrcQueue::new(&b.dev, b.dev.open_xrcd(&XrcdDesc::default()).unwrap());
     b.dev.try_srq_recv(foreign.srq.handle, &[RecvWr::new(1, &[])]).unwrap();
     a.target = foreign.target();
     a.run_fails(SendOp::Send, &[], &[WcStatus::REM_INV_REQ_ERR, WcStatus::REM_INV_RD_REQ_ERR]);
@@ -140,7 +140,7 @@ fn an_srq_of_another_domain_is_out_of_reach(rig: &Rig) {
 }
 
 fn neither_end_has_a_receive_queue(rig: &Rig) {
-    let Link { a, b, .. } = &Link::new(rig, SENDER);
+    let XrcPair { a, b, .. } = &XrcPair::new(rig, SENDER);
     for end in [a, b] {
         refused(end.dev.try_recv(end.qp.handle, &[RecvWr::new(1, &[])]), &[EINVAL, ENOMEM]);
     }
@@ -153,18 +153,18 @@ fn a_receiving_qp_needs_a_domain(rig: &Rig) {
 }
 
 fn a_receiving_qp_lives_until_its_last_handle_closes(rig: &Rig) {
-    let it = Link::new(rig, SENDER);
+    let it = XrcPair::new(rig, SENDER);
     let (dev, number) = (&it.b.dev, it.b.qp.qp_num);
     let share = dev.open_qp(it.xrcd, number).unwrap();
     assert_eq!(share.qp_num, number);
     it.b.destroy();
-    it.deliver(&it.inbox, 8, 1);
+    it.deliver(&it.queue, 8, 1);
     dev.destroy_qp(share.handle).unwrap();
     refused(dev.open_qp(it.xrcd, number), &[EINVAL]);
 }
 
 fn an_opened_handle_gets_the_events_of_its_qp(rig: &Rig) {
-    let Link { a, b, xrcd, .. } = &Link::new(rig, SENDER);
+    let XrcPair { a, b, xrcd, .. } = &XrcPair::new(rig, SENDER);
     let share = b.dev.open_qp(*xrcd, b.qp.qp_num).unwrap();
     b.destroy();
     a.run_fails(SendOp::Write(b.mr.remote(0)), &[a.mr.sge(0, 8)], &[WcStatus::REM_ACCESS_ERR]);
@@ -172,36 +172,37 @@ fn an_opened_handle_gets_the_events_of_its_qp(rig: &Rig) {
 }
 
 fn a_completion_outlives_the_receiving_qp(rig: &Rig) {
-    let Link { a, b, inbox, .. } = &Link::new(rig, SENDER);
-    b.dev.try_srq_recv(inbox.srq.handle, &[RecvWr::new(7, &[])]).unwrap();
+    let XrcPair { a, b, queue, .. } = &XrcPair::new(rig, SENDER);
+    b.dev.try_srq_recv(queue.srq.handle, &[RecvWr::new(7, &[])]).unwrap();
     a.run(SendOp::Send, &[]);
     b.destroy();
-    // Enough QPs for one to get its number. None of them may take the completion along.
-    let other = QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(inbox.pd).cq(inbox.cq);
+    // The loop makes enough QPs for one of them to reuse the destroyed QP's number. Destroying that
+    // one must not remove the completion.
+    let other = QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(queue.pd).cq(queue.cq);
     for _ in 0..300 {
         b.dev.destroy_qp(b.dev.create_qp(&other).unwrap().handle).unwrap();
     }
-    b.dev.completes(inbox.cq, 7, &[WcStatus::SUCCESS]);
+    b.dev.completes(Queue::Receive, queue.cq, 7, &[WcStatus::SUCCESS]);
 }
 
 fn only_a_receiving_qp_of_the_domain_opens(rig: &Rig) {
-    let Link { b, xrcd, .. } = &Link::new(rig, SENDER);
+    let XrcPair { b, xrcd, .. } = &XrcPair::new(rig, SENDER);
     refused(b.dev.open_qp(*xrcd, End::new(&b.dev, RC).qp.qp_num), &[EINVAL]);
     let other = b.dev.open_xrcd(&XrcdDesc::default()).unwrap();
     refused(b.dev.open_qp(other, b.qp.qp_num), &[EINVAL]);
 }
 
 fn a_domain_in_use_is_busy(rig: &Rig) {
-    let Link { b, xrcd, inbox, .. } = Link::new(rig, SENDER);
+    let XrcPair { b, xrcd, queue, .. } = XrcPair::new(rig, SENDER);
     refused(b.dev.close_xrcd(xrcd), &[EBUSY]);
     b.destroy();
     refused(b.dev.close_xrcd(xrcd), &[EBUSY]);
-    refused(b.dev.destroy_cq(inbox.cq), &[EBUSY]);
-    b.dev.destroy_srq(inbox.srq.handle).unwrap();
+    refused(b.dev.destroy_cq(queue.cq), &[EBUSY]);
+    b.dev.destroy_srq(queue.srq.handle).unwrap();
     b.dev.close_xrcd(xrcd).unwrap();
 }
 
-/// Any inode can name a domain, and a pipe's is one that nobody else has.
+/// Any inode can name a domain. The case uses a pipe's inode, which no other process has.
 fn a_file_names_a_domain(rig: &Rig) {
     need_caps(rig, DeviceCaps::XRC);
     let (file, _writer) = std::io::pipe().unwrap();

@@ -1,4 +1,4 @@
-//! Extended QPs and CQs, parent domains and raw packet QPs.
+//! Cases for extended QPs and CQs, parent domains and raw packet QPs.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_api::raw::{Allocation, QueueAllocator};
 use softverbs_api::{CqInit, DeviceCaps, ErrorKind, FlowAttr, FlowSpec, Masked, ParentDomainInit};
-use softverbs_api::{QpAttr, QpInit, QpType, Result, SendOps, SendRequest};
+use softverbs_api::{QpAttr, QpInit, QpType, Result, SendOps, SendRequest, WcStatus};
 
 use super::pair::{CAP, End, link, open, pair, pair_with, refused, supported};
 use crate::Rig;
 use crate::case::need;
-use crate::rig::QUIET;
+use crate::rig::QUIET_PERIOD;
 
 fallible_cases![
     an_extended_qp_writes_atomically,
@@ -25,9 +25,10 @@ fn an_extended_qp_writes_atomically(rig: &Rig) -> Result<()> {
     let ops = SendOps::SEND | SendOps::ATOMIC_WRITE;
     let (a, b) = supported(pair_with(rig, |init| init.send_ops(ops)))?;
     let region = b.region(16)?;
-    a.run(SendRequest::atomic_write(77_u64.to_ne_bytes(), region.remote().offset(8)))?.result()?;
+    let write = SendRequest::atomic_write(77_u64.to_ne_bytes(), region.remote().offset(8));
+    a.run_expecting(write, WcStatus::SUCCESS)?;
     assert_eq!(region.load(8)?, 77);
-    a.greet(&b, "extended")
+    a.send_text(&b, "extended")
 }
 
 fn completions_carry_the_time(rig: &Rig) -> Result<()> {
@@ -55,12 +56,12 @@ fn a_resized_cq_keeps_its_completions(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The heap, with a list of what is allocated.
+/// An allocator that uses the heap, and lists the blocks that have not been freed.
 #[derive(Debug, Default)]
-struct Tracking(Mutex<Vec<(usize, Layout)>>);
+struct TrackingAllocator(Mutex<Vec<(usize, Layout)>>);
 
-// SAFETY: it gives zeroed memory of the layout asked for, and forgets it until it is freed.
-unsafe impl QueueAllocator for Tracking {
+// SAFETY: `alloc` returns zeroed memory of the requested layout, and does not touch it again.
+unsafe impl QueueAllocator for TrackingAllocator {
     fn alloc(&self, size: usize, alignment: usize, _: u64) -> Allocation {
         let layout = Layout::from_size_align(size.max(1), alignment).expect("a layout");
         // SAFETY: the size is not zero.
@@ -72,20 +73,20 @@ unsafe impl QueueAllocator for Tracking {
     unsafe fn free(&self, ptr: NonNull<u8>, _: u64) {
         let mut live = self.0.lock().unwrap();
         let at = live.iter().position(|it| it.0 == ptr.addr().get()).expect("a live allocation");
-        // SAFETY: it was allocated with this layout.
+        // SAFETY: the block was allocated with this layout.
         unsafe { alloc::dealloc(ptr.as_ptr(), live.swap_remove(at).1) }
     }
 }
 
 fn a_parent_domain_uses_its_allocator(rig: &Rig) -> Result<()> {
-    let (context, allocator) = (open(&rig.a)?, Arc::new(Tracking::default()));
+    let (context, allocator) = (open(&rig.a)?, Arc::new(TrackingAllocator::default()));
     let init = ParentDomainInit::default().allocator(allocator.clone());
     let init = init.thread_domain(&supported(context.alloc_thread_domain())?);
     let pd = supported(context.alloc_pd()?.alloc_parent_domain(init))?;
     let cq = context.create_cq(CqInit::new(32).parent_domain(&pd))?;
     let (a, b) = (End::of(&pd, &QpInit::new(QpType::Rc, &cq, CAP))?, End::new(&rig.b, |it| it)?);
     link(&a.qp, &b.qp)?;
-    a.greet(&b, "from a parent domain")?;
+    a.send_text(&b, "from a parent domain")?;
     let live = || allocator.0.lock().unwrap().len();
     assert!(live() >= 2, "the CQ and the QP must each use the allocator");
     drop((pd, cq, a));
@@ -99,7 +100,7 @@ fn a_flow_steers_frames_until_it_is_dropped(rig: &Rig) -> Result<()> {
         let end = End::new(on, |init| QpInit::new(QpType::RawPacket, &init.send_cq, CAP))?;
         end.qp.bring_up(&QpAttr::default().port(on.port)).map(|()| end)
     };
-    // A NIC keeps raw packet QPs from users without CAP_NET_RAW.
+    // A NIC refuses raw packet QPs to users without CAP_NET_RAW.
     let a = match raw(&rig.a) {
         Err(error) if error.errno() == libc::EPERM => crate::case::skip(error),
         a => a?,
@@ -119,6 +120,6 @@ fn a_flow_steers_frames_until_it_is_dropped(rig: &Rig) -> Result<()> {
     drop(flow);
     b.qp.post_recv(0, got)?;
     a.run(SendRequest::send(&frame))?.result()?;
-    refused(b.cq.wait(QUIET), ErrorKind::TimedOut, "a completion");
+    refused(b.cq.wait(QUIET_PERIOD), ErrorKind::TimedOut, "a completion");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Dropping, forgetting and resetting with work in flight.
+//! Cases for dropping and resetting objects that have work in flight.
 
 use softverbs_api::ErrorKind::{InvalidInput, TimedOut};
 use softverbs_api::{
@@ -7,7 +7,7 @@ use softverbs_api::{
 
 use super::pair::{CAP, End, link, pair, refused, unique};
 use crate::Rig;
-use crate::rig::{PATIENCE, QUIET};
+use crate::rig::{QUIET_PERIOD, WAIT_LIMIT};
 
 fallible_cases![
     a_qp_and_its_requests_keep_all_else_alive,
@@ -27,7 +27,7 @@ fn a_qp_and_its_requests_keep_all_else_alive(rig: &Rig) -> Result<()> {
     for _ in 0..2 {
         a.run(SendRequest::send(a.pd.buf_from("alive")?.freeze()))?.result()?;
     }
-    let (first, second) = (cq.wait(PATIENCE)?, cq.wait(PATIENCE)?);
+    let (first, second) = (cq.wait(WAIT_LIMIT)?, cq.wait(WAIT_LIMIT)?);
     drop((cq, qp));
     assert_eq!((&first.into_buf()?[..], second.result()?.byte_len), (&b"alive"[..], 5));
     Ok(())
@@ -38,16 +38,16 @@ fn a_dropped_qp_releases_its_buffers_and_completions(rig: &Rig) -> Result<()> {
     let pool = pd.alloc_pool(3, 8)?;
     qp.post_recv(0, pool.get()?)?;
     qp.post_recv(0, pool.get()?)?;
-    // The peer posts no receive, so this stays in flight.
+    // The peer posts no receive, so this send stays in flight.
     qp.post_send(SendRequest::send(pool.get()?))?;
     a.run(SendRequest::send(a.pd.buf_from("unpolled")?))?.result()?;
     drop(qp);
     assert_eq!(pool.available(), 3);
 
-    let heir = End::of(&pd, &QpInit::new(QpType::Rc, &cq, CAP))?;
-    heir.qp.connect(&heir.qp.endpoint()?)?;
-    heir.qp.post_recv(0, pool.get()?)?;
-    refused(cq.wait(QUIET), TimedOut, "a completion");
+    let successor = End::of(&pd, &QpInit::new(QpType::Rc, &cq, CAP))?;
+    successor.qp.connect(&successor.qp.endpoint()?)?;
+    successor.qp.post_recv(0, pool.get()?)?;
+    refused(cq.wait(QUIET_PERIOD), TimedOut, "a completion");
     Ok(())
 }
 
@@ -67,7 +67,7 @@ fn a_reset_returns_work_and_voids_its_completions(rig: &Rig) -> Result<()> {
     let a = End::new(&rig.a, |init| init)?;
     link(&a.qp, &b.qp)?;
     b.qp.post_recv(4, pool.get()?)?;
-    refused(b.cq.wait(QUIET), TimedOut, "a completion");
+    refused(b.cq.wait(QUIET_PERIOD), TimedOut, "a completion");
     a.run(SendRequest::send(a.pd.buf_from("fresh")?))?.result()?;
     let done = b.next()?;
     assert_eq!((done.tag(), &done.into_buf()?[..]), (4, &b"fresh"[..]));
@@ -103,14 +103,13 @@ fn objects_of_another_context_are_refused(rig: &Rig) -> Result<()> {
     refused(a.pd.create_qp(&QpInit::new(QpType::Rc, &b.cq, CAP)), InvalidInput, words);
     let init = CqInit::new(1).channel(b.cq.channel());
     refused(a.pd.context().create_cq(init), InvalidInput, words);
-    a.greet(&b, "none of that was posted")
+    a.send_text(&b, "none of that was posted")
 }
 
 fn a_buffer_of_another_pd_fails_on_the_device(rig: &Rig) -> Result<()> {
     let (a, b) = pair(rig)?;
     let (buf, region) = (a.pd.context().alloc_pd()?.alloc_buf(8)?, b.region(8)?);
-    assert_eq!(a.run(SendRequest::write(buf, region.remote()))?.status(), WcStatus::LOC_PROT_ERR);
-    Ok(())
+    a.run_expecting(SendRequest::write(buf, region.remote()), WcStatus::LOC_PROT_ERR)
 }
 
 fn ranges_and_sizes_are_checked(rig: &Rig) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The safe layer's own promises, held on every backend.
+//! Cases for the guarantees of the safe layer, which hold on every backend.
 
 /// Declares cases that are `fn(&Rig) -> Result<()>` as a module's `CASES`.
 macro_rules! fallible_cases {

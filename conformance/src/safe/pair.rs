@@ -3,10 +3,11 @@
 use std::fmt::Debug;
 
 use softverbs_api::{Access, Buf, Buffer, Completion, Context, Cq, Error, ErrorKind, Host, Pd, Qp};
-use softverbs_api::{QpCap, QpInit, QpType, Result, SendRequest, SharedRegion};
+use softverbs_api::{QpCap, QpInit, QpType, Result, SendRequest, SharedRegion, WcStatus};
 
 use crate::Rig;
-use crate::rig::PATIENCE;
+use crate::rig::WAIT_LIMIT;
+use crate::support::{Queue, check_status};
 
 pub const CAP: QpCap = QpCap::new(16, 16);
 
@@ -17,13 +18,14 @@ pub struct End {
     pub qp: Qp,
 }
 
-/// A new context on the device of `on`.
+/// Opens a new context on the device of `on`.
 pub fn open(on: &crate::Host) -> Result<Context> {
     Host::new(on.provider.clone()).open(&on.device)
 }
 
 impl End {
-    /// An RC end in RESET, whose QP is what `shape` makes of the plain one.
+    /// Creates an end in RESET. `shape` may change the description of its QP, which starts as plain
+    /// RC.
     pub fn new(on: &crate::Host, shape: impl FnOnce(QpInit) -> QpInit) -> Result<Self> {
         let pd = open(on)?.alloc_pd()?;
         let cq = pd.context().create_cq(256)?;
@@ -35,22 +37,30 @@ impl End {
     }
 
     pub fn next(&self) -> Result<Completion> {
-        self.cq.wait(PATIENCE)
+        self.cq.wait(WAIT_LIMIT)
     }
 
-    /// Posts a request, and gives the next completion, whatever its status.
+    /// Posts a request, and returns the next completion, whatever its status.
     pub fn run(&self, request: SendRequest<'_>) -> Result<Completion> {
         self.qp.post_send(request)?;
         self.next()
     }
 
-    /// A region with every right.
+    /// Posts a request, and requires that it completes with `status`.
+    #[track_caller]
+    pub fn run_expecting(&self, request: SendRequest<'_>, status: WcStatus) -> Result<()> {
+        let done = self.run(request)?;
+        check_status(Queue::Send, done.status(), &[status], || format!("{:?}", done.result()));
+        Ok(())
+    }
+
+    /// Allocates a region with every right.
     pub fn region(&self, len: usize) -> Result<SharedRegion> {
         self.pd.alloc_shared(len, Access::READ_WRITE_ATOMIC)
     }
 
     /// Sends `text` to `peer`, which must have no receive posted, and checks that it arrives.
-    pub fn greet(&self, peer: &Self, text: &str) -> Result<()> {
+    pub fn send_text(&self, peer: &Self, text: &str) -> Result<()> {
         peer.qp.post_recv(0, peer.pd.alloc_buf(64)?)?;
         self.run(SendRequest::send(self.pd.buf_from(text)?))?.result()?;
         assert_eq!(&peer.next()?.into_buf()?[..], text.as_bytes());
@@ -79,7 +89,7 @@ pub fn refused<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind, w
     assert!(error.kind() == kind && error.to_string().contains(words), "{error}");
 }
 
-/// Skips the case if the device says that it lacks the verb.
+/// Skips the case if the device does not support the verb.
 pub fn supported<T>(result: Result<T>) -> Result<T> {
     match result {
         Err(error) if error.kind() == ErrorKind::Unsupported => crate::case::skip(error),

@@ -1,4 +1,4 @@
-//! Requests, their buffers and their completions.
+//! Cases for requests, their buffers and their completions.
 
 use softverbs_api::ErrorKind::{self, Exhausted, InvalidInput};
 use softverbs_api::{AtomicCap, Buffer, WcOpcode, WcStatus};
@@ -8,7 +8,7 @@ use softverbs_api::{
 
 use super::pair::{CAP, End, link, open, pair, pair_with, refused, unique};
 use crate::Rig;
-use crate::rig::{PATIENCE, QUIET};
+use crate::rig::{QUIET_PERIOD, WAIT_LIMIT};
 
 fallible_cases![
     gather_and_scatter_over_all_kinds_of_buffer,
@@ -167,8 +167,10 @@ fn a_refused_modify_names_the_attributes(rig: &Rig) -> Result<()> {
 
 fn uc_and_ud_come_up_without_the_cm(rig: &Rig) -> Result<()> {
     let of = |qp_type| move |init: QpInit| QpInit::new(qp_type, &init.send_cq, CAP);
-    let (a, b) = pair_with(rig, of(QpType::Uc))?;
-    a.greet(&b, "unreliable")?;
+    if crate::support::transports(rig).iter().any(|setup| setup.qp_type == QpType::Uc) {
+        let (a, b) = pair_with(rig, of(QpType::Uc))?;
+        a.send_text(&b, "unreliable")?;
+    }
 
     let (a, b) = (End::new(&rig.a, of(QpType::Ud))?, End::new(&rig.b, of(QpType::Ud))?);
     [&a, &b].iter().try_for_each(|end| end.qp.bring_up(&QpAttr::default().qkey(5)))?;
@@ -192,10 +194,10 @@ fn a_shared_channel_names_the_cq(rig: &Rig) -> Result<()> {
     qp.post_recv_list(&mut vec![(1, ().into()), (2, ().into())])?;
     sends.arm(false).and(receives.arm(true))?;
     a.run(SendRequest::send(()))?.result()?;
-    refused(channel.wait(QUIET), ErrorKind::TimedOut, "completion event");
+    refused(channel.wait(QUIET_PERIOD), ErrorKind::TimedOut, "completion event");
     a.run(SendRequest::send(()).solicited())?.result()?;
-    assert_eq!(channel.wait(PATIENCE)?, receives);
-    refused(receives.wait(QUIET), InvalidInput, "shares its channel");
+    assert_eq!(channel.wait(WAIT_LIMIT)?, receives);
+    refused(receives.wait(QUIET_PERIOD), InvalidInput, "shares its channel");
     let mut done = Vec::new();
     let counts = [0, 1, 40].map(|max| receives.poll_many(&mut done, max));
     assert_eq!((counts, done[1].tag()), ([Ok(0), Ok(1), Ok(1)], 2));

@@ -1,4 +1,4 @@
-//! Windows, and the ways of registering memory.
+//! Cases for windows, and for the ways of registering memory.
 
 use softverbs_api::ErrorKind::{Busy, Unsupported};
 use softverbs_api::raw::{MrDesc, RecvWr, SendOp, SendWr};
@@ -8,6 +8,7 @@ use softverbs_api::{SharedRegion, WcStatus, Window};
 use super::pair::{End, pair, refused, supported};
 use crate::Rig;
 use crate::case::need;
+use crate::deviations::fail_unless_known;
 
 fallible_cases![
     a_type_1_window_opens_and_closes,
@@ -32,7 +33,7 @@ fn assert_lands(from: &End, to: RemoteAddr, region: &SharedRegion, offset: usize
     Ok(())
 }
 
-/// Two ends, and a window of the second that the first has written through.
+/// Binds a window on the second of two ends, and checks that the first can write through it.
 fn bound(rig: &Rig, mw_type: MwType) -> Result<(End, End, Window, RemoteAddr)> {
     let type_2 = DeviceCaps::MEM_WINDOW_TYPE_2A | DeviceCaps::MEM_WINDOW_TYPE_2B;
     let cap = if mw_type == MwType::Type1 { DeviceCaps::MEM_WINDOW } else { type_2 };
@@ -69,7 +70,10 @@ fn a_send_invalidates_a_window(rig: &Rig) -> Result<()> {
     let (a, b, _window, remote) = bound(rig, MwType::Type2)?;
     b.qp.post_recv(0, ())?;
     a.run(SendRequest::send(()).invalidate(remote.rkey))?.result()?;
-    assert_eq!(b.next()?.result()?.invalidated, Some(remote.rkey));
+    match b.next()?.result()?.invalidated {
+        Some(rkey) => assert_eq!(rkey, remote.rkey),
+        None => fail_unless_known("the receive names no invalidated key"),
+    }
     assert_eq!(write(&a, remote)?, WcStatus::REM_ACCESS_ERR);
     Ok(())
 }
@@ -96,7 +100,7 @@ fn a_region_at_a_chosen_address(rig: &Rig) -> Result<()> {
 fn a_zero_based_region(rig: &Rig) -> Result<()> {
     let (a, b) = pair(rig)?;
     let access = Access::READ_WRITE_ATOMIC | Access::ZERO_BASED | Access::RELAXED_ORDERING;
-    let region = b.pd.alloc_shared(64, access)?;
+    let region = supported(b.pd.alloc_shared(64, access))?;
     assert_eq!(region.remote().addr, 0);
     assert_lands(&a, region.remote().offset(8), &region, 8)
 }

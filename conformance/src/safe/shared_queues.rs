@@ -1,12 +1,12 @@
-//! SRQs and XRC.
+//! Cases for SRQs and XRC.
 
 use softverbs_api::{AsyncEventKind, Context, DeviceCaps, QpAttr, QpInit, QpState, QpType, Result};
-use softverbs_api::{Element, SendRequest, SrqAttr, XrcdDesc};
+use softverbs_api::{Element, ErrorKind, SendRequest, SrqAttr, XrcdDesc};
 
 use super::pair::{CAP, End, link, open};
 use crate::Rig;
 use crate::case::need;
-use crate::rig::PATIENCE;
+use crate::rig::{WAIT_LIMIT, wait_for};
 
 fallible_cases![
     an_srq_serves_qps_on_different_cqs,
@@ -14,13 +14,11 @@ fallible_cases![
     xrc_requests_choose_their_srq
 ];
 
-fn expect(
-    rig: &Rig,
-    context: &Context,
-    kind: AsyncEventKind,
-    about: impl Into<Element>,
-) -> Result<()> {
-    let event = context.wait_event(rig.b.patience).expect("an event never came");
+fn expect(context: &Context, kind: AsyncEventKind, about: impl Into<Element>) -> Result<()> {
+    let event = wait_for(&format!("the event {kind}"), |limit| match context.wait_event(limit) {
+        Err(error) if error.kind() == ErrorKind::TimedOut => None,
+        result => Some(result),
+    })?;
     assert!(event.kind == kind && event.is_about(about), "{event:?}");
     Ok(())
 }
@@ -46,7 +44,7 @@ fn an_srq_serves_qps_on_different_cqs(rig: &Rig) -> Result<()> {
         let done = ends[tag].1.next()?;
         assert_eq!((done.tag(), &done.into_buf()?[..]), (tag as u64, text.as_bytes()));
     }
-    expect(rig, pd.context(), AsyncEventKind::SRQ_LIMIT_REACHED, &srq)?;
+    expect(pd.context(), AsyncEventKind::SRQ_LIMIT_REACHED, &srq)?;
     if rig.b.attr.caps.contains(DeviceCaps::SRQ_RESIZE) {
         srq.resize(40)?;
         assert!(srq.query()?.max_wr >= 40);
@@ -65,7 +63,7 @@ fn a_failed_qp_reports_its_last_wqe(rig: &Rig) -> Result<()> {
     let b = End::of(&pd, &QpInit::new(QpType::Rc, &cq, CAP).srq(&srq))?;
     link(&End::new(&rig.a, |init| init)?.qp, &b.qp)?;
     b.qp.modify(&QpAttr::to(QpState::Error))?;
-    expect(rig, pd.context(), AsyncEventKind::QP_LAST_WQE_REACHED, &b.qp)
+    expect(pd.context(), AsyncEventKind::QP_LAST_WQE_REACHED, &b.qp)
 }
 
 fn xrc_requests_choose_their_srq(rig: &Rig) -> Result<()> {
@@ -86,7 +84,7 @@ fn xrc_requests_choose_their_srq(rig: &Rig) -> Result<()> {
     for tag in [1, 0] {
         let number = srqs[usize::from(tag)].srq_num().expect("an XRC SRQ has a number");
         a.run(SendRequest::send(a.pd.buf_from([tag])?).to_srq(number))?.result()?;
-        let done = cq.wait(PATIENCE)?;
+        let done = cq.wait(WAIT_LIMIT)?;
         assert_eq!((done.tag(), &done.into_buf()?[..]), (tag.into(), &[tag][..]));
     }
     Ok(())

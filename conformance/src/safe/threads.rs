@@ -1,4 +1,4 @@
-//! Several threads on one object, and the host's own synchronisation.
+//! Cases for several threads on one object, and for the host's synchronisation primitives.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use softverbs_api::{Host, JoinHandle, Result, SendRequest};
 
 use super::pair::{pair, refused};
 use crate::Rig;
-use crate::rig::{PATIENCE, QUIET};
+use crate::rig::{QUIET_PERIOD, WAIT_LIMIT};
 
 fallible_cases![
     threads_share_a_qp_and_a_cq,
@@ -21,7 +21,7 @@ fallible_cases![
 
 const THREADS: u64 = 4;
 
-/// Runs `body` on several threads, and gives what they return.
+/// Runs `body` on several threads, and returns their results.
 fn on_threads<T: Send + 'static>(
     host: &Host,
     body: impl Fn(u64) -> Result<T> + Clone + Send + 'static,
@@ -44,7 +44,8 @@ fn threads_share_a_qp_and_a_cq(rig: &Rig) -> Result<()> {
             let mut buf = pool.get()?;
             buf.set(tag.to_ne_bytes())?;
             a.qp.post_send(SendRequest::write(pool.get()?, remote).signaled(false))?;
-            // The completion may be another thread's, but its buffer must be the tag's.
+            // The completion may belong to another thread's request, but its buffer must match its
+            // tag.
             let done = a.run(SendRequest::write(buf, remote).tag(tag))?;
             let tag = done.tag();
             assert_eq!(done.into_buf()?[..], tag.to_ne_bytes());
@@ -64,14 +65,14 @@ fn every_sleeper_on_a_cq_is_woken(rig: &Rig) -> Result<()> {
     for _ in 0..5 {
         b.qp.post_recv_list(&mut (0..THREADS).map(|tag| (tag, ().into())).collect())?;
         let (cq, start) = (b.cq.clone(), host.now());
-        let join = on_threads(&host, move |_| cq.wait(PATIENCE))?;
-        host.sleep(QUIET / 8)?;
-        // A burst raises one event, and each thread leaves with one completion.
+        let join = on_threads(&host, move |_| cq.wait(WAIT_LIMIT))?;
+        host.sleep(QUIET_PERIOD / 8)?;
+        // A burst of messages raises only one event, but each thread must still get a completion.
         let burst = (1..=THREADS).map(|n| SendRequest::send(()).signaled(n == THREADS));
         a.qp.post_send_list(&mut burst.collect())?;
         a.next()?.result()?;
         join()?;
-        assert!(host.now() - start < PATIENCE, "a thread slept until its timeout");
+        assert!(host.now() - start < WAIT_LIMIT, "a thread slept until its timeout");
     }
     Ok(())
 }
@@ -82,7 +83,7 @@ fn a_spin_on_a_region_sees_the_write(rig: &Rig) -> Result<()> {
     a.qp.post_send(SendRequest::write(a.pd.buf_from([7; 4096])?, region.remote()))?;
     let start = host.now();
     while region.load(4088)? >> 56 == 0 {
-        assert!(host.now() - start < PATIENCE, "the write never came");
+        assert!(host.now() - start < WAIT_LIMIT, "the write never came");
     }
     a.next()?.result()?;
     assert_eq!(region.to_vec()?, [7; 4096]);
@@ -111,13 +112,13 @@ fn a_channel_keeps_order_and_reports_its_end(rig: &Rig) -> Result<()> {
     let host = Host::new(rig.a.provider.clone());
     refused(host.channel::<()>(0), InvalidInput, "at least one");
     let (sender, receiver) = host.channel(2)?;
-    refused(receiver.recv(QUIET), TimedOut, "a value in a channel");
+    refused(receiver.recv(QUIET_PERIOD), TimedOut, "a value in a channel");
     let peer = Host::new(rig.b.provider.clone());
     let thread = peer.spawn("sender", move || (0..50).try_for_each(|n| sender.send(n)))?;
     for n in 0..50 {
-        assert_eq!(receiver.recv(PATIENCE)?, n);
+        assert_eq!(receiver.recv(WAIT_LIMIT)?, n);
     }
-    refused(receiver.recv(PATIENCE), Disconnected, "no sender");
+    refused(receiver.recv(WAIT_LIMIT), Disconnected, "no sender");
     let (orphan, _) = host.channel(1)?;
     refused(orphan.send(()), Disconnected, "no receiver");
     thread.join()?

@@ -1,4 +1,4 @@
-//! The UDP port space: service look-ups and multicast.
+//! Scenarios for the UDP port space: service look-ups and multicast.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -10,13 +10,17 @@ use softverbs_api::{QpType, Result, UDP_QKEY, UdParam};
 
 use super::Side;
 use super::steps::{RESOLVE, assert_padded, expect, next};
-use super::traffic::{By, MESSAGES, Queues};
-use crate::rig::QUIET;
+use super::traffic::{MESSAGES, Queues, Role};
+use crate::rig::QUIET_PERIOD;
 
 scenarios! {
     udp_port_space: udp_server, udp_client;
-    multicast_join_and_leave: member, |side| sender(side, JoinMode::FullMember);
-    multicast_send_only_join: member, |side| sender(side, JoinMode::SendOnly);
+    multicast_join_and_leave: member, |side| sender(side, JoinMode::FullMember), needs need_multicast;
+    multicast_send_only_join: member, |side| sender(side, JoinMode::SendOnly), needs need_multicast;
+}
+
+fn need_multicast(rig: &crate::Rig) {
+    crate::case::need(rig.a.attr.max_mcast_grp > 0, "multicast");
 }
 
 fn udp_server(side: &Side) -> Result<()> {
@@ -26,16 +30,16 @@ fn udp_server(side: &Side) -> Result<()> {
     let (queues, port) = (Queues::own_of(event.id(), QpType::Ud)?, event.id().query()?.port);
     event.id().accept(&ConnParam::new().private_data("here"))?;
     for number in 0..MESSAGES {
-        let (ah, qp_num) = queues.receive(By::Client, number, |done| {
+        let (ah, qp_num) = queues.receive(Role::Client, number, |done| {
             done.result().and_then(|got| Ok((queues.pd.create_reply_ah(done, port)?, got.src_qp)))
         })??;
-        queues.run(queues.send(By::Server, number)?.to(&ah, qp_num, UDP_QKEY))?;
+        queues.run(queues.send(Role::Server, number)?.to(&ah, qp_num, UDP_QKEY))?;
     }
-    side.meet()
+    side.barrier()
 }
 
 fn udp_client(side: &Side) -> Result<()> {
-    let id = side.dial(PortSpace::Udp)?;
+    let id = side.resolve_server(PortSpace::Udp)?;
     let queues = Queues::own_of(&id, QpType::Ud)?;
     id.connect(&ConnParam::new().private_data("where"))?;
     let found = expect(&id, Kind::ESTABLISHED)?;
@@ -44,11 +48,11 @@ fn udp_client(side: &Side) -> Result<()> {
     assert_eq!(server.qkey, UDP_QKEY);
     let ah = queues.pd.create_ah(&server.ah_attr)?;
     for number in 0..MESSAGES {
-        queues.run(queues.send(By::Client, number)?.to(&ah, server.qp_num, server.qkey))?;
-        let from = queues.receive(By::Server, number, |done| done.result())??;
+        queues.run(queues.send(Role::Client, number)?.to(&ah, server.qp_num, server.qkey))?;
+        let from = queues.receive(Role::Server, number, |done| done.result())??;
         assert_eq!(from.src_qp, server.qp_num);
     }
-    side.meet()
+    side.barrier()
 }
 
 /// Joins `group` on a bound id.
@@ -69,48 +73,48 @@ fn bound(side: &Side) -> Result<CmId> {
 
 fn member(side: &Side) -> Result<()> {
     let id = bound(side)?;
-    // The port is this run's alone, and so is a group named after it.
+    // The group's address contains the port, so that no concurrent run uses the same group.
     let port = id.local_addr()?.port();
     let group: IpAddr = match side.ip {
         IpAddr::V4(_) => Ipv4Addr::from_bits(0xef4d_0000 | u32::from(port)).into(),
         IpAddr::V6(_) => Ipv6Addr::new(0xff15, 0, 0, 0, 0, 0, 0x4d, port).into(),
     };
     let (queues, _) = join(&id, group, JoinMode::FullMember)?;
-    side.tell(group)?;
+    side.send_value(group)?;
     for number in 0..MESSAGES {
-        queues.receive(By::Client, number, |_| ())?;
-        side.meet()?;
+        queues.receive(Role::Client, number, |_| ())?;
+        side.barrier()?;
     }
     id.leave_multicast(group)?;
     let again = id.leave_multicast(group).map_err(|error| error.kind());
     assert_eq!(again, Err(ErrorKind::AddrNotAvailable));
-    side.meet()?;
-    side.meet()?;
+    side.barrier()?;
+    side.barrier()?;
     assert_silent(&queues, "a QP that has left")
 }
 
 fn sender(side: &Side, mode: JoinMode) -> Result<()> {
-    let (id, group) = (bound(side)?, side.hear()?);
+    let (id, group) = (bound(side)?, side.recv_value()?);
     let (queues, to) = join(&id, group, mode)?;
     assert_eq!(to.qp_num, MULTICAST_QPN);
     let ah = queues.pd.create_ah(&to.ah_attr)?;
-    // One more is sent after the member has left.
+    // The last message is sent after the member has left the group.
     for number in 0..=MESSAGES {
         if number == MESSAGES {
-            side.meet()?;
+            side.barrier()?;
         }
-        queues.run(queues.send(By::Client, number)?.to(&ah, to.qp_num, to.qkey))?;
+        queues.run(queues.send(Role::Client, number)?.to(&ah, to.qp_num, to.qkey))?;
         if mode == JoinMode::FullMember {
-            queues.receive(By::Client, number, |_| ())?;
+            queues.receive(Role::Client, number, |_| ())?;
         }
-        side.meet()?;
+        side.barrier()?;
     }
     assert_silent(&queues, "a QP that only sends, or has had each message once,")?;
     id.leave_multicast(group)
 }
 
 fn assert_silent(queues: &Queues, who: &str) -> Result<()> {
-    match queues.receives.wait(QUIET) {
+    match queues.receives.wait(QUIET_PERIOD) {
         Err(error) if error.kind() == ErrorKind::TimedOut => Ok(()),
         other => other.map(|done| panic!("{who} got {done:?}")),
     }

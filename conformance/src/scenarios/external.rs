@@ -1,4 +1,4 @@
-//! Connections whose QPs the program makes and moves itself.
+//! Scenarios for connections whose QPs the program creates and moves itself.
 
 use softverbs_api::cm::CmId;
 use softverbs_api::{CmEventKind as Kind, ConnParam, Ece, ErrorKind, Pd, PortSpace, QpState};
@@ -13,10 +13,10 @@ scenarios! {
     external_qp_with_ece: |side| server(side, true), |side| client(side, true);
 }
 
-/// What a side offers if its device has no ECE options of its own.
-const MADE_UP: Ece = Ece::new(0x12_3456, 0b1011);
+/// The ECE options that a side offers if its device has none.
+const FALLBACK_ECE: Ece = Ece::new(0x12_3456, 0b1011);
 
-/// A QP in a context of its own, in INIT.
+/// Creates a QP in a new context, and takes it to INIT.
 fn queues(side: &Side, id: &CmId) -> Result<Queues> {
     let pd = side.host.open(&id.query()?.device.expect("a device"))?.alloc_pd()?;
     let queues = Queues::new(pd, QpType::Rc, Pd::create_qp)?;
@@ -33,20 +33,20 @@ fn param(queues: &Queues) -> ConnParam {
     ConnParam::new().qp_num(queues.qp.qp_num())
 }
 
-/// Has the id carry the QP's options, and tells the other half what they are.
+/// Sets the QP's ECE options on the id, and sends them to the other half for comparison.
 fn offer_ece(side: &Side, id: &CmId, queues: &Queues) -> Result<()> {
     let ece = match queues.qp.query_ece() {
-        Err(error) if error.kind() == ErrorKind::Unsupported => MADE_UP,
+        Err(error) if error.kind() == ErrorKind::Unsupported => FALLBACK_ECE,
         ece => ece?,
     };
     id.set_local_ece(ece)?;
-    side.tell(format_args!("{ece:?}"))
+    side.send_value(format_args!("{ece:?}"))
 }
 
-/// Checks that the peer's options arrived, and gives them to the QP.
+/// Checks that the peer's ECE options arrived, and sets them on the QP.
 fn take_ece(side: &Side, id: &CmId, queues: &Queues) -> Result<()> {
     let remote = id.remote_ece()?;
-    assert_eq!(format!("{remote:?}"), side.hear::<String>()?);
+    assert_eq!(format!("{remote:?}"), side.recv_value::<String>()?);
     match queues.qp.set_ece(remote) {
         Err(error) if error.kind() == ErrorKind::Unsupported => Ok(()),
         taken => taken.map(drop),
@@ -64,12 +64,12 @@ fn server(side: &Side, ece: bool) -> Result<()> {
     ready(&id, &queues)?;
     id.accept(&param(&queues))?;
     expect(&id, Kind::ESTABLISHED)?;
-    queues.answer_all()?;
-    side.be_hung_up_on(&id)
+    queues.pong_all()?;
+    side.await_disconnect(&id)
 }
 
 fn client(side: &Side, ece: bool) -> Result<()> {
-    let id = side.dial(PortSpace::Tcp)?;
+    let id = side.resolve_server(PortSpace::Tcp)?;
     let queues = queues(side, &id)?;
     if ece {
         offer_ece(side, &id, &queues)?;
@@ -82,8 +82,8 @@ fn client(side: &Side, ece: bool) -> Result<()> {
     ready(&id, &queues)?;
     assert_eq!(queues.qp.query()?.dest_qp_num, Some(response.param().qp_num));
     id.establish()?;
-    queues.ask_all()?;
-    side.hang_up(&id)?;
+    queues.ping_all()?;
+    side.disconnect(&id)?;
     assert_eq!(queues.qp.state()?, QpState::Rts, "a disconnect leaves an external QP alone");
     Ok(())
 }

@@ -1,15 +1,17 @@
-//! Whole programs over the safe layer.
+//! Complete client and server programs that use the safe layer.
 //!
-//! Each [`Scenario`] is a server and a client that share nothing but the network and a [`Line`], so
-//! they can be two threads or two processes.
+//! The server and the client of a [`Scenario`] share only the network and a [`Line`], so they can
+//! be two threads or two processes.
 
-/// Declares scenarios, each `name: server, client;`, as a module's `SCENARIOS` and its `CASES`.
+/// Declares scenarios as a module's `SCENARIOS` and its `CASES`. Each is written as `name: server,
+/// client;`. An optional `, needs function` may skip the case before it starts.
 macro_rules! scenarios {
-    ($($name:ident: $server:expr, $client:expr;)*) => {
+    ($($name:ident: $server:expr, $client:expr $(, needs $need:path)?;)*) => {
         pub(super) const SCENARIOS: &[super::Scenario] =
             &[$(super::Scenario { name: stringify!($name), server: $server, client: $client }),*];
 
         $(fn $name(rig: &crate::Rig) {
+            $($need(rig);)?
             super::side::run(rig, $server, $client);
         })*
 
@@ -38,7 +40,7 @@ pub type Half = fn(&Side) -> Result<()>;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Scenario {
-    /// Its name, which no other has.
+    /// The scenario's unique name.
     pub name: &'static str,
     /// The half that listens.
     pub server: Half,
@@ -46,7 +48,8 @@ pub struct Scenario {
     pub client: Half,
 }
 
-/// Every scenario. Each is also among the [`cases`](crate::cases), where its halves are threads.
+/// Returns every scenario. Each is also among the [`cases`](crate::cases), where its halves are
+/// threads.
 pub fn scenarios() -> impl Iterator<Item = &'static Scenario> {
     [connected::SCENARIOS, datagram::SCENARIOS, external::SCENARIOS, short::SCENARIOS]
         .into_iter()

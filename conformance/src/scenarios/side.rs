@@ -1,4 +1,4 @@
-//! What one half of a scenario is given.
+//! The environment of one half of a scenario.
 
 use std::fmt::{Debug, Display};
 use std::net::IpAddr;
@@ -8,7 +8,7 @@ use softverbs_api::{Error, ErrorKind, Host, Receiver, Result, Sender};
 
 use super::Half;
 use crate::Rig;
-use crate::rig::PATIENCE;
+use crate::rig::WAIT_LIMIT;
 
 /// Carries lines of text to the other half, in order, outside RDMA.
 pub trait Line: Send {
@@ -25,7 +25,7 @@ impl Line for (Sender<String>, Receiver<String>) {
     }
 
     fn recv(&self) -> Result<String> {
-        self.1.recv(PATIENCE)
+        self.1.recv(WAIT_LIMIT)
     }
 }
 
@@ -37,24 +37,24 @@ pub struct Side {
 }
 
 impl Side {
-    /// A half that runs on `host` under its address `ip`.
+    /// Creates the environment of a half that runs on `host` with the address `ip`.
     pub fn new(host: Host, ip: IpAddr, line: impl Line + 'static) -> Self {
         Self { host, ip, line: Box::new(line) }
     }
 
-    pub(super) fn tell(&self, value: impl Display) -> Result<()> {
+    pub(super) fn send_value(&self, value: impl Display) -> Result<()> {
         self.line.send(value.to_string())
     }
 
-    pub(super) fn hear<T: FromStr>(&self) -> Result<T> {
+    pub(super) fn recv_value<T: FromStr>(&self) -> Result<T> {
         let text = self.line.recv()?;
-        let garbled = |_| Error::new(ErrorKind::Other, format!("the other half said {text:?}"));
-        text.parse().map_err(garbled)
+        let unparsable = |_| Error::new(ErrorKind::Other, format!("the other half said {text:?}"));
+        text.parse().map_err(unparsable)
     }
 
-    /// Returns once both halves have called it.
-    pub(super) fn meet(&self) -> Result<()> {
-        self.tell("here")?;
+    /// Waits until the other half has called this method too.
+    pub(super) fn barrier(&self) -> Result<()> {
+        self.send_value("here")?;
         assert_eq!(self.line.recv()?, "here");
         Ok(())
     }
@@ -76,7 +76,7 @@ pub(super) fn run(rig: &Rig, server: Half, client: Half) {
     let (up, down) = (channel(), channel());
     let server = start(&rig.b, "server", server, (down.0, up.1));
     let client = start(&rig.a, "client", client, (up.0, down.1));
-    // One half's failure makes the other fail too, so show both.
+    // A failure of one half makes the other fail too, so the message shows both.
     let outcomes = (client.join().flatten(), server.join().flatten());
     assert!(outcomes == (Ok(()), Ok(())), "client: {:?}; server: {:?}", outcomes.0, outcomes.1);
 }

@@ -8,22 +8,22 @@ use softverbs_api::{CmEventKind as Kind, ConnParam, PortSpace, Result};
 
 use super::Side;
 use super::traffic::Queues;
-use crate::rig::PATIENCE;
+use crate::rig::WAIT_LIMIT;
 
 pub const RESOLVE: Duration = Duration::from_secs(5);
 
-/// The next event on the channel of `id`, which must be of `kind`. The end of an earlier
-/// connection's time-wait may come at any time, and is passed over.
+/// Returns the next event on the channel of `id`, which must be of `kind`. It ignores
+/// `TIMEWAIT_EXIT`, which an earlier connection may raise at any time.
 pub fn next(id: &CmId, kind: Kind) -> Result<Event> {
     loop {
-        let event = id.channel().wait(PATIENCE)?;
+        let event = id.channel().wait(WAIT_LIMIT)?;
         if event.kind() != Kind::TIMEWAIT_EXIT {
             return event.require(kind);
         }
     }
 }
 
-/// As [`next`], for an event that must be about `id` itself.
+/// Like [`next`], but the event must be about `id` itself.
 pub fn expect(id: &CmId, kind: Kind) -> Result<Event> {
     next(id, kind).inspect(|event| assert_eq!(event.id(), id, "the id of {kind}"))
 }
@@ -40,7 +40,7 @@ impl Side {
         self.host.create_event_channel()?.create_id(port_space)
     }
 
-    /// Listens on a free port, and tells the other half where.
+    /// Listens on a free port, and sends the address to the other half.
     pub(super) fn listen(&self, port_space: PortSpace) -> Result<CmId> {
         let id = self.new_id(port_space)?;
         id.bind_addr((self.ip, 0))?;
@@ -49,13 +49,13 @@ impl Side {
 
     pub(super) fn announce(&self, bound: &CmId) -> Result<()> {
         bound.listen(8)?;
-        self.tell(bound.local_addr()?)
+        self.send_value(bound.local_addr()?)
     }
 
-    /// A new id with its route resolved to the address that the other half tells.
-    pub(super) fn dial(&self, port_space: PortSpace) -> Result<CmId> {
+    /// Creates an id, and resolves its route to the address that the other half sends.
+    pub(super) fn resolve_server(&self, port_space: PortSpace) -> Result<CmId> {
         let id = self.new_id(port_space)?;
-        self.resolve(&id, self.hear()?).map(|()| id)
+        self.resolve(&id, self.recv_value()?).map(|()| id)
     }
 
     pub(super) fn resolve(&self, id: &CmId, server: SocketAddr) -> Result<()> {
@@ -66,21 +66,21 @@ impl Side {
     }
 }
 
-/// The new id of the listener's next request.
+/// Waits for the listener's next request, and returns its new id.
 pub fn request(listener: &CmId) -> Result<CmId> {
     let event = next(listener, Kind::CONNECT_REQUEST)?;
     assert_eq!(event.listener(), Some(listener));
     Ok(event.id().clone())
 }
 
-/// Gives `id` a QP of its own, and accepts.
+/// Creates a QP on `id`, and accepts.
 pub fn accept(id: &CmId) -> Result<Queues> {
     let queues = Queues::own(id)?;
     id.accept(&ConnParam::new())?;
     expect(id, Kind::ESTABLISHED).map(|_| queues)
 }
 
-/// Gives `id` a QP of its own, and connects.
+/// Creates a QP on `id`, and connects.
 pub fn connect(id: &CmId) -> Result<Queues> {
     let queues = Queues::own(id)?;
     id.connect(&ConnParam::new())?;
@@ -89,15 +89,15 @@ pub fn connect(id: &CmId) -> Result<Queues> {
 
 impl Side {
     /// Ends a connection once both halves are done with it.
-    pub(super) fn hang_up(&self, id: &CmId) -> Result<()> {
-        self.meet()?;
+    pub(super) fn disconnect(&self, id: &CmId) -> Result<()> {
+        self.barrier()?;
         id.disconnect()?;
         expect(id, Kind::DISCONNECTED).map(drop)
     }
 
-    /// Answers the other half's [`hang_up`](Self::hang_up).
-    pub(super) fn be_hung_up_on(&self, id: &CmId) -> Result<()> {
-        self.meet()?;
+    /// Waits for the other half's [`disconnect`](Self::disconnect), and answers it.
+    pub(super) fn await_disconnect(&self, id: &CmId) -> Result<()> {
+        self.barrier()?;
         expect(id, Kind::DISCONNECTED)?;
         id.disconnect()
     }

@@ -4,24 +4,24 @@ use softverbs_api::cm::CmId;
 use softverbs_api::{BufPool, Completion, Cq, GRH_LEN, Pd, Qp, QpCap, QpInit, QpType, Result};
 use softverbs_api::{SendRequest, WcOpcode};
 
-use crate::rig::PATIENCE;
+use crate::rig::WAIT_LIMIT;
 
-/// The messages that go each way in a scenario.
+/// The number of messages that go each way in a scenario.
 pub const MESSAGES: usize = 100;
 pub const MESSAGE_LEN: usize = 1024;
-/// The receives that an end keeps posted.
+/// The number of receives that an end keeps posted.
 pub const RECEIVES: usize = 4;
 
-/// Who made a message.
+/// The side that sent a message.
 #[derive(Clone, Copy)]
-pub enum By {
+pub enum Role {
     Client = 0,
     Server = 1,
 }
 
-/// The bytes of one message, which differ from those of every other at every place.
-pub fn message(by: By, number: usize) -> Vec<u8> {
-    let first = number * 2 + by as usize;
+/// Returns the bytes of one message. They differ from those of every other message at every offset.
+pub fn message(role: Role, number: usize) -> Vec<u8> {
+    let first = number * 2 + role as usize;
     (0..MESSAGE_LEN).map(|at| (first + at * 7 + (at >> 8)) as u8).collect()
 }
 
@@ -34,7 +34,7 @@ pub struct Queues {
 }
 
 impl Queues {
-    /// A connected QP that is the id's own, with its receives posted.
+    /// Creates an RC QP on `id`, and posts its receives.
     pub fn own(id: &CmId) -> Result<Self> {
         Self::own_of(id, QpType::Rc)
     }
@@ -44,7 +44,7 @@ impl Queues {
         queues.fill().map(|()| queues)
     }
 
-    /// A QP from `create`, with nothing posted.
+    /// Creates a QP with `create`, and posts nothing.
     pub fn new(
         pd: Pd,
         qp_type: QpType,
@@ -63,51 +63,52 @@ impl Queues {
     /// Posts a request, and waits until it has succeeded.
     pub fn run(&self, request: SendRequest<'_>) -> Result<Completion> {
         self.qp.post_send(request.tag(7))?;
-        let done = self.sends.wait(PATIENCE)?;
+        let done = self.sends.wait(WAIT_LIMIT)?;
         assert_eq!((done.tag(), done.qp_num()), (7, self.qp.qp_num()));
         done.result().map(|_| done)
     }
 
-    /// The request that sends a message.
-    pub fn send(&self, by: By, number: usize) -> Result<SendRequest<'static>> {
+    /// Builds the request that sends a message.
+    pub fn send(&self, role: Role, number: usize) -> Result<SendRequest<'static>> {
         let mut buf = self.pool.get()?;
-        buf.set(message(by, number)).map(|()| SendRequest::send(buf))
+        buf.set(message(role, number)).map(|()| SendRequest::send(buf))
     }
 
-    /// Waits for a message and verifies it, shows `look` its completion, and posts its buffer again.
+    /// Waits for a message, verifies it and posts its buffer again. Returns what `look` makes of
+    /// the completion.
     pub fn receive<T>(
         &self,
-        by: By,
+        role: Role,
         number: usize,
         look: impl FnOnce(&Completion) -> T,
     ) -> Result<T> {
-        let done = self.receives.wait(PATIENCE)?;
+        let done = self.receives.wait(WAIT_LIMIT)?;
         let start = if self.qp.qp_type() == QpType::Ud { GRH_LEN } else { 0 };
         let got = done.result()?;
         assert_eq!((got.opcode, got.byte_len as usize), (WcOpcode::RECV, start + MESSAGE_LEN));
         let (seen, buf) = (look(&done), done.into_buf()?);
-        assert!(buf[start..] == message(by, number), "message {number} is wrong");
+        assert!(buf[start..] == message(role, number), "message {number} is wrong");
         self.qp.post_recv(0, buf)?;
         Ok(seen)
     }
 
-    /// The client's part in one round trip.
-    pub fn ask(&self, number: usize) -> Result<()> {
-        self.run(self.send(By::Client, number)?)?;
-        self.receive(By::Server, number, |_| ())
+    /// Performs the client's part of one round trip.
+    pub fn ping(&self, number: usize) -> Result<()> {
+        self.run(self.send(Role::Client, number)?)?;
+        self.receive(Role::Server, number, |_| ())
     }
 
-    /// The server's part in one round trip.
-    pub fn answer(&self, number: usize) -> Result<()> {
-        self.receive(By::Client, number, |_| ())?;
-        self.run(self.send(By::Server, number)?).map(drop)
+    /// Performs the server's part of one round trip.
+    pub fn pong(&self, number: usize) -> Result<()> {
+        self.receive(Role::Client, number, |_| ())?;
+        self.run(self.send(Role::Server, number)?).map(drop)
     }
 
-    pub fn ask_all(&self) -> Result<()> {
-        (0..MESSAGES).try_for_each(|number| self.ask(number))
+    pub fn ping_all(&self) -> Result<()> {
+        (0..MESSAGES).try_for_each(|number| self.ping(number))
     }
 
-    pub fn answer_all(&self) -> Result<()> {
-        (0..MESSAGES).try_for_each(|number| self.answer(number))
+    pub fn pong_all(&self) -> Result<()> {
+        (0..MESSAGES).try_for_each(|number| self.pong(number))
     }
 }

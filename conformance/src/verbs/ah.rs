@@ -1,6 +1,6 @@
-//! Address handles.
+//! Cases for address handles.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     it_is_created_and_destroyed,
@@ -34,7 +34,7 @@ fn a_port_out_of_range_is_refused(rig: &Rig) {
     }
 }
 
-/// The kernel says `ENODATA` of an empty row, and `EINVAL` of one past the table.
+/// The kernel returns `ENODATA` for an empty entry, and `EINVAL` for an index past the table.
 fn a_gid_index_without_a_gid_is_refused(rig: &Rig) {
     need(rig.a.is_roce(), "an Ethernet port");
     let (dev, mut path) = (Device::open(&rig.a), rig.a.path_to(&rig.b));
@@ -55,7 +55,7 @@ fn one_handle_reaches_every_qp_of_a_port(rig: &Rig) {
 fn a_completion_gives_the_way_back(rig: &Rig) {
     let (a, mut b) = rig.pair(UD);
     let wc = a.deliver(&b, 16, 1);
-    let path = b.way_back(&wc);
+    let path = b.reply_path(&wc);
     assert_eq!(path.grh.unwrap().dgid, rig.a.gid.gid);
     b.target = b.datagrams_at(&path, wc.src_qp, QKEY);
     b.deliver(&a, 16, 2);

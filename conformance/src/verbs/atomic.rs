@@ -1,6 +1,6 @@
-//! Compare-and-swap and fetch-and-add.
+//! Cases for compare-and-swap and fetch-and-add.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     fetch_add_returns_the_old_value,
@@ -14,8 +14,8 @@ cases![
     an_atomic_sees_the_write_before_it,
 ];
 
-/// A pair, with `value` in the second word of the responder's buffer.
-fn holding(rig: &Rig, value: u64) -> (End, End) {
+/// Returns a connected pair with `value` in the second word of the responder's buffer.
+fn pair_with_word(rig: &Rig, value: u64) -> (End, End) {
     need_atomics(rig);
     let (a, b) = rig.pair(RC);
     b.mr.write(8, &value.to_ne_bytes());
@@ -23,21 +23,21 @@ fn holding(rig: &Rig, value: u64) -> (End, End) {
 }
 
 fn fetch_add_returns_the_old_value(rig: &Rig) {
-    let (a, b) = holding(rig, 0x0102_0304_ffff_ffff);
+    let (a, b) = pair_with_word(rig, 0x0102_0304_ffff_ffff);
     let wc = a.run(SendOp::FetchAdd(b.mr.remote(8), 2), &[a.mr.sge(0, 8)]);
     assert_eq!((wc.opcode, wc.byte_len), (WcOpcode::FETCH_ADD, 8));
     assert_eq!((a.mr.word(0), b.mr.word(8)), (0x0102_0304_ffff_ffff, 0x0102_0305_0000_0001));
 }
 
 fn fetch_add_wraps(rig: &Rig) {
-    let (a, b) = holding(rig, 5);
+    let (a, b) = pair_with_word(rig, 5);
     a.run(SendOp::FetchAdd(b.mr.remote(8), u64::MAX), &[a.mr.sge(0, 8)]);
     assert_eq!([0, 8, 16].map(|at| b.mr.word(at)), [0, 4, 0]);
 }
 
-/// What a compare-and-swap of 7 with `compare` leaves behind.
+/// Runs a compare-and-swap with `compare` on a word that holds 7, and returns the word's new value.
 fn after_swap(rig: &Rig, compare: u64) -> u64 {
-    let (a, b) = holding(rig, 7);
+    let (a, b) = pair_with_word(rig, 7);
     let op = SendOp::CompareSwap { remote: b.mr.remote(8), compare, swap: 1 << 60 };
     let wc = a.run(op, &[a.mr.sge(0, 8)]);
     assert_eq!((wc.opcode, wc.byte_len, a.mr.word(0)), (WcOpcode::COMP_SWAP, 8, 7));
@@ -53,7 +53,7 @@ fn compare_swap_leaves_a_mismatch(rig: &Rig) {
 }
 
 fn a_misaligned_target_is_invalid(rig: &Rig) {
-    let (a, b) = holding(rig, 0);
+    let (a, b) = pair_with_word(rig, 0);
     match a.try_post(&[a.wr(1, SendOp::FetchAdd(b.mr.remote(4), 1), &[a.mr.sge(0, 8)])]) {
         Ok(()) => _ = a.send_ends(1, &[WcStatus::REM_INV_REQ_ERR]),
         refusal => refused(refusal, &[EINVAL]),
@@ -62,22 +62,27 @@ fn a_misaligned_target_is_invalid(rig: &Rig) {
 }
 
 fn the_result_buffer_may_be_misaligned(rig: &Rig) {
-    let (a, b) = holding(rig, u64::MAX - 1);
+    let (a, b) = pair_with_word(rig, u64::MAX - 1);
     a.run(SendOp::FetchAdd(b.mr.remote(8), 0), &[a.mr.sge(3, 8)]);
     assert_eq!(a.mr.word(3), u64::MAX - 1);
 }
 
+/// mlx5 ignores the length of the entry, and stores all eight bytes (`set_data_ptr_seg_atomic`).
 fn a_short_result_buffer_fails(rig: &Rig) {
-    let (a, b) = holding(rig, u64::MAX);
+    let (a, b) = pair_with_word(rig, u64::MAX);
+    let statuses = rig.a.accepted(&[WcStatus::LOC_LEN_ERR], &[WcStatus::SUCCESS]);
     match a.try_post(&[a.wr(1, SendOp::FetchAdd(b.mr.remote(8), 0), &[a.mr.sge(0, 4)])]) {
-        Ok(()) => _ = a.send_ends(1, &[WcStatus::LOC_LEN_ERR]),
+        Ok(()) if a.send_ends(1, &statuses).status == WcStatus::SUCCESS => {
+            return assert_eq!([a.mr.word(0), a.mr.word(8)], [u64::MAX, 0]);
+        }
+        Ok(()) => {}
         refusal => refused(refusal, &[EINVAL]),
     }
     a.mr.untouched(4, 4);
 }
 
 fn adds_from_several_qps_lose_nothing(rig: &Rig) {
-    let (first, b) = holding(rig, 0);
+    let (first, b) = pair_with_word(rig, 0);
     let others = [(); 3].map(|()| rig.pair_into(&b.dev, RC, |desc| desc));
     let ends = [&first, &others[0].0, &others[1].0, &others[2].0];
     for id in 0..25 {
@@ -91,7 +96,7 @@ fn adds_from_several_qps_lose_nothing(rig: &Rig) {
 }
 
 fn an_atomic_sees_the_write_before_it(rig: &Rig) {
-    let (a, b) = holding(rig, 0);
+    let (a, b) = pair_with_word(rig, 0);
     a.mr.write(0, &40u64.to_ne_bytes());
     a.post(1, SendOp::Write(b.mr.remote(8)), &[a.mr.sge(0, 8)]);
     a.post(2, SendOp::FetchAdd(b.mr.remote(8), 2), &[a.mr.sge(8, 8)]);

@@ -1,8 +1,8 @@
-//! Completion channels and notification.
+//! Cases for completion channels and notification.
 
 use std::sync::Arc;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     an_armed_cq_raises_one_event,
@@ -23,14 +23,14 @@ cases![
 const SOLICITED: SendFlags = SendFlags::SIGNALED.union(SendFlags::SOLICITED);
 
 /// A pair whose second QP has both its CQs on one channel.
-struct Notified {
+struct NotifiedPair {
     ready: Arc<dyn Waitable>,
     channel: CompChannelHandle,
     a: End,
     b: End,
 }
 
-impl Notified {
+impl NotifiedPair {
     fn new(rig: &Rig, setup: Setup) -> Self {
         let dev = Device::open(&rig.b);
         let channel = dev.create_comp_channel().unwrap();
@@ -45,18 +45,18 @@ impl Notified {
 
     #[track_caller]
     fn wait(&self) {
-        assert!(self.b.dev.ready(&*self.ready, PATIENCE), "a CQ event never came");
+        wait_for("the CQ event", |limit| self.b.dev.ready(&*self.ready, limit).then_some(()));
     }
 
     #[track_caller]
-    fn fires(&self, cq: CqHandle) {
+    fn raises_event(&self, cq: CqHandle) {
         self.wait();
         assert_eq!(self.b.dev.get_cq_event(self.channel), Ok(Some(cq)));
     }
 
     #[track_caller]
-    fn stays_quiet(&self) {
-        assert!(!self.b.dev.ready(&*self.ready, QUIET), "a CQ event came unasked");
+    fn has_no_event(&self) {
+        assert!(!self.b.dev.ready(&*self.ready, QUIET_PERIOD), "a CQ event came unasked");
         assert_eq!(self.b.dev.get_cq_event(self.channel), Ok(None));
     }
 
@@ -66,7 +66,8 @@ impl Notified {
         self.a.run(SendOp::Send, &[]);
     }
 
-    /// Only `op` with the flag wakes a CQ that is armed for solicited completions.
+    /// Requires that `op` wakes a CQ that is armed for solicited completions only if it has the
+    /// solicited flag.
     #[track_caller]
     fn solicit(&self, op: SendOp) {
         let Self { a, b, .. } = self;
@@ -75,92 +76,92 @@ impl Notified {
         (1..=2).for_each(|id| b.recv(id));
         a.run(op, &data);
         b.received(1);
-        self.stays_quiet();
+        self.has_no_event();
         a.post_with(2, op, &data, SOLICITED);
-        self.fires(b.recv_cq);
+        self.raises_event(b.recv_cq);
         b.received(2);
     }
 }
 
 fn an_armed_cq_raises_one_event(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.arm(false);
     it.arm(false);
-    it.stays_quiet();
+    it.has_no_event();
     it.send(1);
-    it.fires(it.b.recv_cq);
+    it.raises_event(it.b.recv_cq);
     assert_eq!(it.b.dev.poll(it.b.recv_cq).map(|wc| wc.wr_id), Some(1), "it precedes its event");
-    it.stays_quiet();
+    it.has_no_event();
 }
 
 fn an_unarmed_cq_raises_none(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.a.deliver(&it.b, 8, 1);
-    it.stays_quiet();
+    it.has_no_event();
 }
 
 fn arming_lasts_for_one_event(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     for round in 0..3 {
         it.arm(false);
         it.a.deliver(&it.b, 8, round);
-        it.fires(it.b.recv_cq);
+        it.raises_event(it.b.recv_cq);
         it.a.deliver(&it.b, 8, round);
-        it.stays_quiet();
+        it.has_no_event();
     }
 }
 
 fn a_send_completion_raises_an_event(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.b.dev.req_notify_cq(it.b.send_cq, false).unwrap();
     it.b.post(1, SendOp::Write(it.a.mr.remote(0)), &[it.b.mr.sge(0, 8)]);
-    it.fires(it.b.send_cq);
+    it.raises_event(it.b.send_cq);
     it.b.sent(1);
 }
 
 fn solicited_only_waits_for_a_solicited_send(rig: &Rig) {
-    Notified::new(rig, RC).solicit(SendOp::Send);
+    NotifiedPair::new(rig, RC).solicit(SendOp::Send);
 }
 
 fn a_write_with_immediate_can_solicit(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.solicit(SendOp::WriteWithImm(it.b.mr.remote(0), 7));
 }
 
 fn a_datagram_can_solicit(rig: &Rig) {
-    Notified::new(rig, UD).solicit(SendOp::Send);
+    NotifiedPair::new(rig, UD).solicit(SendOp::Send);
 }
 
 fn a_failure_counts_as_solicited(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.b.recv(1);
     it.arm(true);
     it.b.move_to(QpState::Error);
-    it.fires(it.b.recv_cq);
     it.b.recv_ends(1, &[WcStatus::WR_FLUSH_ERR]);
+    it.raises_event(it.b.recv_cq);
 }
 
 fn arming_for_any_outranks_solicited_only(rig: &Rig) {
     for order in [[true, false], [false, true]] {
-        let it = Notified::new(rig, RC);
+        let it = NotifiedPair::new(rig, RC);
         order.into_iter().for_each(|solicited_only| it.arm(solicited_only));
         it.send(1);
-        it.fires(it.b.recv_cq);
+        it.raises_event(it.b.recv_cq);
     }
 }
 
 fn events_name_their_cq(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.arm(false);
     it.b.dev.req_notify_cq(it.b.send_cq, false).unwrap();
     it.b.deliver(&it.a, 8, 1);
-    it.fires(it.b.send_cq);
+    it.raises_event(it.b.send_cq);
     it.a.deliver(&it.b, 8, 2);
-    it.fires(it.b.recv_cq);
+    it.raises_event(it.b.recv_cq);
 }
 
 fn it_is_ready_until_the_event_is_taken(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     let fd_is = |ready| it.ready.fd().is_none_or(|fd| readable(fd) == ready);
     assert!(fd_is(false));
     it.arm(false);
@@ -169,7 +170,7 @@ fn it_is_ready_until_the_event_is_taken(rig: &Rig) {
     it.b.received(1);
     it.wait();
     assert!(fd_is(true));
-    it.fires(it.b.recv_cq);
+    it.raises_event(it.b.recv_cq);
     assert!(fd_is(false));
 }
 
@@ -185,11 +186,11 @@ fn a_channel_in_use_is_busy(rig: &Rig) {
 }
 
 fn destroying_a_cq_drops_its_events(rig: &Rig) {
-    let it = Notified::new(rig, RC);
+    let it = NotifiedPair::new(rig, RC);
     it.arm(false);
     it.send(1);
     it.wait();
     it.b.destroy();
     it.b.dev.destroy_cq(it.b.recv_cq).unwrap();
-    it.stays_quiet();
+    it.has_no_event();
 }

@@ -1,6 +1,6 @@
-//! Completion queues.
+//! Cases for completion queues.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     it_holds_at_least_what_was_asked,
@@ -66,7 +66,7 @@ fn a_poll_takes_no_more_than_it_has_room_for(rig: &Rig) {
     assert_eq!(ids, Vec::from_iter(0..10));
 }
 
-/// A pair whose second QP receives on a small CQ, and the size of that CQ.
+/// Returns a pair whose second QP receives on a small CQ, and the size of that CQ.
 fn small_cq(rig: &Rig) -> (End, End, u64) {
     let dev = Device::open(&rig.b);
     let cq = dev.create_cq(&CqDesc::new(4)).unwrap();
@@ -93,7 +93,8 @@ fn it_wraps_many_times(rig: &Rig) {
 fn one_cq_serves_several_qps(rig: &Rig) {
     let dev = Device::open(&rig.b);
     let cq = dev.cq(16);
-    let pairs = [RC, UC, UD].map(|setup| rig.pair_into(&dev, setup, |desc| desc.cq(cq)));
+    let pair = |setup| rig.pair_into(&dev, setup, |desc| desc.cq(cq));
+    let pairs = Vec::from_iter(transports(rig).into_iter().map(pair));
     for (a, b) in &pairs {
         a.deliver(b, 32, 1);
         b.deliver(a, 32, 2);

@@ -1,8 +1,8 @@
-//! Devices, ports, their tables, and protection domains.
+//! Cases for devices, ports, their tables, and protection domains.
 
-use softverbs_api::{ErrorKind, Gid, PortState};
+use softverbs_api::{Gid, PortState};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     the_list_agrees_with_the_query,
@@ -78,7 +78,7 @@ fn the_first_pkey_is_the_default(rig: &Rig) {
     assert_eq!(rig.a.open().query_pkey(rig.a.port, 0).unwrap() & 0x7fff, 0x7fff);
 }
 
-/// libibverbs reads the table from sysfs, so it may say `ENOENT`.
+/// libibverbs reads the table from sysfs, so it may return `ENOENT`.
 fn a_pkey_past_the_table_is_refused(rig: &Rig) {
     let past = rig.a.port_attr.pkey_tbl_len;
     refused(rig.a.open().query_pkey(rig.a.port, past), &[EINVAL, libc::ENOENT]);
@@ -86,7 +86,7 @@ fn a_pkey_past_the_table_is_refused(rig: &Rig) {
 
 fn an_idle_context_has_no_event(rig: &Rig) {
     let dev = Device::open(&rig.a);
-    assert!(!dev.ready(&*dev.async_waitable().unwrap(), QUIET));
+    assert!(!dev.ready(&*dev.async_waitable().unwrap(), QUIET_PERIOD));
     assert_eq!(dev.get_async_event().unwrap(), None);
 }
 
@@ -106,7 +106,7 @@ fn pds_are_distinct(rig: &Rig) {
     dev.dealloc_pd(other).unwrap();
 }
 
-/// The PD is busy until `release` has run, and stays usable meanwhile.
+/// Requires that the PD is busy until `release` has run, and that it stays usable meanwhile.
 #[track_caller]
 fn busy_until(dev: &Device, release: impl FnOnce() -> Result<(), Error>) {
     refused(dev.dealloc_pd(dev.pd), &[EBUSY]);
@@ -127,7 +127,10 @@ fn a_pd_with_a_qp_is_busy(rig: &Rig) {
     busy_until(&dev, || dev.destroy_qp(qp.handle));
 }
 
+/// On InfiniBand, mlx5 keeps an address handle in user space, where it does not hold its PD
+/// (`mlx5_create_ah`).
 fn a_pd_with_an_ah_is_busy(rig: &Rig) {
+    need(rig.a.is_roce(), "an Ethernet port");
     let dev = Device::open(&rig.a);
     let ah = dev.create_ah(dev.pd, &rig.a.path_to(&rig.b)).unwrap();
     busy_until(&dev, || dev.destroy_ah(ah));

@@ -1,8 +1,8 @@
-//! What becomes of posted work when a QP fails, is reset or is destroyed.
+//! Cases for what happens to posted work when a QP fails, is reset or is destroyed.
 
 use WcStatus as S;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     receives_flush_in_order,
@@ -22,7 +22,7 @@ cases![
 const FLUSHED: &[WcStatus] = &[S::WR_FLUSH_ERR];
 
 fn receives_flush_in_order(rig: &Rig) {
-    for setup in [RC, UC, UD] {
+    for setup in transports(rig) {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
             let (a, b) = rig.ends(setup);
             a.bring_to(state, &b);
@@ -69,7 +69,7 @@ fn a_send_failure_flushes_receives(rig: &Rig) {
 }
 
 fn a_send_posted_in_error_flushes(rig: &Rig) {
-    for setup in [RC, UC, UD] {
+    for setup in transports(rig) {
         let (a, b) = rig.pair(setup);
         b.recv(1);
         a.move_to(QpState::Error);
@@ -113,7 +113,7 @@ fn reset_discards_work_without_completions(rig: &Rig) {
 fn a_failed_qp_recovers_through_reset(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     a.run_fails(SendOp::Write(b.mr.remote(b.mr.len)), &[a.mr.sge(0, 8)], &[S::REM_ACCESS_ERR]);
-    a.falls_to(QpState::Error);
+    a.leaves_rts_for(QpState::Error);
     refused(a.try_modify(QpAttr::to(QpState::Rts)), &[EINVAL]);
     a.move_to(QpState::Reset);
     b.move_to(QpState::Reset);
@@ -128,7 +128,7 @@ fn a_destroyed_qp_leaves_its_buffers_alone(rig: &Rig) {
     a.post(1, SendOp::Read(b.mr.remote(0)), &[a.mr.sge(0, len)]);
     a.destroy();
     a.mr.filled(0, len, 2);
-    rig.a.sleep(QUIET);
+    rig.a.sleep(QUIET_PERIOD);
     a.mr.has(0, len, 2);
 }
 

@@ -1,4 +1,4 @@
-//! The core verbs, and the RC, UC and UD transports.
+//! Cases for the core verbs, and for the RC, UC and UD transports.
 
 mod ah;
 mod atomic;

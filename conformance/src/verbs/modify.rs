@@ -1,8 +1,8 @@
-//! The values that a modify takes, and what a query then reports.
+//! Cases for the values that a modify accepts, and for what a query then reports.
 
 use QpState::{Init, Reset, Rtr, Rts};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     rc_reports_what_was_set,
@@ -34,9 +34,10 @@ fn ud_reports_what_was_set(rig: &Rig) {
     reports_what_was_set(rig, UD);
 }
 
-/// The step into `state`, once spoilt, is refused and leaves the QP fit for the right one.
+/// Requires that the step into `state` is refused after `spoil` has changed it, and that the
+/// correct step then succeeds.
 #[track_caller]
-fn spoilt(rig: &Rig, state: QpState, errnos: &[i32], spoil: impl Fn(QpAttr) -> QpAttr) {
+fn step_is_refused(rig: &Rig, state: QpState, errnos: &[i32], spoil: impl Fn(QpAttr) -> QpAttr) {
     let (a, b) = rig.ends(RC);
     let before = QpState::ALL[state as usize - 1];
     a.bring_to(before, &b);
@@ -47,23 +48,23 @@ fn spoilt(rig: &Rig, state: QpState, errnos: &[i32], spoil: impl Fn(QpAttr) -> Q
 
 fn roce_needs_a_grh(rig: &Rig) {
     need(rig.a.is_roce(), "an Ethernet port");
-    spoilt(rig, Rtr, &[EINVAL], |attr| attr.av(AhAttr::new(rig.a.port).dlid(1)));
+    step_is_refused(rig, Rtr, &[EINVAL], |attr| attr.av(AhAttr::new(rig.a.port).dlid(1)));
 }
 
 fn a_port_out_of_range_is_refused(rig: &Rig) {
-    spoilt(rig, Init, &[EINVAL], |attr| attr.port(0));
-    spoilt(rig, Init, &[EINVAL], |attr| attr.port(rig.a.attr.phys_port_cnt + 1));
+    step_is_refused(rig, Init, &[EINVAL], |attr| attr.port(0));
+    step_is_refused(rig, Init, &[EINVAL], |attr| attr.port(rig.a.attr.phys_port_cnt + 1));
 }
 
 fn a_pkey_index_out_of_range_is_refused(rig: &Rig) {
-    spoilt(rig, Init, &[EINVAL], |attr| attr.pkey_index(rig.a.attr.max_pkeys));
+    step_is_refused(rig, Init, &[EINVAL], |attr| attr.pkey_index(rig.a.attr.max_pkeys));
 }
 
 fn a_gid_index_without_a_gid_is_refused(rig: &Rig) {
     need(rig.a.is_roce(), "an Ethernet port");
     let mut path = rig.a.path_to(&rig.b);
     path.grh.as_mut().unwrap().sgid_index = 250;
-    spoilt(rig, Rtr, &[EINVAL, libc::ENODATA], |attr| attr.av(path));
+    step_is_refused(rig, Rtr, &[EINVAL, libc::ENODATA], |attr| attr.av(path));
 }
 
 fn over(limit: u32) -> u8 {
@@ -73,15 +74,15 @@ fn over(limit: u32) -> u8 {
 
 fn a_responder_depth_over_the_limit_is_refused(rig: &Rig) {
     let depth = over(rig.a.attr.max_qp_rd_atom);
-    spoilt(rig, Rtr, &[EINVAL], |attr| attr.max_dest_rd_atomic(depth));
+    step_is_refused(rig, Rtr, &[EINVAL], |attr| attr.max_dest_rd_atomic(depth));
 }
 
 fn an_initiator_depth_over_the_limit_is_refused(rig: &Rig) {
     let depth = over(rig.a.attr.max_qp_init_rd_atom);
-    spoilt(rig, Rts, &[EINVAL], |attr| attr.max_rd_atomic(depth));
+    step_is_refused(rig, Rts, &[EINVAL], |attr| attr.max_rd_atomic(depth));
 }
 
-/// mlx5 keeps the low five bits.
+/// A device may instead keep the low five bits of the timeout, as mlx5 does.
 fn a_timeout_over_31_is_refused(rig: &Rig) {
     let (a, b) = rig.ends(RC);
     a.bring_to(Rtr, &b);

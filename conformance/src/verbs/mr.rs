@@ -1,6 +1,6 @@
-//! Registering memory.
+//! Cases for registering memory.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     every_legal_set_of_rights_registers,
@@ -65,13 +65,20 @@ fn one_byte_is_a_region(rig: &Rig) {
     b.mr.untouched(25, 7);
 }
 
+/// mlx5 takes its keys from a cache, and may give the new region the very key that the old one had
+/// (`_mlx5_mr_cache_alloc`). The key then belongs to the new region.
 fn a_new_region_does_not_revive_an_old_key(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     b.dev.dereg_mr(b.mr.info.handle).unwrap();
-    b.dev.try_register(b.dev.pd, &b.mr, RC.access, Iova::Pointer).unwrap();
-    let write = SendOp::Write(b.mr.remote(0));
-    a.run_fails(write, &[a.mr.filled(0, 64, 1)], &[WcStatus::REM_ACCESS_ERR]);
-    b.mr.untouched(0, 64);
+    let new = b.dev.try_register(b.dev.pd, &b.mr, RC.access, Iova::Pointer).unwrap();
+    let (write, data) = (SendOp::Write(b.mr.remote(0)), [a.mr.filled(0, 64, 1)]);
+    if rig.b.is_hardware() && new.info.rkey == b.mr.info.rkey {
+        a.run(write, &data);
+        new.has(0, 64, 1);
+    } else {
+        a.run_fails(write, &data, &[WcStatus::REM_ACCESS_ERR]);
+        b.mr.untouched(0, 64);
+    }
 }
 
 fn a_stale_region_is_refused(rig: &Rig) {

@@ -1,10 +1,10 @@
-//! Multicast groups: joined through the CM, and attached to by hand.
+//! Cases for multicast groups, which are joined through the CM and attached to with verbs.
 
 use std::net::{IpAddr, Ipv4Addr};
 
 use softverbs_api::{Gid, JoinMode, MULTICAST_QPN, UDP_QKEY, UdParam};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_join_says_where_to_send,
@@ -24,7 +24,7 @@ cases![
 const GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(239, 83, 86, 1));
 const OTHER_GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(239, 83, 86, 2));
 
-/// A UD QP in RTS that sends to a group which its host has joined. It is not attached.
+/// A UD QP in RTS that sends to a group which its host has joined. The QP starts detached.
 struct Member {
     end: End,
     group: UdParam,
@@ -112,9 +112,9 @@ fn attaching_twice_gives_one_copy(rig: &Rig) {
     member.end.receives_nothing();
 }
 
-/// A send to the group reaches a member, and not `outsider`.
+/// Requires that a send to the group reaches a member, and does not reach `outsider`.
 #[track_caller]
-fn is_left_out(rig: &Rig, outsider: &Member) {
+fn does_not_receive(rig: &Rig, outsider: &Member) {
     let (sender, member) = (Member::new(&rig.a, GROUP), Member::attached(&rig.b, GROUP));
     outsider.end.recv(1);
     sender.end.deliver(&member.end, 8, 1);
@@ -124,16 +124,16 @@ fn is_left_out(rig: &Rig, outsider: &Member) {
 fn a_detached_qp_receives_nothing(rig: &Rig) {
     let former = Member::attached(&rig.b, GROUP);
     former.detach().unwrap();
-    is_left_out(rig, &former);
+    does_not_receive(rig, &former);
 }
 
 fn groups_stay_apart(rig: &Rig) {
-    is_left_out(rig, &Member::attached(&rig.b, OTHER_GROUP));
+    does_not_receive(rig, &Member::attached(&rig.b, OTHER_GROUP));
 }
 
 fn only_ud_attaches(rig: &Rig) {
     let member = Member::new(&rig.a, GROUP);
-    for setup in [RC, UC] {
+    for setup in transports(rig).into_iter().filter(|setup| setup.qp_type != QpType::Ud) {
         refused(member.attach(End::new(&member.end.dev, setup).qp), &[EINVAL]);
     }
 }

@@ -1,6 +1,6 @@
-//! What a post takes and refuses, and when a queue has room again.
+//! Cases for what a post accepts and refuses, and for when a queue has room again.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_list_runs_in_order,
@@ -25,7 +25,8 @@ cases![
 
 const INLINE: SendFlags = SendFlags::SIGNALED.union(SendFlags::INLINE);
 
-/// mlx5 says `ENOMEM` of a request that is too large for the queue, and others `EINVAL`.
+/// The errors for a request that is too large for its queue. mlx5 gives `ENOMEM`, and others
+/// `EINVAL`.
 const OVERSIZE: &[i32] = &[EINVAL, ENOMEM];
 
 const SHALLOW: Setup = Setup { cap: QpCap::new(4, 4), ..RC };
@@ -102,10 +103,14 @@ fn each_queue_refuses_in_the_end_and_loses_nothing(rig: &Rig) {
     let sends = a.try_post(&Vec::from_iter(ids.clone().map(|id| a.wr(id, SendOp::Send, &[]))));
     let recvs = a.dev.try_recv(a.qp.handle, &Vec::from_iter(ids.map(|id| RecvWr::new(id, &[]))));
     a.move_to(QpState::Error);
-    for (result, depth, cq) in [(sends, max_send_wr, a.send_cq), (recvs, max_recv_wr, a.recv_cq)] {
+    for (queue, result, depth, cq) in [
+        (Queue::Send, sends, max_send_wr, a.send_cq),
+        (Queue::Receive, recvs, max_recv_wr, a.recv_cq),
+    ] {
         let BadWr { index, error } = result.expect_err("the queue has no end");
         assert!(error.errno() == ENOMEM && index >= depth as usize, "request {index}: {error}");
-        (0..index as u64).for_each(|id| _ = a.dev.completes(cq, id, &[WcStatus::WR_FLUSH_ERR]));
+        (0..index as u64)
+            .for_each(|id| _ = a.dev.completes(queue, cq, id, &[WcStatus::WR_FLUSH_ERR]));
         a.dev.stays_empty(cq);
     }
 }
@@ -117,7 +122,7 @@ fn fill_with_writes(a: &End, b: &End, flags: SendFlags) -> SendOp {
         a.post_with(at as u64, SendOp::Write(b.mr.remote(at)), &[a.mr.filled(0, 1, 1)], flags);
     }
     b.dev.host.until("the last write", || (b.mr.read(depth - 1, 1) != [0]).then_some(()));
-    a.dev.host.sleep(QUIET);
+    a.dev.host.sleep(QUIET_PERIOD);
     SendOp::Write(b.mr.remote(0))
 }
 
@@ -148,7 +153,7 @@ fn a_signalled_request_frees_those_before_it(rig: &Rig) {
 }
 
 fn only_signalled_requests_complete(rig: &Rig) {
-    for setup in [RC, UC, UD] {
+    for setup in transports(rig) {
         let (a, b) = rig.pair(setup);
         for id in 0..6 {
             b.recv(id);
@@ -187,7 +192,8 @@ fn ids_come_back_whole(rig: &Rig) {
     }
 }
 
-/// The peer has no receive until the buffer has changed, so what arrives is a retransmission.
+/// The peer has no receive until the buffer has changed, so the message that arrives is a
+/// retransmission.
 fn inline_data_is_copied_during_the_post(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     let len = a.qp.cap.max_inline_data as usize;
@@ -199,7 +205,7 @@ fn inline_data_is_copied_during_the_post(rig: &Rig) {
 }
 
 fn inline_data_needs_no_key(rig: &Rig) {
-    for setup in [RC, UC, UD] {
+    for setup in transports(rig) {
         let (a, b) = rig.pair(setup);
         a.dev.dereg_mr(a.mr.info.handle).unwrap();
         b.recv(1);

@@ -1,8 +1,9 @@
-//! Keys, bounds, rights and PDs: each fault against each operation that it can strike.
+//! Cases for keys, bounds, rights and PDs. Each fault is tried with each operation that it can
+//! affect.
 
 use WcStatus as S;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_wrong_rkey_is_refused,
@@ -52,12 +53,13 @@ fn remote_ops(rig: &Rig) -> Vec<Remote> {
     all[..if atomics { 4 } else { 2 }].to_vec()
 }
 
-/// Every one-sided operation fails at the place that `aim` gives, and no byte moves either way.
+/// Requires that every one-sided operation fails at the address that `target` returns, and that no
+/// byte is transferred in either direction.
 #[track_caller]
-fn remote_fault(rig: &Rig, aim: impl Fn(&End, Access) -> (Region, RemoteAddr)) {
+fn remote_fault(rig: &Rig, target: impl Fn(&End, Access) -> (Region, RemoteAddr)) {
     for (op, right) in remote_ops(rig) {
         let (a, b) = rig.pair(RC);
-        let (region, at) = aim(&b, right);
+        let (region, at) = target(&b, right);
         a.run_fails(op(at), &[a.mr.filled(0, 8, 1)], &[S::REM_ACCESS_ERR]);
         a.mr.has(0, 8, 1);
         region.untouched(0, region.len);
@@ -71,7 +73,7 @@ fn at_start(region: Region) -> (Region, RemoteAddr) {
 
 fn a_wrong_rkey_is_refused(rig: &Rig) {
     remote_fault(rig, |b, _| {
-        (b.mr.clone(), RemoteAddr::new(b.mr.info.iova, wrong(b.mr.info.rkey)))
+        (b.mr.clone(), RemoteAddr::new(b.mr.info.iova, wrong_key(b.mr.info.rkey)))
     });
 }
 
@@ -92,7 +94,8 @@ fn an_rkey_of_another_pd_is_refused(rig: &Rig) {
     remote_fault(rig, |b, _| at_start(b.dev.foreign_region(PAGE)));
 }
 
-/// A region over bytes 64 to 124 of the end's buffer, so that what lies around it can be checked.
+/// Registers bytes 64 to 124 of the end's buffer, so that a case can check the bytes around the
+/// region.
 fn inner(end: &End) -> Region {
     end.dev.try_register(end.dev.pd, &end.mr.part(64, 60), RC.access, Iova::Pointer).unwrap()
 }
@@ -120,7 +123,7 @@ fn the_region_must_grant_the_remote_right(rig: &Rig) {
     remote_fault(rig, |b, right| at_start(b.dev.region(PAGE, RC.access - right)));
 }
 
-/// The specification calls this an invalid request; mlx5 calls it an access error.
+/// The specification treats this as an invalid request, and mlx5 as an access error.
 fn the_qp_must_grant_the_remote_right(rig: &Rig) {
     for (op, right) in remote_ops(rig) {
         let (a, b) = rig.pair(Setup { access: RC.access - right, ..RC });
@@ -130,7 +133,7 @@ fn the_qp_must_grant_the_remote_right(rig: &Rig) {
     }
 }
 
-/// It works only by luck, on a device whose two keys are equal.
+/// An lkey works as an rkey only on a device whose two keys are equal.
 fn an_lkey_is_not_an_rkey(rig: &Rig) {
     let (a, b) = rig.pair(RC);
     let MrInfo { lkey, rkey, iova, .. } = b.mr.info;
@@ -147,8 +150,8 @@ fn after_access_fault(rig: &Rig) -> (End, End) {
 
 fn a_remote_fault_fails_both_qps(rig: &Rig) {
     let (a, b) = after_access_fault(rig);
-    a.falls_to(QpState::Error);
-    b.falls_to(QpState::Error);
+    a.leaves_rts_for(QpState::Error);
+    b.leaves_rts_for(QpState::Error);
     b.recv_ends(1, &[S::WR_FLUSH_ERR]);
 }
 
@@ -167,7 +170,8 @@ fn a_right_that_the_qp_lacks_raises_an_event_at_the_responder(rig: &Rig) {
     b.dev.raises(kind, b.element());
 }
 
-/// A send and a write fail with the buffer that `source` gives, and nothing of them completes.
+/// Requires that a send and a write fail with the buffer that `source` returns, and that the peer
+/// receives nothing.
 #[track_caller]
 fn local_fault(rig: &Rig, source: impl Fn(&End) -> Vec<Sge>) {
     for write in [false, true] {
@@ -175,13 +179,13 @@ fn local_fault(rig: &Rig, source: impl Fn(&End) -> Vec<Sge>) {
         b.recv(1);
         let op = if write { SendOp::Write(b.mr.remote(0)) } else { SendOp::Send };
         a.run_fails(op, &source(&a), &[S::LOC_PROT_ERR]);
-        a.falls_to(QpState::Error);
+        a.leaves_rts_for(QpState::Error);
         assert!(b.dev.poll(b.recv_cq).is_none_or(|wc| wc.status != S::SUCCESS));
     }
 }
 
 fn with_wrong_key(end: &End) -> Sge {
-    Sge { lkey: wrong(end.mr.info.lkey), ..end.mr.sge(0, 8) }
+    Sge { lkey: wrong_key(end.mr.info.lkey), ..end.mr.sge(0, 8) }
 }
 
 fn a_wrong_lkey_is_refused(rig: &Rig) {
@@ -245,27 +249,28 @@ fn a_local_fault_spares_the_peer(rig: &Rig) {
     assert_eq!(b.state(), QpState::Rts);
 }
 
-/// A send into the receive that `post` makes fails at both ends, and leaves the region that it gives.
+/// Requires that a send into the receive that `post` makes fails at both ends, and that the memory
+/// which `post` returns is not written.
 #[track_caller]
 fn receive_fault(rig: &Rig, post: impl Fn(&End) -> Memory) {
     let (a, b) = rig.pair(RC);
     let guarded = post(&b);
-    a.send(1, 8);
+    a.send(1, LONGER_THAN_A_CQE);
     b.recv_ends(1, &[S::LOC_PROT_ERR]);
     a.send_ends(1, &[S::REM_OP_ERR]);
-    b.falls_to(QpState::Error);
+    b.leaves_rts_for(QpState::Error);
     guarded.untouched(0, guarded.len);
 }
 
 fn receive_in(b: &End, region: Region) -> Memory {
-    b.recv_into(1, &[region.sge(0, 8)]);
+    b.recv_into(1, &[region.sge(0, LONGER_THAN_A_CQE)]);
     region.memory
 }
 
 fn a_receive_with_a_wrong_lkey_fails_both_ends(rig: &Rig) {
     receive_fault(rig, |b| {
-        b.recv_into(1, &[with_wrong_key(b)]);
-        b.mr.part(0, 8)
+        b.recv_into(1, &[Sge { length: LONGER_THAN_A_CQE as u32, ..with_wrong_key(b) }]);
+        b.mr.part(0, LONGER_THAN_A_CQE)
     });
 }
 
@@ -275,8 +280,8 @@ fn a_receive_needs_local_write(rig: &Rig) {
 
 fn a_receive_past_its_region_fails_both_ends(rig: &Rig) {
     receive_fault(rig, |b| {
-        b.recv_into(1, &[inner(b).sge(62, 8)]);
-        b.mr.part(128, 8)
+        b.recv_into(1, &[inner(b).sge(64, LONGER_THAN_A_CQE)]);
+        b.mr.part(128, LONGER_THAN_A_CQE)
     });
 }
 

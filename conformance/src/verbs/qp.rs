@@ -1,8 +1,8 @@
-//! Creating, querying and destroying queue pairs.
+//! Cases for creating, querying and destroying queue pairs.
 
 use std::collections::BTreeSet;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     rc_starts_in_reset_with_its_sizes,
@@ -37,7 +37,7 @@ fn ud_starts_in_reset_with_its_sizes(rig: &Rig) {
 fn creating_and_querying_report_the_same_depths(rig: &Rig) {
     let (a, _b) = rig.ends(Setup { cap: QpCap::new(20, 9), ..RC });
     let [made, queried] = [a.qp.cap, a.sizes()].map(|cap| (cap.max_send_wr, cap.max_recv_wr));
-    assert!(made == queried, "made with {made:?}, but it has {queried:?}");
+    assert!(made == queried, "the QP was made with depths {made:?}, but it has {queried:?}");
 }
 
 fn numbers_are_distinct_and_not_special(rig: &Rig) {
@@ -65,7 +65,7 @@ fn a_queue_deeper_than_the_limit_is_refused(rig: &Rig) {
     too_large(rig, &[QpCap::new(over, 1), QpCap::new(1, over)]);
 }
 
-/// mlx5 takes a few more than it reports, so this asks for far more.
+/// mlx5 accepts a few more entries than it reports, so the case asks for far more.
 fn more_sges_than_the_limit_are_refused(rig: &Rig) {
     let (cap, over) = (QpCap::new(1, 1), 4 * rig.a.attr.max_sge);
     too_large(rig, &[cap.max_send_sge(over), cap.max_recv_sge(over)]);
@@ -89,7 +89,9 @@ fn a_qp_may_have_no_receive_queue(rig: &Rig) {
 }
 
 fn it_is_destroyed_in_every_state(rig: &Rig) {
-    for state in QpState::ALL.into_iter().filter(|state| *state != QpState::Sqe) {
+    let sqd = has_sqd(rig);
+    let settable = |state: &QpState| *state != QpState::Sqe && (sqd || *state != QpState::Sqd);
+    for state in QpState::ALL.into_iter().filter(settable) {
         let (a, b) = rig.ends(RC);
         a.bring_to(state, &b);
         if state != QpState::Reset {
@@ -113,7 +115,7 @@ fn a_stale_qp_is_refused(rig: &Rig) {
 
 fn two_qps_of_one_context_connect(rig: &Rig) {
     let dev = Device::open(&rig.a);
-    for setup in [RC, UC, UD] {
+    for setup in transports(rig) {
         let (a, b) = connect(End::new(&dev, setup), End::new(&dev, setup));
         a.deliver(&b, 200, 1);
         b.deliver(&a, 200, 2);

@@ -1,6 +1,6 @@
-//! Reads and writes on RC, and their order.
+//! Cases for reads and writes on RC, and for their order.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     writes_land_at_every_mtu,
@@ -128,7 +128,7 @@ fn a_receive_follows_the_write_before_it(rig: &Rig) {
     b.mr.has(0, 1 << 16, 1);
 }
 
-/// The write passes on what the read fetches, so without the fence it would send zeros.
+/// The write sends the buffer that the read fills, so without the fence it would send zeros.
 fn a_fenced_write_waits_for_the_read_before_it(rig: &Rig) {
     let half = 1 << 15;
     let (a, b) = rig.pair(Setup { len: 2 * half, ..RC });
@@ -180,14 +180,18 @@ fn a_responder_with_no_depth_refuses_reads(rig: &Rig) {
     a.send_ends(0, &[WcStatus::REM_INV_REQ_ERR, WcStatus::REM_ACCESS_ERR]);
 }
 
+/// Keeping to the depth is the requester's duty, so a real responder may serve the excess. Soft-RoCE
+/// does so on purpose (`check_resource`).
 fn more_reads_than_the_responder_serves_fail(rig: &Rig) {
     let (a, _b) = read_burst(rig, (8, 1), 8, 1 << 16);
     let mut statuses = (0..8).map(|_| a.dev.next(a.send_cq).status);
-    let failure = statuses.find(|status| *status != WcStatus::SUCCESS);
-    assert!(failure == Some(WcStatus::REM_INV_REQ_ERR), "the first failure is {failure:?}");
+    match statuses.find(|status| *status != WcStatus::SUCCESS) {
+        None if rig.b.is_hardware() => a.mr.has(0, 8 << 16, 1),
+        failure => assert_eq!(failure, Some(WcStatus::REM_INV_REQ_ERR), "the first failure"),
+    }
 }
 
-/// The target polled just before, which an emulator may take for a promise to poll again.
+/// The target polls once and then makes no call. An emulator must not rely on it to poll again.
 fn the_target_need_make_no_call(rig: &Rig) {
     let (a, b) = rig.pair(Setup { len: 1 << 18, ..RC });
     assert_eq!(b.dev.poll(b.recv_cq), None);

@@ -1,10 +1,10 @@
-//! Peers that are not ready, and peers that are gone. Only lower bounds on time are checked.
+//! Cases for peers that are not ready or are gone. They check only lower bounds on time.
 
 use std::time::Duration;
 
 use WcStatus as S;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     no_rnr_retry_fails_at_the_first_nak,
@@ -30,17 +30,18 @@ cases![
 fn no_rnr_retry_fails_at_the_first_nak(rig: &Rig) {
     let (a, _b) = rig.pair(Setup { rnr_retry: 0, ..RC });
     a.run_fails(SendOp::Send, &[a.mr.sge(0, 8)], &[S::RNR_RETRY_EXC_ERR]);
-    a.falls_to(QpState::Error);
+    a.leaves_rts_for(QpState::Error);
 }
 
-/// A send ends with `status`, but not before `least`, less a tenth for coarse timers.
+/// Requires that a send ends with `status`, and not before `least`. A tenth of that is allowed for
+/// coarse timers.
 #[track_caller]
 fn gives_up_after(a: &End, status: WcStatus, least: Duration) {
     let start = a.dev.host.provider.now();
     a.run_fails(SendOp::Send, &[a.mr.sge(0, 8)], &[status]);
     let took = a.dev.host.provider.now() - start;
     assert!(took >= least * 9 / 10, "it gave up after {took:?}; wanted {least:?}");
-    a.falls_to(QpState::Error);
+    a.leaves_rts_for(QpState::Error);
 }
 
 fn rnr_retries_wait_for_the_responders_timer(rig: &Rig) {
@@ -103,7 +104,7 @@ fn retries_wait_for_the_ack_timeout(rig: &Rig) {
 
 fn a_destroyed_peer_fails_every_operation(rig: &Rig) {
     for op in [|_| SendOp::Send, SendOp::Write, SendOp::Read] {
-        let (a, b) = rig.pair(IMPATIENT);
+        let (a, b) = rig.pair(FEW_RETRIES);
         b.destroy();
         let data = [a.mr.sge(0, 8)];
         a.post_all(&[1, 2, 3].map(|id| a.wr(id, op(b.mr.remote(0)), &data)));
@@ -113,7 +114,7 @@ fn a_destroyed_peer_fails_every_operation(rig: &Rig) {
 }
 
 fn a_closed_context_is_a_silent_peer(rig: &Rig) {
-    let (a, b) = rig.pair(IMPATIENT);
+    let (a, b) = rig.pair(FEW_RETRIES);
     let (write, memory) = (SendOp::Write(b.mr.remote(0)), b.mr.memory.clone());
     drop(b);
     a.run_fails(write, &[a.mr.filled(0, 8, 1)], &[S::RETRY_EXC_ERR]);
@@ -121,7 +122,7 @@ fn a_closed_context_is_a_silent_peer(rig: &Rig) {
 }
 
 fn silent_in(rig: &Rig, state: QpState) {
-    let (a, b) = rig.ends(IMPATIENT);
+    let (a, b) = rig.ends(FEW_RETRIES);
     a.bring_to(QpState::Rts, &b);
     b.bring_to(state, &a);
     a.run_fails(SendOp::Write(b.mr.remote(0)), &[a.mr.filled(0, 8, 1)], &[S::RETRY_EXC_ERR]);
@@ -157,14 +158,15 @@ fn a_peer_that_comes_up_late_gets_the_message(rig: &Rig) {
 }
 
 fn a_psn_from_the_future_is_never_taken(rig: &Rig) {
-    let (mut a, b) = rig.pair(IMPATIENT);
+    let (mut a, b) = rig.pair(FEW_RETRIES);
     restart_at(&mut a, &b, RC.psn + 100);
     b.recv(1);
     a.run_fails(SendOp::Send, &[], &[S::RETRY_EXC_ERR]);
     b.receives_nothing();
 }
 
-/// Has the requester start again from `psn`. From its first PSN, its requests are duplicates.
+/// Resets the requester, and connects it again from `psn`. If that is its first PSN, its next
+/// requests are duplicates.
 fn restart_at(a: &mut End, b: &End, psn: u32) {
     a.move_to(QpState::Reset);
     a.setup.psn = psn;

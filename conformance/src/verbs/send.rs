@@ -1,6 +1,6 @@
-//! Sends and receives on RC.
+//! Cases for sends and receives on RC.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_hundred_messages_go_each_way,
@@ -25,7 +25,7 @@ cases![
 
 fn a_hundred_messages_go_each_way(rig: &Rig) {
     let (a, b) = rig.pair(RC);
-    a.converse(&b);
+    a.exchange_messages(&b);
 }
 
 fn every_length_arrives_at_every_mtu(rig: &Rig) {
@@ -70,7 +70,7 @@ fn a_message_is_gathered_and_scattered(rig: &Rig) {
     assert!(gathered(&b.mr, &into) == [pattern(1, 4500), vec![0; 500]].concat());
 }
 
-/// mlx5 fits fewer entries in a send than it reports, so this stays a little under the limit.
+/// mlx5 fits fewer entries in a send than it reports, so the case uses at most 16.
 fn the_most_sges_work(rig: &Rig) {
     let most = rig.a.attr.max_sge.min(16);
     let cap = QpCap::new(2, 2).max_send_sge(most).max_recv_sge(most);
@@ -114,12 +114,12 @@ fn one_byte_short(rig: &Rig, room: usize) {
     b.recv_ends(1, &[WcStatus::LOC_LEN_ERR]);
     a.send_ends(1, &[WcStatus::REM_INV_REQ_ERR]);
     b.mr.untouched(room, 8);
-    a.falls_to(QpState::Error);
-    b.falls_to(QpState::Error);
+    a.leaves_rts_for(QpState::Error);
+    b.leaves_rts_for(QpState::Error);
 }
 
 fn a_receive_that_is_too_short_fails_both_ends(rig: &Rig) {
-    one_byte_short(rig, 63);
+    one_byte_short(rig, LONGER_THAN_A_CQE - 1);
 }
 
 fn a_receive_that_ends_in_a_later_packet_fails_both_ends(rig: &Rig) {

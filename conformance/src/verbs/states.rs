@@ -1,8 +1,8 @@
-//! What a QP does in each state short of RTS, and in SQD and SQE.
+//! Cases for what a QP does in the states before RTS, and in SQD and SQE.
 
 use QpState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     nothing_is_sent_before_rts,
@@ -21,11 +21,14 @@ cases![
     ud_survives_a_send_failure_in_sqe,
 ];
 
-/// The specification has the post refused. mlx5 does not look at the state, and does nothing.
+/// Requires that a post in too early a state was refused, or on a real device perhaps ignored.
+///
+/// The specification asks for a refusal. mlx5 gives `ENOMEM` for a send, because it allows no
+/// entries before RTS (`qp_state_max_gs`), and a library that does not check the state takes the post.
 #[track_caller]
-fn refused_or_ignored(result: Result<(), BadWr>) {
-    if result.is_err() {
-        refused_at(result, 0, &[EINVAL]);
+fn refused_or_ignored(host: &Host, result: Result<(), BadWr>) {
+    if result.is_err() || !host.is_hardware() {
+        refused_at(result, 0, &host.accepted(&[EINVAL], &[ENOMEM]));
     }
 }
 
@@ -35,16 +38,16 @@ fn nothing_is_sent_before_rts(rig: &Rig) {
         a.bring_to(state, &b);
         b.bring_to(Rts, &a);
         b.recv(1);
-        refused_or_ignored(a.try_post(&[a.wr(1, SendOp::Send, &[])]));
+        refused_or_ignored(&rig.a, a.try_post(&[a.wr(1, SendOp::Send, &[])]));
         b.receives_nothing();
         assert_eq!(a.dev.poll(a.send_cq), None);
     }
 }
 
 fn nothing_is_received_in_reset(rig: &Rig) {
-    let (a, b) = rig.ends(IMPATIENT);
+    let (a, b) = rig.ends(FEW_RETRIES);
     a.bring_to(Rts, &b);
-    refused_or_ignored(b.dev.try_recv(b.qp.handle, &[RecvWr::new(1, &[])]));
+    refused_or_ignored(&rig.b, b.dev.try_recv(b.qp.handle, &[RecvWr::new(1, &[])]));
     a.run_fails(SendOp::Send, &[], &[WcStatus::RETRY_EXC_ERR]);
     assert_eq!(b.dev.poll(b.recv_cq), None);
 }
@@ -96,6 +99,7 @@ fn start_draining(end: &End, notify: bool) {
 }
 
 fn sqd_holds_new_sends_until_rts(rig: &Rig) {
+    need_sqd(rig);
     let (a, b) = rig.pair(RC);
     a.drain();
     b.recv(1);
@@ -107,35 +111,42 @@ fn sqd_holds_new_sends_until_rts(rig: &Rig) {
 }
 
 fn sqd_still_receives(rig: &Rig) {
+    need_sqd(rig);
     let (a, b) = rig.pair(RC);
     b.drain();
     a.deliver(&b, 3000, 1);
 }
 
+/// The modify does not name the state. If it named SQD, Soft-RoCE in Linux 6.12 would start another
+/// drain, and refuse RTS until that had ended (`rxe_qp_sqd`).
 fn attributes_changed_in_sqd_apply_in_rts(rig: &Rig) {
+    need_sqd(rig);
     let (a, _b) = rig.pair(RC);
     a.drain();
-    a.modify(QpAttr::to(Sqd).rnr_retry(0));
+    a.modify(QpAttr::default().rnr_retry(0));
     a.move_to(Rts);
     a.run_fails(SendOp::Send, &[], &[WcStatus::RNR_RETRY_EXC_ERR]);
 }
 
 fn an_idle_queue_reports_that_it_has_drained(rig: &Rig) {
+    need_sqd(rig);
     let (a, b) = rig.pair(RC);
     a.deliver(&b, 8, 1);
     start_draining(&a, true);
-    assert!(a.dev.ready(&*a.dev.async_waitable().unwrap(), PATIENCE), "no event came");
+    assert!(a.dev.ready(&*a.dev.async_waitable().unwrap(), WAIT_LIMIT), "no event came");
     a.dev.raises(AsyncEventKind::SQ_DRAINED, a.element());
 }
 
 fn drained_is_reported_only_on_request(rig: &Rig) {
+    need_sqd(rig);
     let (a, _b) = rig.pair(RC);
     start_draining(&a, false);
     a.dev.never_raises(AsyncEventKind::SQ_DRAINED, a.element());
 }
 
-/// The data of the write shows that it has started; for want of a receive it cannot finish.
+/// The write's data shows that it has started. It cannot finish until the peer posts a receive.
 fn sqd_finishes_a_started_send_first(rig: &Rig) {
+    need_sqd(rig);
     let (a, b) = rig.pair(RC);
     a.post(1, SendOp::WriteWithImm(b.mr.remote(0), 1), &[a.mr.filled(0, 3000, 1)]);
     rig.b.until("the first packet", || (b.mr.read(0, 1) != [0]).then_some(()));
@@ -146,12 +157,13 @@ fn sqd_finishes_a_started_send_first(rig: &Rig) {
     a.dev.raises(AsyncEventKind::SQ_DRAINED, a.element());
 }
 
-/// In SQE sends flush and receives go on, and a move to RTS mends it.
+/// Requires that in SQE sends are flushed while receives still complete, and that a move to RTS
+/// lets the QP send again.
 fn survives_in_sqe(rig: &Rig, setup: Setup) {
     let (a, b) = rig.pair(setup);
     a.recv(1);
     fail_a_send(&a);
-    a.falls_to(Sqe);
+    a.leaves_rts_for(Sqe);
     a.run_fails(SendOp::Send, &[], &[WcStatus::WR_FLUSH_ERR]);
     b.send(1, 8);
     a.got(1, 8, 1);

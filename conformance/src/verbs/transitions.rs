@@ -1,9 +1,9 @@
-//! The transition table, held against the device one move and one attribute at a time.
+//! Cases that compare the transition table with the device, one move and one attribute at a time.
 
 use softverbs_api::transition::{self, Rule};
 use softverbs_api::{AltPath, MigState, QpAttrMask};
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![rc, uc, ud, uc_from_sqe, ud_from_sqe];
 
@@ -34,11 +34,16 @@ fn ud_from_sqe(rig: &Rig) {
 fn enumerate(rig: &Rig, setup: Setup, sources: &[QpState]) {
     let (a, b) = rig.pair(setup);
     let migrates = rig.a.attr.caps.contains(DeviceCaps::AUTO_PATH_MIG) && !rig.a.is_roce();
+    let sqd = has_sqd(rig);
+    let reachable = |state: &QpState| sqd || *state != QpState::Sqd;
     let mut differences = Vec::new();
-    for &from in sources {
+    for from in sources.iter().copied().filter(reachable) {
         let values = every_attribute(&a, &b, from);
         let mut moved = true;
         for to in QpState::ALL {
+            if !reachable(&to) && from == QpState::Rts {
+                continue;
+            }
             for (mask, legal) in trials(transition::rule(setup.qp_type, from, to), migrates) {
                 if moved {
                     enter(&a, &b, from);
@@ -46,7 +51,7 @@ fn enumerate(rig: &Rig, setup: Setup, sources: &[QpState]) {
                 let result = a.try_modify(values.only(mask).state(to));
                 let now = a.state();
                 moved = result.is_ok() || now != from;
-                // Drivers that know no rate limit say so before they look at the table.
+                // A driver without rate limits returns `EOPNOTSUPP` before it checks the table.
                 let unknown = |errno| errno == EOPNOTSUPP && mask.contains(QpAttrMask::RATE_LIMIT);
                 let right = match result.as_ref().map_err(Error::errno) {
                     Ok(()) => legal && now == to,
@@ -62,7 +67,7 @@ fn enumerate(rig: &Rig, setup: Setup, sources: &[QpState]) {
     assert!(differences.is_empty(), "the table differs: {}", differences.join("; "));
 }
 
-/// The masks to try for one move, and whether the table allows each.
+/// Returns the masks to try for one move, and whether the table allows each.
 fn trials(rule: Option<Rule>, migrates: bool) -> Vec<(QpAttrMask, bool)> {
     let Some(Rule { required, optional, .. }) = rule else {
         return vec![(QpAttrMask::empty(), false)];
@@ -82,7 +87,7 @@ fn every_attribute(a: &End, b: &End, from: QpState) -> QpAttr {
 }
 
 fn enter(a: &End, b: &End, state: QpState) {
-    // Only the move to Error is sure to be taken while a send queue drains.
+    // While a send queue drains, Error is the only state that every device lets the QP enter.
     if a.state() == QpState::Sqd {
         a.move_to(QpState::Error);
     }
@@ -96,7 +101,7 @@ fn enter(a: &End, b: &End, state: QpState) {
         QpState::Sqe => {
             a.bring_to(QpState::Rts, b);
             fail_a_send(a);
-            a.falls_to(state);
+            a.leaves_rts_for(state);
         }
         _ => a.bring_to(state, b),
     }

@@ -1,6 +1,6 @@
-//! The unreliable connected transport.
+//! Cases for the unreliable connected transport.
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_hundred_messages_go_each_way,
@@ -20,7 +20,7 @@ cases![
 
 fn a_hundred_messages_go_each_way(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    a.converse(&b);
+    a.exchange_messages(&b);
 }
 
 fn every_length_arrives_at_every_mtu(rig: &Rig) {
@@ -56,12 +56,12 @@ fn psns_wrap(rig: &Rig) {
 
 fn it_has_no_reads(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    lacks(&a, SendOp::Read(b.mr.remote(0)));
+    refuses_operation(&a, SendOp::Read(b.mr.remote(0)));
 }
 
 fn it_has_no_atomics(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    lacks(&a, SendOp::FetchAdd(b.mr.remote(0), 1));
+    refuses_operation(&a, SendOp::FetchAdd(b.mr.remote(0), 1));
 }
 
 fn a_send_succeeds_with_no_peer(rig: &Rig) {
@@ -71,7 +71,7 @@ fn a_send_succeeds_with_no_peer(rig: &Rig) {
     assert_eq!(a.state(), QpState::Rts);
 }
 
-/// The write behind the send shows when the send has come and gone.
+/// A write follows the send. Its arrival shows that the send has arrived and been dropped.
 fn a_send_with_no_receive_is_lost(rig: &Rig) {
     let (a, b) = rig.pair(UC);
     a.run(SendOp::Send, &[a.mr.sge(0, 3000)]);
@@ -82,7 +82,7 @@ fn a_send_with_no_receive_is_lost(rig: &Rig) {
 
 fn a_write_with_a_wrong_rkey_is_dropped(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    let at = RemoteAddr::new(b.mr.remote(PAGE).addr, wrong(b.mr.info.rkey));
+    let at = RemoteAddr::new(b.mr.remote(PAGE).addr, wrong_key(b.mr.info.rkey));
     a.run(SendOp::Write(at), &[a.mr.filled(0, 3000, 1)]);
     a.deliver(&b, 8, 2);
     b.mr.untouched(PAGE, 3000);
@@ -98,9 +98,9 @@ fn a_message_is_taken_at_any_psn(rig: &Rig) {
 
 fn a_short_receive_fails_only_the_receiver(rig: &Rig) {
     let (a, b) = rig.pair(UC);
-    b.recv_into(1, &[b.mr.sge(0, 63)]);
-    a.run(SendOp::Send, &[a.mr.filled(0, 64, 1)]);
+    b.recv_into(1, &[b.mr.sge(0, LONGER_THAN_A_CQE - 1)]);
+    a.run(SendOp::Send, &[a.mr.filled(0, LONGER_THAN_A_CQE, 1)]);
     b.recv_ends(1, &[WcStatus::LOC_LEN_ERR]);
-    b.mr.untouched(63, 1);
+    b.mr.untouched(LONGER_THAN_A_CQE - 1, 1);
     assert_eq!(a.state(), QpState::Rts);
 }

@@ -1,8 +1,8 @@
-//! The unreliable datagram transport.
+//! Cases for the unreliable datagram transport.
 
 use std::net::IpAddr;
 
-use crate::kit::*;
+use crate::support::*;
 
 cases![
     a_hundred_messages_go_each_way,
@@ -31,7 +31,7 @@ fn mtu(rig: &Rig) -> usize {
 
 fn a_hundred_messages_go_each_way(rig: &Rig) {
     let (a, b) = rig.pair(UD);
-    a.converse(&b);
+    a.exchange_messages(&b);
 }
 
 fn every_length_up_to_the_mtu_arrives(rig: &Rig) {
@@ -65,8 +65,8 @@ fn the_grh_holds_the_traffic_class(rig: &Rig) {
     path.grh = path.grh.map(|grh| grh.traffic_class(0x68));
     a.target = a.datagrams_at(&path, b.qp.qp_num, QKEY);
     let wc = a.deliver(&b, 8, 1);
-    // The low two bits are the network's, for congestion marks.
-    assert_eq!(b.way_back(&wc).grh.unwrap().traffic_class & !3, 0x68);
+    // The network may change the low two bits, which mark congestion.
+    assert_eq!(b.reply_path(&wc).grh.unwrap().traffic_class & !3, 0x68);
 }
 
 fn the_grh_may_have_a_buffer_of_its_own(rig: &Rig) {
@@ -94,17 +94,24 @@ fn one_qp_hears_many(rig: &Rig) {
     }
 }
 
+/// A real device may instead drop the datagram and keep the receive, as Soft-RoCE does in Linux 6.12
+/// (`rxe_resp_check_length`). A short datagram follows the long one, to fill a receive that was kept.
 fn a_receive_without_room_for_the_grh_fails(rig: &Rig) {
     for room in [100, 139] {
         let (a, b) = rig.pair(UD);
         b.recv_into(1, &[b.mr.sge(0, room)]);
         a.run(SendOp::Send, &[a.mr.filled(0, 100, 1)]);
-        b.recv_ends(1, &[WcStatus::LOC_LEN_ERR]);
+        a.run(SendOp::Send, &[a.mr.filled(0, 8, 2)]);
+        let wc = b.recv_ends(1, &rig.b.accepted(&[WcStatus::LOC_LEN_ERR], &[WcStatus::SUCCESS]));
+        if wc.status == WcStatus::SUCCESS {
+            assert_eq!((wc.byte_len as usize, b.state()), (GRH_LEN + 8, QpState::Rts));
+            b.mr.has(GRH_LEN, 8, 2);
+        }
         b.mr.untouched(room, 40);
     }
 }
 
-/// The specification has it succeed unsent; mlx5 reports a length error.
+/// By the specification the send succeeds without being sent. mlx5 reports a length error instead.
 fn a_message_over_the_mtu_is_not_sent(rig: &Rig) {
     let (a, b) = rig.pair(UD);
     b.recv(1);
@@ -113,7 +120,7 @@ fn a_message_over_the_mtu_is_not_sent(rig: &Rig) {
     b.receives_nothing();
 }
 
-/// A send to `target` succeeds, and the peer's next receive is left for the send after it.
+/// Requires that a send to `target` succeeds, but does not consume the peer's receive.
 #[track_caller]
 fn is_lost(a: &End, b: &End, target: Target) {
     b.recv(1);
@@ -153,14 +160,15 @@ fn a_send_to_no_qp_succeeds(rig: &Rig) {
     is_lost(&a, &b, a.datagrams_to(&gone, QKEY));
 }
 
-/// A datagram to a second QP shows when the first has come and gone.
+/// A datagram to a second QP follows. Its arrival shows that the first has arrived and been
+/// dropped.
 fn a_send_with_no_receive_is_lost(rig: &Rig) {
     let (mut a, b) = rig.pair(UD);
-    let (target, witness) = (a.target, End::new(&b.dev, UD));
-    witness.bring_to(QpState::Rts, &a);
+    let (target, marker) = (a.target, End::new(&b.dev, UD));
+    marker.bring_to(QpState::Rts, &a);
     a.run(SendOp::Send, &[]);
-    a.target = a.datagrams_to(&witness, QKEY);
-    a.deliver(&witness, 8, 1);
+    a.target = a.datagrams_to(&marker, QKEY);
+    a.deliver(&marker, 8, 1);
     b.receives_nothing();
     a.target = target;
     a.deliver(&b, 8, 2);
@@ -177,7 +185,7 @@ fn a_connected_qp_hears_no_datagram(rig: &Rig) {
 fn it_has_no_writes_or_reads(rig: &Rig) {
     for op in [SendOp::Write, SendOp::Read] {
         let (a, b) = rig.pair(UD);
-        lacks(&a, op(b.mr.remote(0)));
+        refuses_operation(&a, op(b.mr.remote(0)));
     }
 }
 

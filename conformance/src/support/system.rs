@@ -1,4 +1,4 @@
-//! What cases need of the operating system and the allocator.
+//! Wrappers for the system calls and the allocator that cases need.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
@@ -9,17 +9,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::*;
 
-/// Whether `poll(2)` finds the descriptor readable now.
+/// Returns whether `poll(2)` finds the descriptor readable now.
 pub(crate) fn readable(fd: BorrowedFd<'_>) -> bool {
     let mut entry = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    // SAFETY: it is given one valid entry.
+    // SAFETY: the call gets one valid entry.
     unsafe { libc::poll(&mut entry, 1, 0) == 1 }
 }
 
-/// A page that faults on any access. Unlike an unmapped one, no other thread can be given it.
-pub(crate) struct Hole(*mut libc::c_void);
+/// A page that faults on any access. It stays mapped, so that no other thread can map memory there.
+pub(crate) struct GuardPage(*mut libc::c_void);
 
-impl Hole {
+impl GuardPage {
     pub(crate) fn new() -> Self {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANON;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
@@ -33,7 +33,7 @@ impl Hole {
     }
 }
 
-impl Drop for Hole {
+impl Drop for GuardPage {
     fn drop(&mut self) {
         // SAFETY: the mapping is this value's own, and nothing can have used it.
         unsafe { libc::munmap(self.0, PAGE) };
@@ -48,7 +48,7 @@ pub(crate) enum Policy {
     Refuse,
 }
 
-/// An allocator of queue memory that keeps account.
+/// An allocator of queue memory that counts its calls and tracks its blocks.
 #[derive(Debug)]
 pub(crate) struct CountingAllocator {
     policy: Policy,
@@ -61,17 +61,18 @@ impl CountingAllocator {
         Self { policy, calls: 0.into(), live: Mutex::default() }
     }
 
-    /// How often it was asked for memory.
+    /// Returns how often the device has asked for memory.
     pub(crate) fn calls(&self) -> usize {
         self.calls.load(Ordering::Relaxed)
     }
 
-    /// How many of its blocks are not yet freed.
+    /// Returns the number of blocks that have not been freed.
     pub(crate) fn live(&self) -> usize {
         self.live.lock().expect("lock").len()
     }
 
-    /// Whether the device has written to a block. Call it only while the device's queues are idle.
+    /// Returns whether the device has written to a block. Call it only while the device's queues
+    /// are idle.
     pub(crate) fn written(&self) -> bool {
         self.live.lock().expect("lock").iter().any(|(address, layout)| {
             let block = ptr::with_exposed_provenance::<u8>(*address);

@@ -10,7 +10,7 @@ pub(crate) use softverbs_api::{CmEventKind, CmOption, ConnParam, PortSpace, Reje
 
 use super::*;
 
-/// Private data of `len` bytes in pattern `seed`, as it arrives in a field of `field` bytes.
+/// Returns `len` bytes of private data in pattern `seed`, padded with zeros to `field` bytes.
 pub(crate) fn padded(seed: u8, len: usize, field: usize) -> Vec<u8> {
     [pattern(seed, len), vec![0; field - len]].concat()
 }
@@ -47,7 +47,7 @@ impl Channel {
         Self::on(host.provider.cm().expect("cm"), host)
     }
 
-    /// Another channel, to which this one's ids can move.
+    /// Creates another channel, to which the ids of this channel can migrate.
     pub(crate) fn sibling(&self) -> Self {
         Self::on(self.cm.clone(), &self.host)
     }
@@ -64,7 +64,7 @@ impl Channel {
         id
     }
 
-    /// The host's address with port 0.
+    /// Returns the host's address with port 0.
     pub(crate) fn any_port(&self) -> SocketAddr {
         SocketAddr::new(self.host.ip(), 0)
     }
@@ -74,7 +74,7 @@ impl Channel {
         self.query_id(id).expect("query_id").local.expect("a local address")
     }
 
-    /// A new id that is bound to a free port, and its address.
+    /// Creates an id that is bound to a free port, and returns it with its address.
     #[track_caller]
     pub(crate) fn bound(&self, space: PortSpace) -> (CmIdHandle, SocketAddr) {
         let id = self.id(space);
@@ -82,7 +82,7 @@ impl Channel {
         (id, self.local(id))
     }
 
-    /// A new id that listens on a free port, and its address.
+    /// Creates an id that listens on a free port, and returns it with its address.
     #[track_caller]
     pub(crate) fn listener(&self, space: PortSpace) -> (CmIdHandle, SocketAddr) {
         let (id, addr) = self.bound(space);
@@ -92,18 +92,18 @@ impl Channel {
 
     #[track_caller]
     pub(crate) fn resolve(&self, id: CmIdHandle, dst: SocketAddr) {
-        self.resolve_addr(id, None, dst, PATIENCE).expect("resolve_addr");
+        self.resolve_addr(id, None, dst, WAIT_LIMIT).expect("resolve_addr");
         self.expect(id, CmEventKind::ADDR_RESOLVED);
     }
 
     #[track_caller]
     pub(crate) fn route(&self, id: CmIdHandle, dst: SocketAddr) {
         self.resolve(id, dst);
-        self.resolve_route(id, PATIENCE).expect("resolve_route");
+        self.resolve_route(id, WAIT_LIMIT).expect("resolve_route");
         self.expect(id, CmEventKind::ROUTE_RESOLVED);
     }
 
-    /// A new id with a route to `dst`.
+    /// Creates an id with a resolved route to `dst`.
     #[track_caller]
     pub(crate) fn routed(&self, space: PortSpace, dst: SocketAddr) -> CmIdHandle {
         let id = self.id(space);
@@ -111,7 +111,7 @@ impl Channel {
         id
     }
 
-    /// The next event, if one comes within `limit`.
+    /// Returns the next event, if one comes within `limit`.
     #[track_caller]
     pub(crate) fn event_within(&self, limit: Duration) -> Option<CmEvent> {
         let (provider, ready) = (&self.host.provider, self.waitable());
@@ -136,14 +136,14 @@ impl Channel {
     /// Waits until an event is queued, and leaves it there.
     #[track_caller]
     pub(crate) fn await_event(&self) {
-        let ready = self.host.provider.wait(&[&*self.waitable()], Some(PATIENCE));
+        let ready = self.host.provider.wait(&[&*self.waitable()], Some(WAIT_LIMIT));
         assert_eq!(ready.expect("wait"), Some(0), "a CM event never came");
     }
 
     /// Requires that the next event is of `kind`.
     #[track_caller]
     pub(crate) fn next(&self, kind: CmEventKind) -> CmEvent {
-        let Some(event) = self.event_within(PATIENCE) else { panic!("{kind} never came") };
+        let Some(event) = self.event_within(WAIT_LIMIT) else { panic!("{kind} never came") };
         let why = event.explanation.as_deref().unwrap_or_default();
         assert!(event.kind == kind, "got {} ({}); wanted {kind} {why}", event.kind, event.status);
         event
@@ -165,7 +165,8 @@ impl Channel {
         event
     }
 
-    /// A client, a server with a backlog of one that is full, and an id that has then connected.
+    /// Fills a server's backlog of one request, and connects once more. Returns the client's
+    /// channel, the server's channel and the id of that second request.
     #[track_caller]
     pub(crate) fn with_full_backlog(rig: &Rig) -> (Self, Self, CmIdHandle) {
         let (client, server) = (Self::new(&rig.a), Self::new(&rig.b));
@@ -181,21 +182,21 @@ impl Channel {
     }
 
     #[track_caller]
-    pub(crate) fn stays_quiet(&self) {
-        assert_eq!(self.event_within(QUIET).map(|event| event.kind), None, "an event came");
+    pub(crate) fn has_no_event(&self) {
+        assert_eq!(self.event_within(QUIET_PERIOD).map(|event| event.kind), None, "an event came");
     }
 }
 
 /// One side of a [`Handshake`].
-pub(crate) struct Party {
+pub(crate) struct CmSide {
     pub(crate) cm: Channel,
-    /// The passive side's is the listener until a request has come.
+    /// On the passive side this is the listener until a request has come.
     pub(crate) id: CmIdHandle,
     pub(crate) end: End,
 }
 
-impl Party {
-    /// What offers its QP.
+impl CmSide {
+    /// Returns the connection parameters that offer this side's QP.
     pub(crate) fn param(&self) -> ConnParam {
         ConnParam::new().qp_num(self.end.qp.qp_num).responder_resources(2).initiator_depth(2)
     }
@@ -205,7 +206,7 @@ impl Party {
         self.cm.init_qp_attr(self.id, state).expect("init_qp_attr")
     }
 
-    /// Takes its QP from RESET to RTS as the CM says.
+    /// Takes this side's QP from RESET to RTS with the attributes that the CM gives.
     #[track_caller]
     pub(crate) fn ready_qp(&self) {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
@@ -226,10 +227,10 @@ impl Party {
     }
 }
 
-/// A client with a route to a server that listens. Cases take it on a step at a time.
+/// A client with a route to a listening server. A case advances the handshake one step at a time.
 pub(crate) struct Handshake {
-    pub(crate) client: Party,
-    pub(crate) server: Party,
+    pub(crate) client: CmSide,
+    pub(crate) server: CmSide,
     pub(crate) listener: CmIdHandle,
     pub(crate) addr: SocketAddr,
 }
@@ -240,7 +241,7 @@ impl Handshake {
         Self::with(rig, space, &[])
     }
 
-    /// With `options` set on the client's id.
+    /// Starts a handshake with `options` set on the client's id.
     #[track_caller]
     pub(crate) fn with(rig: &Rig, space: PortSpace, options: &[CmOption]) -> Self {
         let (a, b) = rig.ends(Setup { qp_type: space.qp_type(), ..RC });
@@ -251,11 +252,11 @@ impl Handshake {
             active.set_option(id, *option).expect("set_option");
         }
         active.route(id, addr);
-        let client = Party { cm: active, id, end: a };
-        Self { client, server: Party { cm: passive, id: listener, end: b }, listener, addr }
+        let client = CmSide { cm: active, id, end: a };
+        Self { client, server: CmSide { cm: passive, id: listener, end: b }, listener, addr }
     }
 
-    /// A connection whose request the server has taken.
+    /// Returns a handshake whose request the server has received.
     #[track_caller]
     pub(crate) fn requested(rig: &Rig) -> Self {
         let mut this = Self::new(rig, PortSpace::Tcp);
@@ -263,7 +264,7 @@ impl Handshake {
         this
     }
 
-    /// A connection that stands.
+    /// Returns an established connection.
     #[track_caller]
     pub(crate) fn established(rig: &Rig) -> Self {
         let this = Self::requested(rig);
@@ -271,7 +272,7 @@ impl Handshake {
         this
     }
 
-    /// Connects, and gives the server's event.
+    /// Connects, and returns the server's event.
     #[track_caller]
     pub(crate) fn request(&mut self, param: &ConnParam) -> CmEvent {
         self.client.cm.connect(self.client.id, param).expect("connect");
@@ -280,7 +281,7 @@ impl Handshake {
         event
     }
 
-    /// Readies the server's QP and accepts, and gives the client's event.
+    /// Takes the server's QP to RTS and accepts. Returns the client's event.
     #[track_caller]
     pub(crate) fn respond(&self, param: &ConnParam) -> CmEvent {
         self.server.ready_qp();
@@ -291,7 +292,7 @@ impl Handshake {
         })
     }
 
-    /// Takes a requested connection to its end.
+    /// Accepts and establishes a connection that has been requested.
     #[track_caller]
     pub(crate) fn finish(&self) {
         self.respond(&self.server.param());

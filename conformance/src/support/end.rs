@@ -1,4 +1,4 @@
-//! A QP with its CQs and a buffer, and pairs of them.
+//! A QP with its CQs and a buffer, and connected pairs of such QPs.
 
 use std::rc::Rc;
 
@@ -18,7 +18,7 @@ pub(crate) struct Setup {
     /// The length of the buffer.
     pub(crate) len: usize,
     pub(crate) access: Access,
-    /// Lowered to the port's, if that is less.
+    /// The path MTU. The port's MTU is used if it is smaller.
     pub(crate) mtu: Mtu,
     pub(crate) psn: u32,
     pub(crate) timeout: u8,
@@ -29,7 +29,8 @@ pub(crate) struct Setup {
     pub(crate) responder_depth: u8,
 }
 
-/// An RC QP that waits out a slow machine: 8 tries of a second, and RNR retries for ever.
+/// An RC QP that tolerates a slow machine. It makes 8 tries of a second each, and retries RNR NAKs
+/// for ever.
 pub(crate) const RC: Setup = Setup {
     qp_type: QpType::Rc,
     cap: CAP,
@@ -49,8 +50,8 @@ pub(crate) const RC: Setup = Setup {
 pub(crate) const UC: Setup = Setup { qp_type: QpType::Uc, ..RC };
 pub(crate) const UD: Setup = Setup { qp_type: QpType::Ud, ..RC };
 
-/// An RC QP that soon gives up on a silent peer.
-pub(crate) const IMPATIENT: Setup = Setup { timeout: 12, retry_cnt: 1, ..RC };
+/// An RC QP that soon gives up on a peer that does not answer.
+pub(crate) const FEW_RETRIES: Setup = Setup { timeout: 12, retry_cnt: 1, ..RC };
 
 const CAP: QpCap = {
     let mut cap = QpCap::new(32, 32);
@@ -66,25 +67,26 @@ pub(crate) struct End {
     pub(crate) recv_cq: CqHandle,
     pub(crate) mr: Region,
     pub(crate) setup: Setup,
-    /// Where its requests go.
+    /// The destination of this QP's requests.
     pub(crate) target: Target,
 }
 
 impl Rig {
-    /// Two QPs in RESET, one on each host.
+    /// Creates two QPs in RESET, one on each host.
     #[track_caller]
     pub(crate) fn ends(&self, setup: Setup) -> (End, End) {
         (End::new(&Device::open(&self.a), setup), End::new(&Device::open(&self.b), setup))
     }
 
-    /// Two QPs in RTS that send to each other.
+    /// Creates two QPs in RTS that send to each other.
     #[track_caller]
     pub(crate) fn pair(&self, setup: Setup) -> (End, End) {
         let (a, b) = self.ends(setup);
         connect(a, b)
     }
 
-    /// A pair whose second QP is in `dev`, made as `adjust` says.
+    /// Creates a connected pair whose second QP is in `dev`. `adjust` may change that QP's
+    /// description.
     #[track_caller]
     pub(crate) fn pair_into(
         &self,
@@ -96,7 +98,7 @@ impl Rig {
     }
 }
 
-/// Brings two QPs from RESET to RTS, aimed at each other.
+/// Takes two QPs from RESET to RTS, with each as the other's destination.
 #[track_caller]
 pub(crate) fn connect(mut a: End, mut b: End) -> (End, End) {
     a.bring_to(QpState::Rts, &b);
@@ -113,7 +115,8 @@ impl End {
         Self::with(dev, setup, |desc| desc)
     }
 
-    /// A QP in RESET, made as `adjust` says. Skips if the device does not offer such a QP.
+    /// Creates a QP in RESET, after `adjust` has changed its description. Skips the case if the
+    /// device does not support such a QP.
     #[track_caller]
     pub(crate) fn with(
         dev: &Rc<Device>,
@@ -126,7 +129,7 @@ impl End {
         desc.send_ops = setup.send_ops;
         let desc = adjust(desc.send_cq(send_cq).recv_cq(recv_cq));
         Self {
-            qp: offered(dev.create_qp(&desc), &format!("such {} QPs", desc.qp_type)),
+            qp: unwrap_or_skip(dev.create_qp(&desc), &format!("such {} QPs", desc.qp_type)),
             send_cq: desc.send_cq.unwrap_or(send_cq),
             recv_cq: desc.recv_cq.unwrap_or(recv_cq),
             mr: dev.region(setup.len, Access::READ_WRITE_ATOMIC),
@@ -136,7 +139,7 @@ impl End {
         }
     }
 
-    /// A good value for every attribute that connects it to `peer`.
+    /// Returns a valid value for every attribute that connects this QP to `peer`.
     pub(crate) fn attrs(&self, peer: &Self) -> QpAttr {
         let (host, setup) = (&self.dev.host, &self.setup);
         let attr = QpAttr::default().port(host.port).pkey_index(0).qkey(QKEY).access(setup.access);
@@ -153,14 +156,14 @@ impl End {
             .max_dest_rd_atomic(setup.responder_depth)
     }
 
-    /// The modify that takes it into `state` from the state before, on the way up from RESET.
+    /// Returns the modify that takes this QP into `state` from the preceding state.
     pub(crate) fn step(&self, state: QpState, peer: &Self) -> QpAttr {
         let from = QpState::ALL[(state as usize).saturating_sub(1)];
         let rule = transition::rule(self.setup.qp_type, from, state);
         self.attrs(peer).only(rule.map_or(QpAttrMask::empty(), |rule| rule.required)).state(state)
     }
 
-    /// Takes it from RESET to `state`, which is not SQE.
+    /// Takes this QP from RESET to `state`, which must not be SQE.
     #[track_caller]
     pub(crate) fn bring_to(&self, state: QpState, peer: &Self) {
         for next in [QpState::Init, QpState::Rtr, QpState::Rts, QpState::Sqd] {
@@ -173,7 +176,7 @@ impl End {
         }
     }
 
-    /// The target of datagrams to `peer`.
+    /// Returns the target for datagrams to `peer`.
     #[track_caller]
     pub(crate) fn datagrams_to(&self, peer: &Self, qkey: u32) -> Target {
         self.datagrams_at(&self.dev.host.path_to(&peer.dev.host), peer.qp.qp_num, qkey)
@@ -184,9 +187,9 @@ impl End {
         Target::Ud { ah: self.dev.create_ah(self.dev.pd, path).expect("create_ah"), qp_num, qkey }
     }
 
-    /// The address that answers the datagram at the start of the buffer.
+    /// Returns the address of the sender of the datagram at the start of the buffer.
     #[track_caller]
-    pub(crate) fn way_back(&self, wc: &Wc) -> AhAttr {
+    pub(crate) fn reply_path(&self, wc: &Wc) -> AhAttr {
         let grh = self.mr.read(0, GRH_LEN).try_into().expect("40 bytes");
         reply_address(&**self.dev, self.dev.host.port, wc, &grh).expect("init_ah_from_wc")
     }
@@ -210,7 +213,7 @@ impl End {
         self.dev.query_qp(self.qp.handle).expect("query_qp")
     }
 
-    /// The sizes of its queues, as a query reports them.
+    /// Returns the sizes of the QP's queues, as a query reports them.
     #[track_caller]
     pub(crate) fn sizes(&self) -> QpCap {
         self.query().cap.expect("query_qp reports the sizes")
@@ -221,16 +224,16 @@ impl End {
         self.query().state.expect("query_qp reports the state")
     }
 
-    /// Takes it from RTS to SQD, and waits until its send queue has drained.
+    /// Takes the QP from RTS to SQD, and waits until its send queue has drained.
     #[track_caller]
     pub(crate) fn drain(&self) {
         self.modify(QpAttr::to(QpState::Sqd).sqd_async_notify(true));
         self.dev.raises(AsyncEventKind::SQ_DRAINED, self.element());
     }
 
-    /// Waits until it has left RTS by itself, and requires that it went to `state`.
+    /// Waits until the device has moved the QP out of RTS, and requires that it is then in `state`.
     #[track_caller]
-    pub(crate) fn falls_to(&self, state: QpState) {
+    pub(crate) fn leaves_rts_for(&self, state: QpState) {
         let left = || Some(self.state()).filter(|now| *now != QpState::Rts);
         let now = self.dev.host.until("a change of state", left);
         assert!(now == state, "the QP is in {now}; wanted {state}");
@@ -245,7 +248,7 @@ impl End {
         Element::Qp(self.qp.handle)
     }
 
-    /// A signalled request to its target.
+    /// Builds a signalled request to this QP's target.
     pub(crate) fn wr<'a>(&self, id: u64, op: SendOp, sges: &'a [Sge]) -> SendWr<'a> {
         SendWr::new(id, op, sges).target(self.target)
     }
@@ -302,12 +305,12 @@ impl End {
 
     #[track_caller]
     pub(crate) fn send_ends(&self, id: u64, statuses: &[WcStatus]) -> Wc {
-        self.own(self.dev.completes(self.send_cq, id, statuses))
+        self.own(self.dev.completes(Queue::Send, self.send_cq, id, statuses))
     }
 
     #[track_caller]
     pub(crate) fn recv_ends(&self, id: u64, statuses: &[WcStatus]) -> Wc {
-        self.own(self.dev.completes(self.recv_cq, id, statuses))
+        self.own(self.dev.completes(Queue::Receive, self.recv_cq, id, statuses))
     }
 
     #[track_caller]
@@ -336,8 +339,8 @@ impl End {
         self.dev.stays_empty(self.recv_cq);
     }
 
-    /// The bytes in front of the payload of what it receives.
-    pub(crate) fn headroom(&self) -> usize {
+    /// Returns the number of bytes that precede the payload in a receive.
+    pub(crate) fn header_len(&self) -> usize {
         if self.setup.qp_type == QpType::Ud { GRH_LEN } else { 0 }
     }
 
@@ -346,12 +349,13 @@ impl End {
     pub(crate) fn got(&self, id: u64, len: usize, seed: u8) -> Wc {
         let wc = self.received(id);
         assert_eq!(wc.opcode, WcOpcode::RECV);
-        assert_eq!(wc.byte_len as usize, self.headroom() + len, "byte_len");
-        self.mr.has(self.headroom(), len, seed);
+        assert_eq!(wc.byte_len as usize, self.header_len() + len, "byte_len");
+        self.mr.has(self.header_len(), len, seed);
         wc
     }
 
-    /// Sends `len` bytes in pattern `seed` to `peer`, checks both ends, and gives the receive.
+    /// Sends `len` bytes in pattern `seed` to `peer`, and checks both ends. Returns the receive's
+    /// completion.
     #[track_caller]
     pub(crate) fn deliver(&self, peer: &Self, len: usize, seed: u8) -> Wc {
         peer.recv(seed.into());
@@ -360,9 +364,10 @@ impl End {
         peer.got(seed.into(), len, seed)
     }
 
-    /// Trades 100 checked messages of 1 KiB, or of the port's MTU if that is less, with `peer`.
+    /// Exchanges 100 checked messages each way with `peer`. Each has 1 KiB, or the port's MTU if
+    /// that is less.
     #[track_caller]
-    pub(crate) fn converse(&self, peer: &Self) {
+    pub(crate) fn exchange_messages(&self, peer: &Self) {
         let len = self.dev.host.port_attr.active_mtu.bytes().min(1024) as usize;
         for round in 0..100 {
             self.deliver(peer, len, round);

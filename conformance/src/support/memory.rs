@@ -8,7 +8,7 @@ use super::*;
 
 pub(crate) const PAGE: usize = 4096;
 
-/// Bytes that differ from seed to seed, are never 0, and do not repeat at any MTU.
+/// Returns `len` bytes that depend on `seed`, are never 0, and do not repeat at any MTU.
 pub(crate) fn pattern(seed: u8, len: usize) -> Vec<u8> {
     let period = (0..251).map(|at| ((at + usize::from(seed) * 37) % 251) as u8 + 1);
     let mut bytes = period.collect::<Vec<u8>>().repeat(len.div_ceil(251));
@@ -30,7 +30,7 @@ impl Memory {
         Self { start: words.as_ptr().addr().wrapping_neg() % PAGE, words, len }
     }
 
-    /// The same bytes, from `offset` on.
+    /// Returns a view of `len` bytes of this memory, starting at `offset`.
     pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len && offset.is_multiple_of(8));
         Self { words: self.words.clone(), start: self.start + offset, len }
@@ -54,7 +54,7 @@ impl Memory {
         u64::from_ne_bytes(self.read(offset, 8).try_into().expect("eight bytes"))
     }
 
-    /// Requires that it holds `wanted` at `offset`.
+    /// Requires that the memory holds `wanted` at `offset`.
     #[track_caller]
     pub(crate) fn holds(&self, offset: usize, wanted: &[u8]) {
         let found = self.read(offset, wanted.len());
@@ -87,13 +87,13 @@ impl Region {
         RemoteAddr::new(self.info.iova + offset as u64, self.info.rkey)
     }
 
-    /// Writes the pattern of `seed` at `offset`, and names those bytes.
+    /// Writes the pattern of `seed` at `offset`, and returns an entry for those bytes.
     pub(crate) fn filled(&self, offset: usize, len: usize, seed: u8) -> Sge {
         self.write(offset, &pattern(seed, len));
         self.sge(offset, len)
     }
 
-    /// Requires that it holds the pattern of `seed` at `offset`.
+    /// Requires that the region holds the pattern of `seed` at `offset`.
     #[track_caller]
     pub(crate) fn has(&self, offset: usize, len: usize, seed: u8) {
         self.holds(offset, &pattern(seed, len));

@@ -1,8 +1,8 @@
-//! An open device whose memory calls are safe.
+//! An open device, with safe wrappers for the verbs that take memory.
 //!
-//! They are safe because a device is only ever given memory of this kit, which is atomic, is
-//! registered as `shared`, and is kept until the context has closed. Inline requests and on-demand
-//! regions take addresses on trust; cases get those from a [`Region`] or a [`Hole`].
+//! The wrappers are safe because a device only gets [`Memory`], which is atomic, is registered as
+//! `shared`, and is kept until the context has closed. Inline requests and on-demand regions use
+//! addresses unchecked, so cases take those from a [`Region`] or a [`GuardPage`].
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -16,9 +16,9 @@ use super::*;
 
 /// A context with one PD. It dereferences to its [`Verbs`].
 pub(crate) struct Device {
-    // Declared first, so that the context closes before `lent` is freed.
+    // This field is first, so that the context closes before `kept` is freed.
     verbs: Arc<dyn Verbs>,
-    lent: RefCell<Vec<Box<dyn Any>>>,
+    kept: RefCell<Vec<Box<dyn Any>>>,
     pub(crate) host: Host,
     pub(crate) pd: PdHandle,
 }
@@ -35,12 +35,12 @@ impl Device {
     pub(crate) fn open(host: &Host) -> Rc<Self> {
         let verbs = host.open();
         let pd = verbs.alloc_pd().expect("alloc_pd");
-        Rc::new(Self { verbs, lent: RefCell::default(), host: host.clone(), pd })
+        Rc::new(Self { verbs, kept: RefCell::default(), host: host.clone(), pd })
     }
 
     /// Keeps `thing` until the context has closed.
     pub(crate) fn keep(&self, thing: impl Any) {
-        self.lent.borrow_mut().push(Box::new(thing));
+        self.kept.borrow_mut().push(Box::new(thing));
     }
 
     pub(crate) fn try_register(
@@ -57,27 +57,32 @@ impl Device {
         Ok(Region { info, memory: memory.clone() })
     }
 
-    /// New memory, registered in `pd`.
+    /// Allocates memory and registers it in `pd`.
     pub(crate) fn try_region(&self, pd: PdHandle, len: usize, access: Access) -> Result<Region> {
         self.try_register(pd, &Memory::new(len), access, Iova::Pointer)
     }
 
-    /// New memory, registered in the device's PD.
+    /// Allocates memory and registers it in the device's PD.
     #[track_caller]
     pub(crate) fn region(&self, len: usize, access: Access) -> Region {
         self.try_region(self.pd, len, access).expect("reg_mr")
     }
 
-    /// New memory with every right, registered in a PD of its own.
+    /// Allocates memory and registers it with every right in a new PD.
     pub(crate) fn foreign_region(&self, len: usize) -> Region {
         let pd = self.alloc_pd().expect("alloc_pd");
         self.try_region(pd, len, Access::READ_WRITE_ATOMIC).expect("reg_mr")
     }
 
-    /// Registers an inaccessible range on demand, or with `None` the whole address space.
-    pub(crate) fn register_on_demand(&self, hole: Option<&Hole>, access: Access) -> Result<MrInfo> {
-        let (ptr, len) = hole.map_or((std::ptr::null_mut(), usize::MAX), |hole| (hole.ptr(), PAGE));
-        // SAFETY: nothing is pinned, and cases name only a hole or memory that this device keeps.
+    /// Registers `page` on demand, or the whole address space if `page` is `None`.
+    pub(crate) fn register_on_demand(
+        &self,
+        page: Option<&GuardPage>,
+        access: Access,
+    ) -> Result<MrInfo> {
+        let (ptr, len) = page.map_or((std::ptr::null_mut(), usize::MAX), |page| (page.ptr(), PAGE));
+        // SAFETY: nothing is pinned, and cases name only a guard page or memory that this device
+        // keeps.
         unsafe { self.reg_mr(self.pd, &MrDesc::new(ptr, len, access | Access::ON_DEMAND)) }
     }
 
@@ -127,7 +132,7 @@ impl Device {
         self.create_cq(&CqDesc::new(entries)).expect("create_cq").handle
     }
 
-    /// A small QP in the device's PD, on a new CQ.
+    /// Describes a small QP in the device's PD, on a new CQ.
     pub(crate) fn qp_desc(&self, qp_type: QpType) -> QpDesc {
         QpDesc::new(qp_type, QpCap::new(4, 4)).pd(self.pd).cq(self.cq(8))
     }
@@ -146,29 +151,35 @@ impl Device {
 
     /// Requires that the next completion is that of request `id`, with one of `statuses`.
     #[track_caller]
-    pub(crate) fn completes(&self, cq: CqHandle, id: u64, statuses: &[WcStatus]) -> Wc {
-        let wc = self.next(cq);
-        if wc.wr_id != id || !statuses.contains(&wc.status) {
-            let why = self.explain(&wc).map(|why| format!(": {why}")).unwrap_or_default();
-            panic!("request {} ended {}; wanted {id} in {statuses:?}{why}", wc.wr_id, wc.status);
-        }
+    pub(crate) fn completes(
+        &self,
+        queue: Queue,
+        cq: CqHandle,
+        id: u64,
+        statuses: &[WcStatus],
+    ) -> Wc {
+        let what = format!("the completion of {} {id}", queue.name());
+        let wc = self.host.until(&what, || self.poll(cq));
+        assert!(wc.wr_id == id, "request {} ended {}; wanted {what}", wc.wr_id, wc.status);
+        let details = || format!("request {id}: {}", self.explain(&wc).unwrap_or_default());
+        check_status(queue, wc.status, statuses, details);
         wc
     }
 
     /// Requires that no completion comes.
     #[track_caller]
     pub(crate) fn stays_empty(&self, cq: CqHandle) {
-        if let Some(wc) = self.host.within(QUIET, || self.poll(cq)) {
+        if let Some(wc) = self.host.within(QUIET_PERIOD, || self.poll(cq)) {
             panic!("request {} ended {}; wanted no completion", wc.wr_id, wc.status);
         }
     }
 
-    /// Whether `waitable` is ready within `limit`.
+    /// Returns whether `waitable` becomes ready within `limit`.
     pub(crate) fn ready(&self, waitable: &dyn Waitable, limit: std::time::Duration) -> bool {
         self.host.provider.wait(&[waitable], Some(limit)).expect("wait").is_some()
     }
 
-    /// Waits for this asynchronous event, passing over others.
+    /// Waits for this asynchronous event, and discards any others that come first.
     #[track_caller]
     pub(crate) fn raises(&self, kind: AsyncEventKind, element: Element) {
         self.host.until(&format!("the event {kind}"), || self.take_event(kind, element));
@@ -177,7 +188,7 @@ impl Device {
     /// Requires that this asynchronous event does not come.
     #[track_caller]
     pub(crate) fn never_raises(&self, kind: AsyncEventKind, element: Element) {
-        let came = self.host.within(QUIET, || self.take_event(kind, element));
+        let came = self.host.within(QUIET_PERIOD, || self.take_event(kind, element));
         assert!(came.is_none(), "the event {kind} came unasked");
     }
 
