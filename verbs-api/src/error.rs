@@ -1,4 +1,4 @@
-//! The one error type.
+//! The error type that every call returns.
 
 use std::borrow::Cow;
 use std::{fmt, io};
@@ -8,13 +8,14 @@ use crate::{RejectReason, WcStatus};
 /// The result of a softverbs call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What kind of thing went wrong. [`Error::errno`] is finer, and is what hardware would report.
+/// The category of an [`Error`]. [`Error::errno`] is more specific, and is the errno that hardware
+/// would report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument, or the object's state, does not allow the call (`EINVAL`).
     InvalidInput,
-    /// A queue, table or memory limit is reached (`ENOMEM`).
+    /// A queue or table is full, or a memory limit was reached (`ENOMEM`).
     Exhausted,
     /// The object is still in use (`EBUSY`).
     Busy,
@@ -22,13 +23,13 @@ pub enum ErrorKind {
     Unsupported,
     /// There is no such device, library or entry (`ENODEV`, `ENOENT`).
     NotFound,
-    /// The address and port are taken (`EADDRINUSE`).
+    /// The address and port are already in use (`EADDRINUSE`).
     AddrInUse,
     /// No device has the address (`EADDRNOTAVAIL`).
     AddrNotAvailable,
     /// The peer cannot be reached (`EHOSTUNREACH`).
     Unreachable,
-    /// The time allowed ran out (`ETIMEDOUT`).
+    /// The timeout expired (`ETIMEDOUT`).
     TimedOut,
     /// The peer refused the connection (`ECONNREFUSED`).
     Rejected(RejectReason),
@@ -36,13 +37,13 @@ pub enum ErrorKind {
     Disconnected,
     /// A work request completed with this status (`EIO`).
     Completion(WcStatus),
-    /// Every thread of a simulation waits, and nothing is left to happen (`EDEADLK`).
+    /// Every thread of a simulation is blocked, and no pending event could wake one (`EDEADLK`).
     Deadlock,
-    /// Anything else: see [`Error::errno`].
+    /// No other kind applies. [`Error::errno`] identifies the failure.
     Other,
 }
 
-/// Kinds that one errno stands for.
+/// The kinds that correspond to exactly one errno.
 const ERRNOS: [(ErrorKind, i32); 11] = [
     (ErrorKind::InvalidInput, libc::EINVAL),
     (ErrorKind::Exhausted, libc::ENOMEM),
@@ -75,7 +76,8 @@ impl ErrorKind {
     }
 }
 
-/// A failed call: the verb, the errno that hardware gives, and a sentence that says why.
+/// The error of a failed call. It holds the name of the verb, the errno that hardware would return,
+/// and a sentence that explains the cause.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 
@@ -88,14 +90,15 @@ struct Details {
 }
 
 impl Error {
-    /// An error of `kind`, with that kind's usual errno. Name the verb with [`Error::in_verb`].
+    /// Creates an error of `kind`, with that kind's usual errno. Use [`Error::in_verb`] to name the
+    /// call that failed.
     #[cold]
     pub fn new(kind: ErrorKind, explanation: impl Into<Cow<'static, str>>) -> Self {
         let explanation = explanation.into();
         Self(Box::new(Details { kind, errno: kind.errno(), verb: "", explanation }))
     }
 
-    /// An error with this errno, and the kind that goes with it.
+    /// Creates an error with this errno and the corresponding kind.
     #[cold]
     pub fn from_errno(errno: i32, explanation: impl Into<Cow<'static, str>>) -> Self {
         let mut error = Self::new(ErrorKind::of(errno), explanation);
@@ -103,7 +106,8 @@ impl Error {
         error
     }
 
-    /// Names the call that failed, without its `ibv_` or `rdma_` prefix. The first name stays.
+    /// Records the name of the call that failed, without its `ibv_` or `rdma_` prefix. If the error
+    /// already names a call, that name is kept.
     #[must_use]
     pub fn in_verb(mut self, verb: &'static str) -> Self {
         if self.0.verb.is_empty() {
@@ -112,29 +116,31 @@ impl Error {
         self
     }
 
-    /// Replaces the explanation, for a caller that knows more than the backend did.
+    /// Replaces the explanation. Use this when you know more about the cause than the backend did.
     #[must_use]
     pub fn explained(mut self, explanation: impl Into<Cow<'static, str>>) -> Self {
         self.0.explanation = explanation.into();
         self
     }
 
-    /// What kind of thing went wrong.
+    /// Returns the category of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The errno that the C libraries give in this case.
+    /// Returns the errno that libibverbs or librdmacm reports for this failure.
     pub fn errno(&self) -> i32 {
         self.0.errno
     }
 
-    /// The call that failed, such as `modify_qp`; empty if it was no verb.
+    /// Returns the name of the call that failed, such as `modify_qp`. The name is empty if the
+    /// failure did not come from a verb.
     pub fn verb(&self) -> &'static str {
         self.0.verb
     }
 
-    /// Why it failed. The wording is for people and may change.
+    /// Returns the cause of the failure. The text is meant for people, and may change between
+    /// versions.
     pub fn explanation(&self) -> &str {
         &self.0.explanation
     }
@@ -154,7 +160,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// The same text as `Display`, since this is what `unwrap` and `main` print.
+/// Prints the same text as `Display`, because `unwrap` and `main` print errors with `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

@@ -1,6 +1,7 @@
-//! Sets of flags. They are declared here so that no other crate's traits are part of the API.
+//! The macro that declares flag sets. It is our own so that no other crate's traits become part of
+//! the public API.
 
-/// A set of flags whose bits are those of the C library.
+/// Declares a set of flags whose bit values are those of the C library.
 macro_rules! flags {
     ($(#[$meta:meta])* $name:ident($int:ty) { $($(#[$($doc:tt)*])* $item:ident = $value:expr,)* }) => {
         $(#[$meta])*
@@ -10,78 +11,78 @@ macro_rules! flags {
         impl $name {
             $($(#[$($doc)*])* pub const $item: Self = Self($value);)*
 
-            /// No flag.
+            /// Returns the empty set.
             #[inline]
             pub const fn empty() -> Self {
                 Self(0)
             }
 
-            /// Every flag that this version knows.
+            /// Returns the set of all flags that this version knows.
             #[inline]
             pub const fn all() -> Self {
                 Self(0 $(| Self::$item.0)*)
             }
 
-            /// Its value in C.
+            /// Returns the value that the set has in the C API.
             #[inline]
             pub const fn bits(self) -> $int {
                 self.0
             }
 
-            /// The set with this value in C, or `None` if a bit has no name.
+            /// Converts from the C value. Returns `None` if `bits` has an unknown bit.
             pub const fn from_bits(bits: $int) -> Option<Self> {
                 if Self::all().contains(Self(bits)) { Some(Self(bits)) } else { None }
             }
 
-            /// The set with this value in C, without the bits that have no name.
+            /// Converts from the C value, and drops unknown bits.
             #[inline]
             pub const fn from_bits_truncate(bits: $int) -> Self {
                 Self(bits & Self::all().0)
             }
 
-            /// The set with this value in C, whatever its bits.
+            /// Converts from the C value, and keeps unknown bits.
             #[inline]
             pub const fn from_bits_retain(bits: $int) -> Self {
                 Self(bits)
             }
 
-            /// Whether no bit is set.
+            /// Returns whether no bit is set.
             #[inline]
             pub const fn is_empty(self) -> bool {
                 self.0 == 0
             }
 
-            /// Whether it has all of `other`.
+            /// Returns whether every flag of `other` is set.
             #[inline]
             pub const fn contains(self, other: Self) -> bool {
                 self.0 & other.0 == other.0
             }
 
-            /// Whether it has any of `other`.
+            /// Returns whether any flag of `other` is set.
             #[inline]
             pub const fn intersects(self, other: Self) -> bool {
                 self.0 & other.0 != 0
             }
 
-            /// `self | other`, for constants.
+            /// Returns `self | other`. Unlike the operator, this works in constants.
             #[inline]
             #[must_use]
             pub const fn union(self, other: Self) -> Self {
                 Self(self.0 | other.0)
             }
 
-            /// Adds `other`, or takes it away.
+            /// Sets the flags of `other` if `on` is true, and clears them otherwise.
             #[inline]
             pub fn set(&mut self, other: Self, on: bool) {
                 *self = if on { *self | other } else { *self - other };
             }
 
-            /// Each of its flags that has a name.
+            /// Iterates over the known flags that are set.
             pub fn iter(self) -> impl Iterator<Item = Self> {
                 self.iter_names().map(|(_, flag)| flag)
             }
 
-            /// The same, with the names.
+            /// Iterates over the known flags that are set, with their names.
             pub fn iter_names(self) -> impl Iterator<Item = (&'static str, Self)> {
                 let named = [$((stringify!($item), Self::$item)),*];
                 named.into_iter().filter(move |(_, flag)| self.contains(*flag))

@@ -1,8 +1,8 @@
-//! Types, backend traits and the safe layer of softverbs.
+//! The types, backend traits and safe API of softverbs.
 //!
-//! Applications depend on the `softverbs` crate, which re-exports this one and adds the backends.
-//! This crate does no I/O of its own: a backend implements the traits of [`raw`], and everything
-//! else is written once on top of them.
+//! Applications should depend on the `softverbs` crate, which re-exports this one and adds the
+//! backends. This crate does no I/O of its own. A backend implements the traits in [`raw`], and the
+//! safe API is written once on top of those traits.
 
 #[macro_use]
 mod flags;

@@ -1,6 +1,7 @@
-//! Declarations that many types share.
+//! Macros for declarations that many types share.
 
-/// A code that a device may extend: a number with named constants, so unknown values survive.
+/// Declares a numeric code with named constants. Unlike an `enum`, it can hold a value that a
+/// device reports and this version does not know.
 macro_rules! open_enum {
     ($(#[$meta:meta])* $name:ident($int:ty) { $($(#[$doc:meta])* $item:ident = $value:expr,)* }) => {
         $(#[$meta])*
@@ -10,7 +11,7 @@ macro_rules! open_enum {
         impl $name {
             $($(#[$doc])* pub const $item: Self = Self($value);)*
 
-            /// The constant's name, or `None` for a value that this version does not know.
+            /// Returns the constant's name, or `None` if this version does not know the value.
             pub const fn name(self) -> Option<&'static str> {
                 match self {
                     $(Self::$item => Some(stringify!($item)),)*
@@ -36,8 +37,8 @@ macro_rules! open_enum {
     };
 }
 
-/// Chainable setters, each named after its field. `some` marks fields that are `Option`s,
-/// `cloned` those that are `Option`s of a handle, and `bytes` one that is a `Vec<u8>`.
+/// Declares chainable setters, each named after its field. The prefix `some` is for `Option`
+/// fields, `cloned` for `Option` fields that hold a handle, and `bytes` for a `Vec<u8>`.
 macro_rules! setters {
     (bytes $field:ident) => {
         #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
@@ -73,7 +74,8 @@ macro_rules! setters {
     )*};
 }
 
-/// `Debug`, and equality by identity, for a wrapper of an `Arc`. Shows the named inner fields.
+/// Implements `Debug` and equality by identity for a wrapper around an `Arc`. `Debug` prints the
+/// listed fields of the inner value.
 macro_rules! object {
     ($name:ident: $($field:ident),*) => {
         impl std::fmt::Debug for $name {
@@ -84,7 +86,7 @@ macro_rules! object {
             }
         }
 
-        /// Handles are equal if they are clones of one another.
+        /// Two handles are equal if one is a clone of the other.
         impl PartialEq for $name {
             #[inline]
             fn eq(&self, other: &Self) -> bool {
@@ -96,7 +98,7 @@ macro_rules! object {
     };
 }
 
-/// An `EINVAL` of a verb, with a formatted explanation.
+/// Builds an `EINVAL` error for the given verb, with a formatted explanation.
 macro_rules! invalid {
     ($verb:expr, $($why:tt)*) => {
         $crate::Error::new($crate::ErrorKind::InvalidInput, format!($($why)*)).in_verb($verb)

@@ -1,7 +1,7 @@
-//! The QP transition table: which moves are legal, and the attributes that each takes.
+//! The QP state transition table: which transitions are legal, and which attributes each one takes.
 //!
-//! The emulator enforces this table. The safe layer only consults it to explain a refusal, so a
-//! run on hardware checks the table.
+//! The emulator enforces this table. The safe API passes every modify to the device, and uses the
+//! table only to explain a refusal. A run on hardware therefore checks the table.
 //!
 //! ```
 //! # use softverbs_api::{QpAttrMask, QpState, QpType, transition};
@@ -12,17 +12,18 @@
 
 use crate::{Error, ErrorKind, QpAttrMask as M, QpState, QpType, Result};
 
-/// The attributes of a legal move. `STATE` itself is always allowed.
+/// The attributes of a legal transition. `STATE` itself is always allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rule {
-    /// Those that must be given.
+    /// The attributes that the caller must set.
     pub required: M,
-    /// Those that may be given as well.
+    /// The attributes that the caller may also set.
     pub optional: M,
 }
 
-/// The rule for moving a QP of `qp_type` from `from` to `to`, or `None` if no modify may do that.
+/// Returns the rule for moving a QP of `qp_type` from `from` to `to`, or `None` if `ibv_modify_qp`
+/// cannot make that transition.
 pub fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<Rule> {
     use QpState::*;
     let none = M::empty();
@@ -57,7 +58,8 @@ pub fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<Rule> {
         (Rts, Sqd) => (none, when(!raw, M::EN_SQD_ASYNC_NOTIFY)),
         (Sqd, Rts) => (none, running),
         (Sqd, Sqd) => {
-            // Linux adds PORT to a new address, and UC does not take PORT: so its address is fixed.
+            // Linux adds PORT to the mask when AV is set, and UC does not accept PORT here. So a UC
+            // QP cannot change its address.
             let path = when(reliable, M::AV | M::PORT) | partition | migration;
             (none, path | admission | requester | responder)
         }
@@ -67,11 +69,12 @@ pub fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<Rule> {
     Some(Rule { required, optional })
 }
 
-/// Checks a modify against the table.
+/// Checks that `mask` is a valid attribute mask for moving a QP of `qp_type` from `from` to `to`.
 ///
 /// # Errors
 ///
-/// `EINVAL`, naming the illegal move or the attributes that are missing and surplus.
+/// Fails with `EINVAL`. The explanation names the illegal transition, or the attributes that are
+/// missing or not allowed.
 pub fn check(qp_type: QpType, from: QpState, to: QpState, mask: M) -> Result<()> {
     let refuse = |why: String| {
         let explanation = format!("{from} to {to} on {qp_type} {why}");

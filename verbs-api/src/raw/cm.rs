@@ -1,4 +1,4 @@
-//! The kernel's half of connection management.
+//! The trait for the kernel's half of connection management.
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -12,55 +12,58 @@ use crate::{
     QpState, QpType, RejectReason, Result, UdParam,
 };
 
-/// What is known of a CM id so far.
+/// The addresses, device and route of a CM id, as far as they are known.
 #[doc(alias = "rdma_route")]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CmIdInfo {
-    /// Its own address, once bound.
+    /// The local address, once the id is bound.
     pub local: Option<SocketAddr>,
-    /// Its peer's address, once known.
+    /// The peer's address, once it is known.
     pub peer: Option<SocketAddr>,
-    /// The name of its device; `None` while it is unbound or bound to a wildcard.
+    /// The name of the id's device. It is `None` while the id is unbound or bound to a wildcard
+    /// address.
     pub device: Option<String>,
-    /// Its port on that device.
+    /// The port number on that device.
     pub port: u8,
-    /// Its GID.
+    /// The local GID.
     pub sgid: Gid,
-    /// Its peer's GID.
+    /// The peer's GID.
     pub dgid: Gid,
-    /// Its P_Key.
+    /// The P_Key of the route.
     pub pkey: u16,
-    /// The MTU of its route, once resolved.
+    /// The path MTU, once the route is resolved.
     pub mtu: Option<Mtu>,
 }
 
-/// A CM event, already acknowledged.
+/// A CM event. The backend has already acknowledged it.
 #[doc(alias = "rdma_cm_event")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CmEvent {
-    /// What happened.
+    /// The type of the event.
     pub kind: CmEventKind,
-    /// To which id. That of a `CONNECT_REQUEST` is new, on the listener's channel, and the caller's
-    /// to destroy.
+    /// The id that the event is for. A `CONNECT_REQUEST` carries a new id on the listener's
+    /// channel, which the caller must destroy.
     pub id: CmIdHandle,
-    /// The listener that a `CONNECT_REQUEST` came to.
+    /// The listening id that received a `CONNECT_REQUEST`.
     pub listener: Option<CmIdHandle>,
-    /// 0, a negative errno, a reject reason, or the status of a refused UD look-up.
+    /// The status: 0, a negative errno, a reject reason, or the status of a refused UD service
+    /// lookup.
     pub status: i32,
-    /// What the peer offered. On UD only the private data is filled; what an event lacks is zero.
+    /// The peer's connection parameters. On UD only the private data is filled in. Fields that the
+    /// event does not carry are zero.
     pub param: ConnParam,
-    /// Where to send, for `ESTABLISHED` on UD and for `MULTICAST_JOIN`.
+    /// The destination for datagrams, in `ESTABLISHED` on UD and in `MULTICAST_JOIN`.
     pub ud: Option<UdParam>,
-    /// The group, for `MULTICAST_JOIN` and `MULTICAST_ERROR`.
+    /// The multicast group, in `MULTICAST_JOIN` and `MULTICAST_ERROR`.
     pub group: Option<IpAddr>,
     /// The cause of a failure, if the backend knows it.
     pub explanation: Option<String>,
 }
 
 impl CmEvent {
-    /// An event that carries nothing more.
+    /// Creates an event with status 0 and no parameters.
     pub fn new(kind: CmEventKind, id: CmIdHandle) -> Self {
         let param = ConnParam::new().responder_resources(0).initiator_depth(0);
         let param = param.retry_count(0).rnr_retry_count(0);
@@ -76,7 +79,8 @@ impl CmEvent {
         }
     }
 
-    /// The error with which a synchronous call that this event answers fails.
+    /// Returns the failure that the event reports, or `None` if it reports success. A synchronous
+    /// call that waited for this event fails with this error.
     pub fn error(&self) -> Option<Error> {
         let why = |fallback: String| self.explanation.clone().unwrap_or(fallback);
         match (self.kind, self.status) {
@@ -97,31 +101,35 @@ impl CmEvent {
     }
 }
 
-/// The part of librdmacm that the kernel carries out, for ids that have no QP of their own.
+/// The kernel's half of connection management: librdmacm's calls as they behave on an id that has
+/// no QP of its own.
 ///
-/// Each method does what the `rdma_` function of its name does on an id with an event channel: it
-/// returns at once, and the outcome comes as an event. None touches a QP; so an accepted `connect`
-/// is always reported as `CONNECT_RESPONSE`, to be answered with [`establish`](Self::establish).
+/// Each method behaves like the `rdma_` function of the same name on an id with an event channel.
+/// It returns immediately, and the outcome arrives as an event. No method modifies a QP. When the
+/// peer accepts a `connect`, the event is therefore always `CONNECT_RESPONSE`, which the caller
+/// answers with [`establish`](Self::establish).
 pub trait Cm: Any + Debug + Send + Sync {
-    /// Makes an event channel.
+    /// Creates an event channel.
     fn create_channel(&self) -> Result<CmChannelHandle>;
 
-    /// Destroys an event channel; `EBUSY` while ids are on it.
+    /// Destroys an event channel. Fails with `EBUSY` while any id uses it.
     fn destroy_channel(&self, channel: CmChannelHandle) -> Result<()>;
 
-    /// What is ready while the channel has an event.
+    /// Returns the event source that is ready while the channel has an event.
     fn channel_waitable(&self, channel: CmChannelHandle) -> Result<Arc<dyn Waitable>>;
 
-    /// Takes the channel's next event, if there is one.
+    /// Removes and returns the channel's next event, or `None` if it is empty.
     fn get_event(&self, channel: CmChannelHandle) -> Result<Option<CmEvent>>;
 
-    /// Queues an event that user space made, on the channel of its id, like any other.
+    /// Queues an event that user space generated. It is delivered on its id's channel like any
+    /// other event.
     #[doc(alias = "rdma_write_cm_event")]
     fn write_event(&self, _event: CmEvent) -> Result<()> {
         unsupported("write_event")
     }
 
-    /// Makes an id. Only [`PortSpace::Ib`] takes another transport than its own.
+    /// Creates an id. `qp_type` must be the port space's default transport, except in
+    /// [`PortSpace::Ib`].
     fn create_id(
         &self,
         channel: CmChannelHandle,
@@ -129,22 +137,22 @@ pub trait Cm: Any + Debug + Send + Sync {
         qp_type: QpType,
     ) -> Result<CmIdHandle>;
 
-    /// Destroys an id and its queued events, and rejects or disconnects its peer.
+    /// Destroys an id and discards its queued events. Its peer is rejected or disconnected.
     fn destroy_id(&self, id: CmIdHandle) -> Result<()>;
 
     /// Moves an id and its queued events to another channel.
     fn migrate_id(&self, id: CmIdHandle, channel: CmChannelHandle) -> Result<()>;
 
-    /// What is known of an id so far.
+    /// Returns the id's addresses, device and route, as far as they are known.
     fn query_id(&self, id: CmIdHandle) -> Result<CmIdInfo>;
 
-    /// Sets an option.
+    /// Sets an option of the id.
     fn set_option(&self, id: CmIdHandle, option: CmOption) -> Result<()>;
 
-    /// Binds to a local or wildcard address. Port 0 picks a free port.
+    /// Binds the id to a local or wildcard address. Port 0 picks a free port.
     fn bind_addr(&self, id: CmIdHandle, addr: SocketAddr) -> Result<()>;
 
-    /// Finds the device that reaches `dst`, and binds to it.
+    /// Finds the local device that reaches `dst`, and binds the id to it.
     fn resolve_addr(
         &self,
         id: CmIdHandle,
@@ -156,19 +164,21 @@ pub trait Cm: Any + Debug + Send + Sync {
     /// Finds the route to the resolved address.
     fn resolve_route(&self, id: CmIdHandle, timeout: Duration) -> Result<()>;
 
-    /// Listens, with at most `backlog` requests waiting to be taken; 0 is the system's limit.
+    /// Starts listening. At most `backlog` connect requests can be pending, and 0 selects the
+    /// system's limit.
     fn listen(&self, id: CmIdHandle, backlog: u32) -> Result<()>;
 
-    /// Asks to connect the QP that `param` names, or looks up a UD service.
+    /// Sends a connect request for the QP that `param` names. On UD, looks up the remote service
+    /// instead.
     fn connect(&self, id: CmIdHandle, param: &ConnParam) -> Result<()>;
 
-    /// Accepts a request with the QP that `param` names.
+    /// Accepts a connect request with the QP that `param` names.
     fn accept(&self, id: CmIdHandle, param: &ConnParam) -> Result<()>;
 
-    /// Refuses a request or a response, with at most 148 bytes of private data, or 136 for UD.
+    /// Rejects a connect request or response. `private_data` is limited to 148 bytes, or 136 on UD.
     fn reject(&self, id: CmIdHandle, private_data: &[u8]) -> Result<()>;
 
-    /// Refuses a request because its ECE options cannot be met.
+    /// Rejects a connect request because its ECE options are not supported.
     fn reject_ece(&self, _id: CmIdHandle, _private_data: &[u8]) -> Result<()> {
         unsupported("reject_ece")
     }
@@ -176,14 +186,15 @@ pub trait Cm: Any + Debug + Send + Sync {
     /// Completes the connection after `CONNECT_RESPONSE`. This side gets no further event for it.
     fn establish(&self, id: CmIdHandle) -> Result<()>;
 
-    /// Completes an accepted connection whose QP raised `COMM_EST` before the peer's RTU came.
+    /// Completes an accepted connection whose QP raised `COMM_EST` before the peer's RTU message
+    /// arrived.
     #[doc(alias = "rdma_notify")]
     fn notify_established(&self, id: CmIdHandle) -> Result<()>;
 
-    /// Ends the connection, or answers the peer's ending it.
+    /// Disconnects, or replies to the peer's disconnect request.
     fn disconnect(&self, id: CmIdHandle) -> Result<()>;
 
-    /// The attributes that move this id's QP to `state`: INIT, RTR or RTS.
+    /// Returns the attributes that move the id's QP to `state`, which is INIT, RTR or RTS.
     fn init_qp_attr(&self, id: CmIdHandle, state: QpState) -> Result<QpAttr>;
 
     /// Joins a multicast group.
@@ -197,7 +208,8 @@ pub trait Cm: Any + Debug + Send + Sync {
         unsupported("set_local_ece")
     }
 
-    /// The ECE options of the peer's request or response, once its event is taken.
+    /// Returns the ECE options in the peer's request or response. They are available once the
+    /// caller has taken that event.
     fn get_remote_ece(&self, _id: CmIdHandle) -> Result<Ece> {
         unsupported("get_remote_ece")
     }

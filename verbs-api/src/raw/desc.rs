@@ -1,4 +1,4 @@
-//! What a backend is told when it makes an object, and what it answers.
+//! The arguments and results of the calls that create objects.
 
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
@@ -8,38 +8,41 @@ use std::sync::Arc;
 use super::handle::*;
 use crate::{Access, QpCap, QpType, SendOps, SrqAttr};
 
-/// The address by which work requests and peers name the first byte of a region.
+/// The I/O virtual address of a region: the address that work requests and peers use for its first
+/// byte.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Iova {
-    /// Its address in the process, as `ibv_reg_mr` has it.
+    /// The region uses its address in the process, as with `ibv_reg_mr`.
     #[default]
     Pointer,
-    /// The backend's choice. A simulation picks one that is the same in every run.
+    /// The backend chooses the address. A simulation picks the same one in every run.
     Any,
-    /// This address. It must have the same offset in its page as the memory has.
+    /// The region uses this address, which must have the same offset within a page as the memory.
     At(u64),
 }
 
-/// Memory to register.
+/// The description of memory to register.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct MrDesc {
-    /// Its first byte. Null with a length of `usize::MAX` and `ON_DEMAND` is the address space.
+    /// The address of the first byte. To register the whole address space, use a null pointer, a
+    /// length of `usize::MAX` and `ON_DEMAND`.
     pub ptr: *mut u8,
-    /// Its length in bytes.
+    /// The length in bytes.
     pub len: usize,
-    /// What may be done to it.
+    /// The access rights.
     pub access: Access,
-    /// The address that names its first byte. `ZERO_BASED` makes it 0.
+    /// The address that requests use for the first byte. `ZERO_BASED` makes it 0.
     pub iova: Iova,
-    /// Whether Rust code may use it while the device does. Both sides then go through
-    /// [`words`](super::words): `ptr` is aligned to 8, and the memory extends to a multiple of 8.
+    /// Whether Rust code may access the memory at the same time as the device. If so, both sides
+    /// must access it through [`atomic_copy`](super::atomic_copy). `ptr` must then be aligned to 8
+    /// bytes, and the allocation must extend to a multiple of 8 bytes.
     pub shared: bool,
 }
 
 impl MrDesc {
-    /// `len` bytes at `ptr`, named by their address in the process.
+    /// Describes `len` bytes at `ptr`, which requests name by their address in the process.
     pub const fn new(ptr: *mut u8, len: usize, access: Access) -> Self {
         Self { ptr, len, access, iova: Iova::Pointer, shared: false }
     }
@@ -47,38 +50,38 @@ impl MrDesc {
     setters!(iova: Iova, shared: bool);
 }
 
-/// A registered region.
+/// The handle and keys of a registered memory region.
 #[doc(alias = "ibv_mr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MrInfo {
-    /// Its handle.
+    /// The region's handle.
     pub handle: MrHandle,
-    /// The key for local requests.
+    /// The key that local requests use.
     pub lkey: u32,
-    /// The key for peers.
+    /// The key that peers use.
     pub rkey: u32,
-    /// The address that names its first byte, under either key.
+    /// The address of the region's first byte, for use with either key.
     pub iova: u64,
 }
 
 impl MrInfo {
-    /// A region with these keys, whose first byte is at `iova`.
+    /// Describes a region with these keys, whose first byte has the address `iova`.
     pub const fn new(handle: MrHandle, lkey: u32, rkey: u32, iova: u64) -> Self {
         Self { handle, lkey, rkey, iova }
     }
 }
 
-/// What to change about a registered region.
+/// The changes to make when re-registering a region. A field that is `None` stays as it is.
 #[doc(alias = "ibv_rereg_mr_flags")]
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct MrChange {
-    /// Other memory: its first byte, which also becomes its iova, and its length.
+    /// The address and length of the new memory. The address also becomes the region's iova.
     pub memory: Option<(*mut u8, usize)>,
-    /// Another PD.
+    /// The new PD.
     pub pd: Option<PdHandle>,
-    /// Other rights.
+    /// The new access rights.
     pub access: Option<Access>,
 }
 
@@ -86,25 +89,25 @@ impl MrChange {
     setters!(some memory: (*mut u8, usize), pd: PdHandle, access: Access);
 }
 
-/// A completion queue to make.
+/// The parameters for creating a completion queue.
 #[doc(alias = "ibv_cq_init_attr_ex")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CqDesc {
-    /// The least number of completions that it must hold.
+    /// The minimum number of completions that the CQ must hold.
     pub entries: u32,
-    /// Where its events go.
+    /// The channel that receives the CQ's completion events.
     pub channel: Option<CompChannelHandle>,
-    /// The interrupt vector of its events.
+    /// The interrupt vector for the CQ's completion events.
     pub comp_vector: u32,
-    /// Whether completions carry the time.
+    /// Whether completions carry a timestamp.
     pub timestamps: bool,
-    /// The parent domain whose allocator holds its entries.
+    /// The parent domain whose allocator provides the CQ's memory.
     pub parent_domain: Option<PdHandle>,
 }
 
 impl CqDesc {
-    /// A plain CQ of at least `entries`.
+    /// Describes a CQ of at least `entries` completions, with no channel or options.
     pub const fn new(entries: u32) -> Self {
         Self { entries, channel: None, comp_vector: 0, timestamps: false, parent_domain: None }
     }
@@ -113,56 +116,57 @@ impl CqDesc {
     setters!(comp_vector: u32, timestamps: bool);
 }
 
-/// A new completion queue.
+/// The result of creating a completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CqInfo {
-    /// Its handle.
+    /// The CQ's handle.
     pub handle: CqHandle,
-    /// The number of completions that it holds.
+    /// The number of completions that the CQ can hold.
     pub entries: u32,
 }
 
 impl CqInfo {
-    /// A CQ that holds `entries`.
+    /// Describes a CQ that can hold `entries` completions.
     pub const fn new(handle: CqHandle, entries: u32) -> Self {
         Self { handle, entries }
     }
 }
 
-/// A queue pair to make.
+/// The parameters for creating a queue pair.
 #[doc(alias = "ibv_qp_init_attr", alias = "ibv_qp_init_attr_ex")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpDesc {
-    /// Its transport.
+    /// The transport type.
     pub qp_type: QpType,
-    /// Its PD. All but `XrcRecv` need one.
+    /// The protection domain. Every type except `XrcRecv` needs one.
     pub pd: Option<PdHandle>,
-    /// Where its send queue completes. All but `XrcRecv` need one.
+    /// The CQ for the send queue. Every type except `XrcRecv` needs one.
     pub send_cq: Option<CqHandle>,
-    /// Where its receives complete. All but the XRC types need one.
+    /// The CQ for receives. Every type except the two XRC types needs one.
     pub recv_cq: Option<CqHandle>,
-    /// The SRQ that it takes receives from, in place of a queue of its own.
+    /// The SRQ that the QP uses instead of a receive queue of its own.
     pub srq: Option<SrqHandle>,
-    /// The domain of an `XrcRecv` QP.
+    /// The XRC domain of an `XrcRecv` QP.
     pub xrcd: Option<XrcdHandle>,
-    /// The least sizes of its queues.
+    /// The minimum sizes of the QP's queues.
     pub cap: QpCap,
-    /// Whether every send-queue request is signalled, whatever its flags.
+    /// Whether every send work request is signalled, regardless of its flags.
     pub sq_sig_all: bool,
-    /// The operations that it is for, which makes it an extended QP. Atomic writes need one.
+    /// The operations that the QP will post. Setting this creates an extended QP, which atomic
+    /// writes require.
     pub send_ops: Option<SendOps>,
 }
 
 impl QpDesc {
-    /// A QP with nothing attached yet.
+    /// Describes a QP with no PD, CQs or SRQ set.
     pub const fn new(qp_type: QpType, cap: QpCap) -> Self {
         let (pd, send_cq, recv_cq, srq, xrcd) = (None, None, None, None, None);
         Self { qp_type, pd, send_cq, recv_cq, srq, xrcd, cap, sq_sig_all: false, send_ops: None }
     }
 
-    /// Has both queues complete on `cq`.
+    /// Uses `cq` for both the send queue and the receive queue.
     #[must_use]
     pub fn cq(self, cq: CqHandle) -> Self {
         self.send_cq(cq).recv_cq(cq)
@@ -173,40 +177,40 @@ impl QpDesc {
     setters!(sq_sig_all: bool);
 }
 
-/// A new queue pair, in RESET.
+/// The result of creating a queue pair. The QP starts in RESET.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpInfo {
-    /// Its handle.
+    /// The QP's handle.
     pub handle: QpHandle,
-    /// Its number.
+    /// The QP number.
     pub qp_num: u32,
-    /// The sizes that its queues were given.
+    /// The actual sizes of the QP's queues.
     pub cap: QpCap,
 }
 
 impl QpInfo {
-    /// A QP with this number and these sizes.
+    /// Describes a QP with this number and these queue sizes.
     pub const fn new(handle: QpHandle, qp_num: u32, cap: QpCap) -> Self {
         Self { handle, qp_num, cap }
     }
 }
 
-/// A shared receive queue to make.
+/// The parameters for creating a shared receive queue.
 #[doc(alias = "ibv_srq_init_attr_ex")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SrqDesc {
-    /// The PD of its buffers.
+    /// The PD that the receive buffers belong to.
     pub pd: PdHandle,
-    /// Its least size. The limit is ignored.
+    /// The minimum size of the SRQ. The `limit` field is ignored.
     pub attr: SrqAttr,
-    /// For an XRC SRQ: its domain, and where its receives complete.
+    /// For an XRC SRQ, the XRC domain and the CQ for its receives.
     pub xrc: Option<(XrcdHandle, CqHandle)>,
 }
 
 impl SrqDesc {
-    /// An ordinary SRQ.
+    /// Describes an SRQ that is not for XRC.
     pub const fn new(pd: PdHandle, attr: SrqAttr) -> Self {
         Self { pd, attr, xrc: None }
     }
@@ -214,40 +218,40 @@ impl SrqDesc {
     setters!(some xrc: (XrcdHandle, CqHandle));
 }
 
-/// A new shared receive queue.
+/// The result of creating a shared receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SrqInfo {
-    /// Its handle.
+    /// The SRQ's handle.
     pub handle: SrqHandle,
-    /// The size that it was given.
+    /// The actual size of the SRQ.
     pub attr: SrqAttr,
-    /// The number that senders name an XRC SRQ by.
+    /// For an XRC SRQ, the number that senders use to address it.
     pub srq_num: Option<u32>,
 }
 
 impl SrqInfo {
-    /// An SRQ of this size, which has a number if it is for XRC.
+    /// Describes an SRQ of this size. Only an XRC SRQ has an `srq_num`.
     pub const fn new(handle: SrqHandle, attr: SrqAttr, srq_num: Option<u32>) -> Self {
         Self { handle, attr, srq_num }
     }
 }
 
-/// An XRC domain to open.
+/// The parameters for opening an XRC domain.
 #[doc(alias = "ibv_xrcd_init_attr")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct XrcdDesc<'a> {
-    /// A file that names the domain: all who give the same file open the same domain.
+    /// A file that identifies the domain. Everyone who passes the same file opens the same domain.
     pub file: Option<BorrowedFd<'a>>,
-    /// Whether to make the domain if there is none.
+    /// Whether to create the domain if it does not exist (`O_CREAT`).
     pub create: bool,
-    /// Whether to fail if there is one.
+    /// Whether to fail if the domain already exists (`O_EXCL`).
     pub exclusive: bool,
 }
 
 impl Default for XrcdDesc<'_> {
-    /// A new domain that no file names.
+    /// Describes a new, private domain that is not associated with a file.
     fn default() -> Self {
         Self { file: None, create: true, exclusive: false }
     }
@@ -258,50 +262,54 @@ impl<'a> XrcdDesc<'a> {
     setters!(create: bool, exclusive: bool);
 }
 
-/// The answer of a [`QueueAllocator`].
+/// The result of [`QueueAllocator::alloc`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Allocation {
-    /// The memory asked for.
+    /// The requested memory is at this address.
     At(NonNull<u8>),
-    /// The device is to allocate as it would without an allocator.
+    /// The device should allocate the memory as it would without an allocator.
     UseDefault,
-    /// There is no memory: the verb fails with `ENOMEM`.
+    /// No memory is available, and the verb fails with `ENOMEM`.
     Refused,
 }
 
-/// Supplies the memory of the queues made in a parent domain. It must not call into the backend.
+/// An allocator for the queues that are created in a parent domain. Its methods must not call into
+/// the backend.
 ///
 /// # Safety
 ///
-/// [`Allocation::At`] is memory of the size and alignment asked for, zeroed, which nothing else
-/// uses until it is freed.
+/// [`Allocation::At`] must point to zeroed memory of the requested size and alignment, which
+/// nothing else uses until it is freed.
 pub unsafe trait QueueAllocator: Debug + Send + Sync {
-    /// Allocates. `resource_type` is the device's own code for what the memory is to hold.
+    /// Allocates memory for a queue. `resource_type` is a device-specific code for what the memory
+    /// will hold.
     fn alloc(&self, size: usize, alignment: usize, resource_type: u64) -> Allocation;
 
-    /// Frees.
+    /// Frees the memory of a queue.
     ///
     /// # Safety
     ///
-    /// `ptr` came from [`alloc`](Self::alloc) with this `resource_type`, and is not used again.
+    /// `ptr` must have come from [`alloc`](Self::alloc) with the same `resource_type`, and must not
+    /// be used again.
     unsafe fn free(&self, ptr: NonNull<u8>, resource_type: u64);
 }
 
-/// A parent domain to make: a PD with a thread domain and an allocator, usable wherever a PD is.
+/// The parameters for creating a parent domain. A parent domain adds a thread domain and an
+/// allocator to a PD, and can be used wherever a PD can.
 #[doc(alias = "ibv_parent_domain_init_attr")]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ParentDomainDesc {
-    /// The PD whose protection it shares.
+    /// The PD whose protection the parent domain shares.
     pub pd: PdHandle,
-    /// Its thread domain.
+    /// The thread domain.
     pub td: Option<TdHandle>,
-    /// The allocator of its queues.
+    /// The allocator for queues that are created in the parent domain.
     pub allocator: Option<Arc<dyn QueueAllocator>>,
 }
 
 impl ParentDomainDesc {
-    /// A parent domain over `pd` that adds nothing yet.
+    /// Describes a parent domain over `pd`, with no thread domain or allocator.
     pub const fn new(pd: PdHandle) -> Self {
         Self { pd, td: None, allocator: None }
     }
@@ -309,13 +317,14 @@ impl ParentDomainDesc {
     setters!(some td: TdHandle, allocator: Arc<dyn QueueAllocator>);
 }
 
-/// How a QP spreads its frames over others: receive-side scaling, which only C programs can use.
+/// The parameters of receive-side scaling (RSS), in which a QP distributes its frames over other
+/// QPs. Only C programs can use it.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct RssDesc<'a> {
     /// The key of the Toeplitz hash.
     pub key: [u8; RssDesc::KEY_LEN],
-    /// What is hashed, as in `ibv_rx_hash_fields`.
+    /// The header fields to hash, as `ibv_rx_hash_fields` bits.
     pub fields: u8,
     /// The raw packet QPs that the hash chooses among.
     pub queues: &'a [QpHandle],

@@ -1,10 +1,10 @@
-//! Opaque names for a backend's objects.
+//! Opaque handles for a backend's objects.
 
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
         $(#[$doc])*
         ///
-        /// The number means something only to the backend object that issued it.
+        /// The value is meaningful only to the context or connection manager that issued it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(pub u64);
     )*};

@@ -1,4 +1,5 @@
-//! The user-space half of connection management: what librdmacm does around the kernel's calls.
+//! The user-space half of connection management, which is the work that librdmacm does around the
+//! kernel's calls.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,17 +8,18 @@ use super::{Cm, CmEvent, CmIdHandle, QpHandle, Verbs};
 use crate::{AddrInfo, CmEventKind, ConnParam, Ece, Error, ErrorKind, Gid, JoinMode, PortSpace};
 use crate::{QpAttr, QpState, QpType, Result};
 
-/// The QP that an id moves through its states by itself, as after `rdma_create_qp`.
+/// A CM id's own QP, as created by `rdma_create_qp`. The id moves it through its states
+/// automatically.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OwnQp {
-    /// The context that it was made in.
+    /// The context that the QP was created in.
     pub verbs: Arc<dyn Verbs>,
-    /// Its handle there.
+    /// The QP's handle in that context.
     pub handle: QpHandle,
-    /// Its number.
+    /// The QP number.
     pub qp_num: u32,
-    /// Whether it takes its receives from an SRQ.
+    /// Whether the QP uses an SRQ.
     pub srq: bool,
 }
 
@@ -31,12 +33,13 @@ impl OwnQp {
         self.verbs.modify_qp(self.handle, attr)
     }
 
-    /// Whether `remote` are ECE options of the QP's own vendor. No others mean anything to it.
+    /// Returns whether `remote` comes from the QP's own vendor. Options of other vendors are
+    /// meaningless to the QP.
     fn understands(&self, remote: &Ece) -> bool {
         self.verbs.query_ece(self.handle).is_ok_and(|own| own.vendor_id == remote.vendor_id)
     }
 
-    /// Offers the QP the peer's ECE options, if there are any that it understands.
+    /// Offers the peer's ECE options to the QP, if there are any and they come from its vendor.
     fn offer(&self, remote: Option<Ece>) -> Result<()> {
         let remote = remote.filter(|ece| self.understands(ece));
         remote.map_or(Ok(()), |ece| optional(self.verbs.set_ece(self.handle, ece)).map(drop))
@@ -47,15 +50,15 @@ impl OwnQp {
 struct Membership {
     group: IpAddr,
     mode: JoinMode,
-    /// The address under which the id's own QP is attached.
+    /// The GID and LID with which the id's own QP is attached, if it is.
     attached: Option<(Gid, u16)>,
 }
 
-/// What user space knows of a CM id, and the calls that need it.
+/// The user-space state of a CM id, and the calls that depend on it.
 ///
-/// Use these methods in place of the [`Cm`] methods of the same names, and pass each of the id's
-/// events through [`on_event`](Self::on_event). All other calls go straight to the [`Cm`]. No method
-/// blocks, and dropping it destroys nothing.
+/// Use these methods instead of the [`Cm`] methods of the same names, and pass every event of the
+/// id through [`on_event`](Self::on_event). Make all other calls directly on the [`Cm`]. No method
+/// blocks. Dropping this value destroys neither the id nor its QP.
 #[derive(Debug)]
 pub struct ManagedId {
     cm: Arc<dyn Cm>,
@@ -65,37 +68,38 @@ pub struct ManagedId {
     qp: Option<OwnQp>,
     /// The responder resources and initiator depth that the peer's request asks for.
     asked: (u8, u8),
-    /// Whether `CONNECT_ERROR` was reported, after which the connection's end is no news.
+    /// Whether `CONNECT_ERROR` was reported. After that, `REJECTED` and `DISCONNECTED` are
+    /// suppressed.
     connect_failed: bool,
     groups: Vec<Membership>,
     addrinfo: Option<AddrInfo>,
 }
 
 impl ManagedId {
-    /// Manages an id fresh from [`Cm::create_id`].
+    /// Creates the state for an id that [`Cm::create_id`] has just returned.
     pub fn new(cm: Arc<dyn Cm>, id: CmIdHandle, port_space: PortSpace, qp_type: QpType) -> Self {
         let (qp, groups, addrinfo) = (None, Vec::new(), None);
         let asked = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
         Self { cm, id, port_space, qp_type, qp, asked, connect_failed: false, groups, addrinfo }
     }
 
-    /// Manages the new id of a `CONNECT_REQUEST` that came to this listener.
+    /// Creates the state for the new id in a `CONNECT_REQUEST` that this listener received.
     pub fn child(&self, request: &CmEvent) -> Self {
         let asked = (request.param.responder_resources, request.param.initiator_depth);
         Self { asked, ..Self::new(self.cm.clone(), request.id, self.port_space, self.qp_type) }
     }
 
-    /// The id's transport.
+    /// Returns the id's transport type.
     pub fn qp_type(&self) -> QpType {
         self.qp_type
     }
 
-    /// The id's own QP.
+    /// Returns the id's own QP, if it has one.
     pub fn qp(&self) -> Option<&OwnQp> {
         self.qp.as_ref()
     }
 
-    /// Makes a new QP the id's own, and moves it to INIT, or on UD to RTS.
+    /// Takes a new QP as the id's own, and moves it to INIT. A UD QP is moved on to RTS.
     #[doc(alias = "rdma_create_qp")]
     pub fn adopt_qp(&mut self, qp: OwnQp) -> Result<()> {
         self.lacks_qp("create_qp")?;
@@ -109,18 +113,19 @@ impl ManagedId {
         Ok(())
     }
 
-    /// Detaches the id's own QP from its groups and gives it up, so that it can be destroyed.
+    /// Detaches the id's own QP from its multicast groups and returns it, so that the caller can
+    /// destroy it.
     #[doc(alias = "rdma_destroy_qp")]
     pub fn release_qp(&mut self) -> Option<OwnQp> {
         let qp = self.qp.take()?;
         for (gid, lid) in self.groups.iter_mut().filter_map(|member| member.attached.take()) {
-            // If this fails, destroying the QP fails too and says why.
+            // If the detach fails, destroying the QP also fails and reports the cause.
             let _ = qp.verbs.detach_mcast(qp.handle, gid, lid);
         }
         Some(qp)
     }
 
-    /// Asks to connect. `device` is any context of the id's device.
+    /// Sends a connect request. `device` may be any context of the id's device.
     pub fn connect(&mut self, device: &dyn Verbs, param: Option<&ConnParam>) -> Result<()> {
         let most = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
         let param = self.settle(device, param, most).map_err(|error| error.in_verb("connect"))?;
@@ -129,13 +134,14 @@ impl ManagedId {
         self.cm.connect(self.id, &param)
     }
 
-    /// Moves the id's own QP to RTS and accepts. `device` is any context of the id's device.
+    /// Moves the id's own QP to RTS, and accepts the connect request. `device` may be any context
+    /// of the id's device.
     pub fn accept(&mut self, device: &dyn Verbs, param: Option<&ConnParam>) -> Result<()> {
         let param = self.settle(device, param, self.asked).map_err(|e| e.in_verb("accept"))?;
         if self.qp_type != QpType::Ud {
             self.ready_qp(Some(&param))?;
         }
-        // librdmacm fails a connection whose reply has the options of another vendor than its own.
+        // librdmacm fails the connection if the reply carries another vendor's ECE options.
         let shared =
             self.qp.as_ref().zip(self.peer_ece()).is_some_and(|(qp, ece)| qp.understands(&ece));
         let announced = if shared { self.announce_ece() } else { Ok(()) };
@@ -149,7 +155,7 @@ impl ManagedId {
         self.cm.establish(self.id)
     }
 
-    /// Moves the id's own QP to Error, which flushes it, and ends the connection.
+    /// Moves the id's own QP to the error state, which flushes it, and disconnects.
     pub fn disconnect(&self) -> Result<()> {
         self.fail_qp()?;
         self.cm.disconnect(self.id)
@@ -161,33 +167,35 @@ impl ManagedId {
         self.cm.set_local_ece(self.id, ece)
     }
 
-    /// The peer's ECE options, for an id that has no QP of its own.
+    /// Returns the peer's ECE options, for an id that has no QP of its own.
     pub fn get_remote_ece(&self) -> Result<Ece> {
         self.lacks_qp("get_remote_ece")?;
         self.cm.get_remote_ece(self.id)
     }
 
-    /// Joins a group. The id's own QP is attached when the `MULTICAST_JOIN` event is taken.
+    /// Joins a multicast group. The id's own QP is attached when `on_event` sees the
+    /// `MULTICAST_JOIN` event.
     pub fn join_multicast(&mut self, group: IpAddr, mode: JoinMode) -> Result<()> {
         self.cm.join_multicast(self.id, group, mode)?;
         self.groups.push(Membership { group, mode, attached: None });
         Ok(())
     }
 
-    /// Detaches the id's own QP from a group, and leaves it.
+    /// Detaches the id's own QP from a multicast group, and leaves the group.
     pub fn leave_multicast(&mut self, group: IpAddr) -> Result<()> {
         let at = self.groups.iter().position(|member| member.group == group).ok_or_else(|| {
             let why = format!("the id has not joined {group}");
             Error::new(ErrorKind::AddrNotAvailable, why).in_verb("leave_multicast")
         })?;
         if let (Some(qp), Some((gid, lid))) = (&self.qp, self.groups.remove(at).attached) {
-            // A group that was joined twice is attached once, so this may fail harmlessly.
+            // A group that was joined twice is attached only once, so this detach may fail
+            // harmlessly.
             let _ = qp.verbs.detach_mcast(qp.handle, gid, lid);
         }
         self.cm.leave_multicast(self.id, group)
     }
 
-    /// Looks an address up, and queues `ADDRINFO_RESOLVED` or `ADDRINFO_ERROR`.
+    /// Resolves a host and service name, and queues `ADDRINFO_RESOLVED` or `ADDRINFO_ERROR`.
     pub fn resolve_addrinfo(
         &mut self,
         node: Option<&str>,
@@ -203,7 +211,7 @@ impl ManagedId {
         self.cm.write_event(event)
     }
 
-    /// The answer that `ADDRINFO_RESOLVED` announced.
+    /// Returns the address that `ADDRINFO_RESOLVED` announced.
     pub fn query_addrinfo(&self) -> Result<AddrInfo> {
         self.addrinfo.ok_or_else(|| {
             let why = "no address has been resolved on this id";
@@ -211,7 +219,8 @@ impl ManagedId {
         })
     }
 
-    /// Does to the id's own QP what `event` calls for, and gives the event to report, if any.
+    /// Updates the id's own QP as `event` requires. Returns the event to report to the application,
+    /// or `None` to suppress it.
     pub fn on_event(&mut self, mut event: CmEvent) -> Option<CmEvent> {
         match event.kind {
             CmEventKind::CONNECT_RESPONSE if self.qp.is_some() => match self.on_response() {
@@ -255,8 +264,9 @@ impl ManagedId {
         Ok(())
     }
 
-    /// What to tell the peer: the caller's `param` with the id's own QP in it, and with each
-    /// `MAX_DEPTH` replaced by the lesser of the device's limit and `most`.
+    /// Returns the parameters to send to the peer. They are the caller's `param` with the id's own
+    /// QP filled in, and with each `MAX_DEPTH` replaced by the smaller of the device's limit and
+    /// `most`.
     fn settle(
         &self,
         device: &dyn Verbs,
@@ -290,10 +300,11 @@ impl ManagedId {
         Ok(param)
     }
 
-    /// Moves the id's own QP to RTS, with the depths of `accepting` or else the negotiated ones.
+    /// Moves the id's own QP to RTS. The read depths come from `accepting` if it is given, and are
+    /// otherwise the negotiated ones.
     fn ready_qp(&self, accepting: Option<&ConnParam>) -> Result<()> {
         let Some(qp) = &self.qp else { return Ok(()) };
-        // INIT comes again because the access flags are known only once the peer is.
+        // The INIT step is repeated because the access flags depend on the peer's parameters.
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
             let mut attr = self.cm.init_qp_attr(self.id, state)?;
             if let Some(param) = accepting {
@@ -314,7 +325,7 @@ impl ManagedId {
         self.cm.get_remote_ece(self.id).ok().filter(|ece| ece.vendor_id != 0)
     }
 
-    /// Has the next connect or accept carry the ECE options of the id's own QP.
+    /// Sets the ECE options of the id's own QP as those that the next connect or accept sends.
     fn announce_ece(&self) -> Result<()> {
         let Some(qp) = &self.qp else { return Ok(()) };
         match optional(qp.verbs.query_ece(qp.handle))? {

@@ -1,11 +1,13 @@
-//! The backend traits, for those who write a backend or need what the safe layer does not offer.
+//! The backend traits. Use them to write a backend, or to do something that the safe API does not
+//! offer.
 //!
-//! A [`Provider`] is one machine's RDMA stack, [`Verbs`] one open device and [`Cm`] the kernel's
-//! half of connection management. All three are object-safe and deal in opaque handles. No method
-//! waits for a peer except [`Provider::wait`], which is what lets a simulation own the clock.
+//! A [`Provider`] is one machine's RDMA stack, [`Verbs`] is one open device, and [`Cm`] is the
+//! kernel's half of connection management. All three traits are object-safe and identify objects by
+//! opaque handles. No method waits for a peer except [`Provider::wait`], which allows a simulation
+//! to control the clock.
 //!
-//! A backend validates every handle: a stale or foreign one gets `EINVAL`. So only the calls that
-//! hand memory to the device are `unsafe`.
+//! A backend validates every handle, and fails with `EINVAL` if it is stale or belongs to another
+//! context. Only the calls that give the device access to memory are therefore `unsafe`.
 
 mod cm;
 mod desc;
@@ -20,7 +22,7 @@ mod work;
 pub use cm::*;
 pub use desc::*;
 pub use handle::*;
-// Reachable for the C libraries only: no part of the stable API.
+// These are public only for the drop-in C libraries. They are not part of the stable API.
 #[doc(hidden)]
 pub use managed::{ManagedId, OwnQp};
 pub use provider::*;
@@ -30,7 +32,7 @@ pub use work::*;
 
 use crate::{Error, ErrorKind, Result};
 
-/// The answer of a trait method that a backend has not implemented.
+/// Returns the error of a trait method that the backend does not implement.
 fn unsupported<T>(verb: &'static str) -> Result<T> {
     Err(Error::new(ErrorKind::Unsupported, "this backend does not support it").in_verb(verb))
 }

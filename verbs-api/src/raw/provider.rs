@@ -1,4 +1,4 @@
-//! One machine's RDMA stack: its devices, its clock and its way of waiting.
+//! The trait for one machine's RDMA stack, with its devices, clock and blocking waits.
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -9,19 +9,22 @@ use std::time::Duration;
 use super::{Cm, Verbs};
 use crate::{DeviceInfo, Error, Result};
 
-/// Something that [`Provider::wait`] can wait for. It is ready for as long as an event is queued.
+/// An event source that [`Provider::wait`] can wait for. It is ready for as long as an event is
+/// queued.
 pub trait Waitable: Any + Debug + Send + Sync {
-    /// A descriptor that is readable while this is ready; `None` where time is simulated.
+    /// Returns a file descriptor that is readable while the source is ready, or `None` in simulated
+    /// time.
     ///
-    /// Poll it, but do not read it. A backend may make it on first use.
+    /// Poll the descriptor, but do not read from it. A backend may create it on first use.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
 }
 
-/// A [`Waitable`] that the program sets itself: what joins, barriers and channels are made of.
+/// A [`Waitable`] that the program sets itself. Thread joins, barriers and channels are built on
+/// flags.
 ///
-/// A flag of one host works with `wait` on every host of the same network.
+/// A flag created by one host can be passed to `wait` on any host of the same network.
 pub trait Flag: Waitable {
-    /// Makes it ready, or not ready, until the next call.
+    /// Sets whether the flag is ready. It keeps that state until the next call.
     fn set(&self, ready: bool);
 }
 
@@ -29,32 +32,38 @@ pub trait Flag: Waitable {
 ///
 /// # Safety
 ///
-/// Only the caller uses the context that [`open`](Self::open) gives. The safe layer relies on it that
+/// [`open`](Self::open) must return a context that only its caller uses. The safe API assumes that
 /// nobody else deregisters its memory or posts to its queues.
 pub unsafe trait Provider: Any + Debug + Send + Sync {
-    /// The backend's name: `udp`, `memory`, `virtual` or `hw` for those of this project.
+    /// Returns the backend's name. The backends of this project are `udp`, `memory`, `virtual` and
+    /// `hw`.
     fn backend(&self) -> &'static str;
 
-    /// The machine's devices.
+    /// Lists the machine's devices.
     #[doc(alias = "ibv_get_device_list")]
     fn devices(&self) -> Result<Vec<DeviceInfo>>;
 
-    /// Opens a new context on a device. Dropping it destroys all that was made in it.
+    /// Opens a new context on the named device. Dropping the context destroys every object that was
+    /// created in it.
     #[doc(alias = "ibv_open_device")]
     fn open(&self, name: &str) -> Result<Arc<dyn Verbs>>;
 
-    /// The machine's connection manager. Its ids work with QPs of any context of their device.
+    /// Returns the machine's connection manager. A CM id works with QPs from any context of its
+    /// device.
     fn cm(&self) -> Result<Arc<dyn Cm>>;
 
-    /// The time since some fixed start. It never goes back.
+    /// Returns the monotonic time since an arbitrary fixed point.
     fn now(&self) -> Duration;
 
-    /// A new flag, not ready. `name` says in a deadlock report what was waited for.
+    /// Creates a flag that is not ready. A deadlock report uses `name` to say what a thread was
+    /// waiting for.
     fn flag(&self, name: &str) -> Result<Arc<dyn Flag>>;
 
-    /// Blocks until one of `on` is ready and gives its index, or gives `None` after `timeout`.
+    /// Blocks until one of the sources in `on` is ready, and returns its index. Returns `None` if
+    /// `timeout` expires first.
     ///
-    /// With nothing in `on` it sleeps. Another thread may take the event first, so callers loop.
+    /// If `on` is empty, the call sleeps for `timeout`. Another thread may consume the event before
+    /// the caller does, so call this in a loop.
     fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>>;
 
     /// Runs `body` on a new thread of this machine.
@@ -68,15 +77,18 @@ pub unsafe trait Provider: Any + Debug + Send + Sync {
         }
     }
 
-    /// Whether its threads run one at a time, and change over only inside `wait`, `relax`, `spawn`
-    /// and the calls that poll for a completion or an event. No lock may be held across those.
+    /// Returns whether the backend runs its threads one at a time, as a simulation does.
+    ///
+    /// Such a backend switches threads only inside `wait`, `relax`, `spawn` and the calls that poll
+    /// for a completion or an event. Callers must not hold a lock across those calls.
     fn takes_turns(&self) -> bool {
         false
     }
 
-    /// One turn of a loop that spins on memory which a peer will write.
+    /// Lets the backend run during a loop that spins on memory which a peer will write. Call it
+    /// once per iteration.
     ///
-    /// An emulator makes progress here, and simulated time moves on a little.
+    /// An emulator processes packets here, and simulated time advances a little.
     fn relax(&self) {
         std::hint::spin_loop();
     }

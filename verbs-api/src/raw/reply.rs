@@ -1,4 +1,4 @@
-//! The way back to the sender of a datagram.
+//! Derives the address of a datagram's sender.
 
 use std::net::IpAddr;
 
@@ -6,11 +6,13 @@ use super::{Verbs, Wc};
 use crate::{AhAttr, Error, ErrorKind, GRH_LEN, Gid, GidType, GlobalRoute, LinkLayer, Result};
 use crate::{GidEntry, WcFlags};
 
-/// The address that answers a UD receive on `port`, from its completion and its buffer's GRH.
+/// Returns the address vector for replying to a datagram that was received on `port`. `wc` is the
+/// receive's completion, and `grh` is the start of its buffer.
 ///
 /// # Errors
 ///
-/// `EINVAL` if `grh` holds no header, and `ENOENT` if it was not addressed to a GID of the port.
+/// Fails with `EINVAL` if `grh` holds no valid header, and with `ENOENT` if the datagram was not
+/// addressed to one of the port's GIDs.
 #[doc(alias = "ibv_init_ah_from_wc")]
 pub fn reply_address(verbs: &dyn Verbs, port: u8, wc: &Wc, grh: &[u8; GRH_LEN]) -> Result<AhAttr> {
     let attr = AhAttr::new(port).dlid(wc.slid).sl(wc.sl).src_path_bits(wc.dlid_path_bits);
@@ -41,14 +43,15 @@ struct Header {
     traffic_class: u8,
     flow_label: u32,
     hop_limit: u8,
-    /// Whether it is an IP header in front of UDP, which means RoCEv2.
+    /// Whether this is an IP header followed by UDP, which means RoCEv2.
     udp: bool,
 }
 
 impl Header {
     fn parse(grh: &[u8; GRH_LEN]) -> Option<Self> {
-        // With IPv4 the first 20 bytes are undefined and may look like anything, while the tail of
-        // an IPv6 header may look like IPv4: only the checksum tells them apart.
+        // With IPv4 the first 20 bytes are undefined, so they may look like an IPv6 header. The end
+        // of an IPv6 header may also look like an IPv4 header. Only the IPv4 checksum tells the two
+        // cases apart.
         let v4 = &grh[20..];
         let sum: u32 = v4.chunks(2).map(|w| u32::from(u16::from_be_bytes([w[0], w[1]]))).sum();
         let looks_v6 = grh[0] >> 4 == 6;

@@ -1,4 +1,4 @@
-//! One open device.
+//! The trait for one open device.
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -10,170 +10,185 @@ use crate::{
     Result, SendFlags, SrqAttr,
 };
 
-/// One context on a device. Each method does what the `ibv_` function of its name does, never
-/// blocks, and fails with that function's errno. Those with a default answer `Unsupported`.
+/// An open device context.
 ///
-/// Destroying an object that others still use fails with `EBUSY`. Events of a destroyed object that
-/// were not yet taken are dropped. Completions of a QP that is destroyed or reset may or may not
-/// stay in its CQs.
+/// Each method behaves like the `ibv_` function of the same name, fails with that function's errno,
+/// and never blocks. The default implementations of the optional verbs fail with `Unsupported`.
+///
+/// Destroying an object that other objects still use fails with `EBUSY`. Destroying an object
+/// discards its pending events. When a QP is destroyed or reset, its completions may or may not
+/// remain in its CQs.
 ///
 /// # Safety
 ///
-/// The safe layer frees and lends memory on the strength of these promises:
+/// The safe API frees memory and creates references to it based on the following guarantees, which
+/// every implementation must uphold:
 ///
-/// - The device touches only registered memory, and only as the region's rights allow: through an
-///   lkey for a request in flight, or through an rkey. A `shared` region is touched as
-///   [`words`](super::words) does it, or by hardware.
-/// - A request is out of flight once its completion is polled, or a later one of the same send
-///   queue; or once its QP is reset or destroyed (an SRQ's: once the SRQ is destroyed). A refused
-///   request never was in flight. A region is untouched once deregistered.
-/// - A completion carries the `wr_id` of a request posted to a queue of that CQ, at most once.
-/// - A wrong handle causes an error and nothing else.
+/// - The device accesses only registered memory, and only as the region's rights allow: either
+///   through an lkey for a request in flight, or through an rkey. A `shared` region is accessed
+///   only by hardware, or in the way that [`atomic_copy`](super::atomic_copy) does it.
+/// - A request is no longer in flight once its completion, or a later completion of the same send
+///   queue, has been polled. The same holds once its QP is reset or destroyed, or for a request on
+///   an SRQ, once the SRQ is destroyed. A refused request was never in flight. The device does not
+///   access a region after it is deregistered.
+/// - Every completion carries the `wr_id` of a request that was posted to one of that CQ's work
+///   queues, and no request completes twice.
+/// - An invalid handle causes an error and has no other effect.
 pub unsafe trait Verbs: Any + Debug + Send + Sync {
-    /// The device's name.
+    /// Returns the device's name.
     fn name(&self) -> &str;
 
-    /// The device's limits and capabilities.
+    /// Returns the device's limits and capabilities.
     fn query_device(&self) -> Result<DeviceAttr>;
 
-    /// The state of a port, counted from 1.
+    /// Returns the attributes of a port. Ports are numbered from 1.
     fn query_port(&self, port: u8) -> Result<PortAttr>;
 
-    /// A row of a port's GID table: `None` if empty, `EINVAL` if past the table's end.
+    /// Returns an entry of a port's GID table, or `None` if the entry is empty. Fails with `EINVAL`
+    /// if `index` is past the end of the table.
     fn query_gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>>;
 
-    /// The filled rows of a port's GID table.
+    /// Returns the valid entries of a port's GID table.
     fn query_gid_table(&self, port: u8) -> Result<Vec<GidEntry>> {
         let rows = 0..self.query_port(port)?.gid_tbl_len;
         rows.filter_map(|index| self.query_gid(port, index).transpose()).collect()
     }
 
-    /// An entry of a port's P_Key table.
+    /// Returns an entry of a port's P_Key table.
     fn query_pkey(&self, port: u8, index: u16) -> Result<u16>;
 
-    /// Takes the next asynchronous event, if there is one.
+    /// Removes and returns the next asynchronous event, or `None` if there is none.
     fn get_async_event(&self) -> Result<Option<AsyncEvent>>;
 
-    /// What is ready while an asynchronous event is queued.
+    /// Returns the event source that is ready while an asynchronous event is queued.
     fn async_waitable(&self) -> Result<Arc<dyn Waitable>>;
 
-    /// Makes a protection domain.
+    /// Allocates a protection domain.
     fn alloc_pd(&self) -> Result<PdHandle>;
 
     /// Destroys a protection domain or a parent domain.
     fn dealloc_pd(&self, pd: PdHandle) -> Result<()>;
 
-    /// Registers memory.
+    /// Registers a memory region.
     ///
     /// # Safety
     ///
-    /// The memory stays valid until it is deregistered, and writable if the rights allow writes. No
-    /// Rust reference covers bytes that a peer may write through its rkey.
+    /// The memory must stay valid until it is deregistered, and must be writable if the access
+    /// rights allow writes. No Rust reference may cover bytes that a peer can write through the
+    /// rkey.
     unsafe fn reg_mr(&self, pd: PdHandle, desc: &MrDesc) -> Result<MrInfo>;
 
-    /// Deregisters memory. Requests in flight that still need it fail.
+    /// Deregisters a memory region. Requests in flight that still need the region fail.
     fn dereg_mr(&self, mr: MrHandle) -> Result<()>;
 
-    /// Makes a completion channel.
+    /// Creates a completion channel.
     fn create_comp_channel(&self) -> Result<CompChannelHandle>;
 
     /// Destroys a completion channel.
     fn destroy_comp_channel(&self, channel: CompChannelHandle) -> Result<()>;
 
-    /// What is ready while the channel has an event.
+    /// Returns the event source that is ready while the channel has an event.
     fn comp_channel_waitable(&self, channel: CompChannelHandle) -> Result<Arc<dyn Waitable>>;
 
-    /// Takes and acknowledges the channel's next event, if there is one, and gives its CQ.
+    /// Removes and acknowledges the channel's next event, and returns the CQ that it is for.
+    /// Returns `None` if the channel is empty.
     fn get_cq_event(&self, channel: CompChannelHandle) -> Result<Option<CqHandle>>;
 
-    /// Makes a completion queue.
+    /// Creates a completion queue.
     fn create_cq(&self, desc: &CqDesc) -> Result<CqInfo>;
 
     /// Destroys a completion queue.
     fn destroy_cq(&self, cq: CqHandle) -> Result<()>;
 
-    /// Moves completions into the front of `wcs`, and gives their number.
+    /// Removes up to `wcs.len()` completions from the CQ, stores them at the start of `wcs`, and
+    /// returns how many there were.
     fn poll_cq(&self, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize>;
 
-    /// Asks for one event when the next completion arrives, or the next solicited or failed one.
+    /// Arms the CQ, so that the next completion raises one event on its channel. With
+    /// `solicited_only`, only a solicited or failed completion raises it.
     fn req_notify_cq(&self, cq: CqHandle, solicited_only: bool) -> Result<()>;
 
-    /// The cause of a failed completion that was polled lately, if the backend knows it.
+    /// Returns the cause of a recently polled failed completion, if the backend knows it.
     fn explain(&self, _wc: &Wc) -> Option<String> {
         None
     }
 
-    /// Why a CQ can get no more completions, if that is so and the backend knows it.
+    /// Returns the reason why a CQ can receive no more completions, if that is the case and the
+    /// backend knows it.
     fn explain_cq(&self, _cq: CqHandle) -> Option<String> {
         None
     }
 
-    /// Makes a queue pair.
+    /// Creates a queue pair.
     fn create_qp(&self, desc: &QpDesc) -> Result<QpInfo>;
 
     /// Destroys a queue pair, or closes a handle from [`open_qp`](Self::open_qp).
     fn destroy_qp(&self, qp: QpHandle) -> Result<()>;
 
-    /// Changes a QP's state and attributes: all of them, or on failure none.
+    /// Changes a QP's state and attributes. If the call fails, nothing is changed.
     fn modify_qp(&self, qp: QpHandle, attr: &QpAttr) -> Result<()>;
 
-    /// A QP's state, sizes and other attributes. Those never set are `None` or zero.
+    /// Returns a QP's state, queue sizes and other attributes. Attributes that were never set are
+    /// `None` or zero.
     fn query_qp(&self, qp: QpHandle) -> Result<QpAttr>;
 
-    /// Posts to a send queue. On an extended QP a list is posted whole or not at all.
+    /// Posts a list of requests to a QP's send queue. On an extended QP, either the whole list is
+    /// posted or none of it.
     ///
     /// # Safety
     ///
-    /// While a request is in flight nothing writes its buffer, nor reads it if the request fills
-    /// it, unless the region is `shared`. The entries of an inline request are readable during the
-    /// call. A bind obeys the rule of [`bind_mw`](Self::bind_mw).
+    /// Unless the region is `shared`, nothing may write a request's buffer while the request is in
+    /// flight, and nothing may read it if the request writes into it. The entries of an inline
+    /// request must be readable during the call. A bind must meet the requirement of
+    /// [`bind_mw`](Self::bind_mw).
     unsafe fn post_send(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr>;
 
-    /// Posts to a receive queue.
+    /// Posts a list of requests to a QP's receive queue.
     ///
     /// # Safety
     ///
-    /// While a request is in flight nothing uses its buffer, unless the region is `shared`.
+    /// Unless the region is `shared`, nothing may access a request's buffer while the request is in
+    /// flight.
     unsafe fn post_recv(&self, qp: QpHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr>;
 
-    /// Makes an address handle.
+    /// Creates an address handle.
     fn create_ah(&self, pd: PdHandle, attr: &AhAttr) -> Result<AhHandle>;
 
     /// Destroys an address handle.
     fn destroy_ah(&self, ah: AhHandle) -> Result<()>;
 
-    /// Has a UD QP receive what is sent to a multicast group.
+    /// Attaches a UD QP to a multicast group, so that it receives the group's datagrams.
     fn attach_mcast(&self, _qp: QpHandle, _gid: Gid, _lid: u16) -> Result<()> {
         unsupported("attach_mcast")
     }
 
-    /// Undoes [`attach_mcast`](Self::attach_mcast).
+    /// Detaches a UD QP from a multicast group.
     fn detach_mcast(&self, _qp: QpHandle, _gid: Gid, _lid: u16) -> Result<()> {
         unsupported("detach_mcast")
     }
 
-    /// The ECE options that a QP supports or has agreed to.
+    /// Returns the ECE options that a QP supports or has accepted.
     fn query_ece(&self, _qp: QpHandle) -> Result<Ece> {
         unsupported("query_ece")
     }
 
-    /// Offers a QP the peer's ECE options, and gives those that it takes.
+    /// Offers the peer's ECE options to a QP, and returns the options that it accepted.
     fn set_ece(&self, _qp: QpHandle, _ece: Ece) -> Result<Ece> {
         unsupported("set_ece")
     }
 
-    /// Resizes a CQ, keeping its completions, and gives the number that it now holds.
+    /// Resizes a CQ without losing its completions, and returns its new capacity.
     fn resize_cq(&self, _cq: CqHandle, _entries: u32) -> Result<u32> {
         unsupported("resize_cq")
     }
 
-    /// The clock that completion timestamps are read from.
+    /// Reads the device clock that completion timestamps come from.
     #[doc(alias = "ibv_query_rt_values_ex")]
     fn query_clock(&self) -> Result<u64> {
         unsupported("query_clock")
     }
 
-    /// Makes a shared receive queue.
+    /// Creates a shared receive queue.
     fn create_srq(&self, _desc: &SrqDesc) -> Result<SrqInfo> {
         unsupported("create_srq")
     }
@@ -188,16 +203,16 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("modify_srq")
     }
 
-    /// An SRQ's size and limit.
+    /// Returns an SRQ's size and limit.
     fn query_srq(&self, _srq: SrqHandle) -> Result<SrqAttr> {
         unsupported("query_srq")
     }
 
-    /// Posts to a shared receive queue.
+    /// Posts a list of requests to a shared receive queue.
     ///
     /// # Safety
     ///
-    /// As for [`post_recv`](Self::post_recv).
+    /// The requirements of [`post_recv`](Self::post_recv) apply.
     unsafe fn post_srq_recv(&self, _srq: SrqHandle, _wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
         unsupported("post_srq_recv").map_err(|error| BadWr { index: 0, error })
     }
@@ -212,18 +227,19 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("close_xrcd")
     }
 
-    /// Takes a share in an `XrcRecv` QP of the domain, which lives until all shares are destroyed.
+    /// Opens another handle to an `XrcRecv` QP of the domain. The QP exists until all its handles
+    /// are destroyed.
     fn open_qp(&self, _xrcd: XrcdHandle, _qp_num: u32) -> Result<QpInfo> {
         unsupported("open_qp")
     }
 
-    /// Makes a raw packet QP with no queues, whose frames go to other QPs.
+    /// Creates a raw packet QP that has no queues, and distributes its frames over other QPs.
     #[doc(hidden)]
     fn create_rss_qp(&self, _pd: PdHandle, _desc: &RssDesc<'_>) -> Result<QpInfo> {
         unsupported("create_rss_qp")
     }
 
-    /// Steers frames to a raw packet QP.
+    /// Creates a rule that steers matching frames to a raw packet QP.
     fn create_flow(&self, _qp: QpHandle, _attr: &FlowAttr) -> Result<FlowHandle> {
         unsupported("create_flow")
     }
@@ -233,7 +249,8 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("destroy_flow")
     }
 
-    /// Makes a thread domain. Its queues stay safe to use from any thread.
+    /// Allocates a thread domain. Queues that are created in it must remain safe to use from any
+    /// thread.
     fn alloc_td(&self) -> Result<TdHandle> {
         unsupported("alloc_td")
     }
@@ -243,40 +260,43 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("dealloc_td")
     }
 
-    /// Makes a parent domain.
+    /// Allocates a parent domain.
     fn alloc_parent_domain(&self, _desc: &ParentDomainDesc) -> Result<PdHandle> {
         unsupported("alloc_parent_domain")
     }
 
-    /// Changes a region's memory, PD or rights, and gives its keys, which may be new.
+    /// Changes a region's memory, PD or access rights. Returns the region's keys, which may have
+    /// changed.
     ///
     /// # Safety
     ///
-    /// As for [`reg_mr`](Self::reg_mr), for the region as it will be.
+    /// The modified region must meet the requirements of [`reg_mr`](Self::reg_mr).
     unsafe fn rereg_mr(&self, _mr: MrHandle, _change: &MrChange) -> Result<MrInfo> {
         unsupported("rereg_mr")
     }
 
-    /// Prefetches ranges of on-demand regions; with `flush`, before returning.
+    /// Prefetches ranges of on-demand regions. With `flush`, the prefetch finishes before the call
+    /// returns.
     fn advise_mr(&self, _pd: PdHandle, _advice: Advice, _flush: bool, _sges: &[Sge]) -> Result<()> {
         unsupported("advise_mr")
     }
 
-    /// Makes an unbound memory window, and gives its first rkey.
+    /// Allocates an unbound memory window, and returns its handle and initial rkey.
     fn alloc_mw(&self, _pd: PdHandle, _mw_type: MwType) -> Result<(MwHandle, u32)> {
         unsupported("alloc_mw")
     }
 
-    /// Destroys a memory window, bound or not.
+    /// Destroys a memory window, whether or not it is bound.
     fn dealloc_mw(&self, _mw: MwHandle) -> Result<()> {
         unsupported("dealloc_mw")
     }
 
-    /// Posts the bind of a type 1 window to a send queue, and gives the rkey that it will have.
+    /// Posts the bind of a type 1 window to a QP's send queue, and returns the rkey that the window
+    /// will have.
     ///
     /// # Safety
     ///
-    /// No Rust reference covers bytes that a peer may write through the window.
+    /// No Rust reference may cover bytes that a peer can write through the window.
     unsafe fn bind_mw(
         &self,
         _qp: QpHandle,
@@ -288,7 +308,7 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("bind_mw")
     }
 
-    /// Allocates device memory, aligned to 2 to the power `log_align`.
+    /// Allocates device memory with an alignment of 2^`log_align` bytes.
     fn alloc_dm(&self, _len: usize, _log_align: u32) -> Result<DmHandle> {
         unsupported("alloc_dm")
     }
@@ -298,17 +318,17 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
         unsupported("free_dm")
     }
 
-    /// Copies into device memory. The offset and the length are multiples of 4.
+    /// Copies `data` into device memory. The offset and the length must be multiples of 4.
     fn memcpy_to_dm(&self, _dm: DmHandle, _offset: u64, _data: &[u8]) -> Result<()> {
         unsupported("memcpy_to_dm")
     }
 
-    /// Copies out of device memory. The offset and the length are multiples of 4.
+    /// Copies from device memory into `data`. The offset and the length must be multiples of 4.
     fn memcpy_from_dm(&self, _dm: DmHandle, _offset: u64, _data: &mut [u8]) -> Result<()> {
         unsupported("memcpy_from_dm")
     }
 
-    /// Registers part of a piece of device memory. `access` must have `ZERO_BASED`.
+    /// Registers a range of device memory. `access` must include `ZERO_BASED`.
     fn reg_dm_mr(
         &self,
         _pd: PdHandle,

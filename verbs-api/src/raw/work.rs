@@ -5,79 +5,83 @@ use crate::{
     Access, AsyncEventKind, Error, RemoteAddr, SendFlags, SendOps, WcFlags, WcOpcode, WcStatus,
 };
 
-/// One piece of a local buffer. The layout is that of the C structure.
+/// A scatter/gather entry, which describes one piece of a local buffer. It has the same layout as
+/// `ibv_sge`.
 #[doc(alias = "ibv_sge")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Sge {
-    /// Its address as the region counts it ([`MrInfo::iova`](super::MrInfo::iova)); in an inline
-    /// request, its address in the process.
+    /// The address, in the region's address space (see [`MrInfo::iova`](super::MrInfo::iova)). In
+    /// an inline request it is an address in the process.
     pub addr: u64,
-    /// Its length in bytes.
+    /// The length in bytes.
     pub length: u32,
     /// The region's local key.
     pub lkey: u32,
 }
 
-/// The range and rights that a memory window is given.
+/// The range and access rights that a bind gives a memory window.
 #[doc(alias = "ibv_mw_bind_info")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MwBind {
-    /// The region; may be `None` when the length is 0.
+    /// The region to bind to. It may be `None` if the length is 0.
     pub mr: Option<MrHandle>,
-    /// The start, as the region counts addresses.
+    /// The start address, in the region's address space.
     pub addr: u64,
     /// The length in bytes.
     pub length: u64,
-    /// The remote rights, and perhaps `ZERO_BASED`.
+    /// The remote access rights, optionally with `ZERO_BASED`.
     pub access: Access,
 }
 
-/// What a send-queue request does. Immediates are in host byte order.
+/// The operation of a send work request. Immediate data is in host byte order.
 #[doc(alias = "ibv_wr_opcode")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SendOp {
     /// Sends the buffer.
     Send,
-    /// Sends the buffer and an immediate.
+    /// Sends the buffer with immediate data.
     SendWithImm(u32),
-    /// Sends the buffer and invalidates this rkey of the peer's.
+    /// Sends the buffer, and invalidates the given rkey at the peer.
     SendWithInv(u32),
-    /// Writes the buffer there.
+    /// Writes the buffer to the remote address.
     Write(RemoteAddr),
-    /// Writes the buffer there, and consumes a receive to deliver an immediate.
+    /// Writes the buffer to the remote address, and consumes one of the peer's receives to deliver
+    /// immediate data.
     WriteWithImm(RemoteAddr, u32),
-    /// Fills the buffer from there.
+    /// Reads from the remote address into the buffer.
     Read(RemoteAddr),
-    /// Replaces an aligned `u64` if it has the expected value; the buffer gets the old value.
+    /// Atomically replaces an aligned remote `u64` if it has the expected value. The buffer
+    /// receives the previous value.
     CompareSwap {
-        /// Where the value is.
+        /// The address of the remote value.
         remote: RemoteAddr,
-        /// What it must equal.
+        /// The value that is expected there.
         compare: u64,
-        /// What it then becomes.
+        /// The value to store if the comparison succeeds.
         swap: u64,
     },
-    /// Adds this to an aligned `u64`; the buffer gets the old value.
+    /// Atomically adds the operand to an aligned remote `u64`. The buffer receives the previous
+    /// value.
     FetchAdd(RemoteAddr, u64),
-    /// Writes these 8 bytes to an aligned place as one. It takes no buffer.
+    /// Atomically writes the 8 bytes to an aligned remote address. The request has no buffer.
     AtomicWrite(RemoteAddr, [u8; 8]),
-    /// Invalidates this rkey of a local type 2 window.
+    /// Invalidates the given rkey of a local type 2 window.
     LocalInv(u32),
     /// Binds a type 2 window.
     BindMw {
-        /// The window.
+        /// The window to bind.
         mw: MwHandle,
-        /// Its new rkey: the old one with another low byte.
+        /// The window's new rkey. It may differ from the current one only in the low byte.
         rkey: u32,
-        /// Its range and rights.
+        /// The window's new range and access rights.
         bind: MwBind,
     },
 }
 
 impl SendOp {
-    /// Its flag among the operations that an extended QP declares.
+    /// Returns the flag that an extended QP must declare in order to post this operation.
     pub fn flag(&self) -> SendOps {
         match self {
             Self::Send => SendOps::SEND,
@@ -95,45 +99,45 @@ impl SendOp {
     }
 }
 
-/// Where a request goes, on transports where the QP alone does not say.
+/// The destination of a request, for transports where the QP alone does not determine it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Target {
-    /// To the QP's peer.
+    /// The request goes to the peer that the QP is connected to.
     #[default]
     Connected,
-    /// To a UD QP.
+    /// The request goes to a UD QP.
     Ud {
-        /// Its address.
+        /// The address handle of the destination.
         ah: AhHandle,
-        /// Its number.
+        /// The destination QP number.
         qp_num: u32,
-        /// Its Q_Key. With the top bit set, the sending QP's own Q_Key is used.
+        /// The destination's Q_Key. If the top bit is set, the sending QP's own Q_Key is used.
         qkey: u32,
     },
-    /// To the XRC SRQ with this number, behind the QP's peer.
+    /// The request goes through the QP's peer to the XRC SRQ with this number.
     XrcSrq(u32),
 }
 
-/// A send-queue request.
+/// A send work request.
 #[doc(alias = "ibv_send_wr")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SendWr<'a> {
-    /// The caller's name for it, returned in its completion.
+    /// An identifier that the caller chooses. The completion returns it.
     pub wr_id: u64,
-    /// What it does.
+    /// The operation.
     pub op: SendOp,
-    /// Its local buffer.
+    /// The scatter/gather list of the local buffer.
     pub sges: &'a [Sge],
-    /// Its options.
+    /// The send flags.
     pub flags: SendFlags,
-    /// Where it goes.
+    /// The destination.
     pub target: Target,
 }
 
 impl<'a> SendWr<'a> {
-    /// A signalled request to the QP's peer.
+    /// Creates a signalled request to the QP's connected peer.
     #[inline]
     pub const fn new(wr_id: u64, op: SendOp, sges: &'a [Sge]) -> Self {
         Self { wr_id, op, sges, flags: SendFlags::SIGNALED, target: Target::Connected }
@@ -142,33 +146,33 @@ impl<'a> SendWr<'a> {
     setters!(flags: SendFlags, target: Target);
 }
 
-/// A receive request.
+/// A receive work request.
 #[doc(alias = "ibv_recv_wr")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct RecvWr<'a> {
-    /// The caller's name for it, returned in its completion.
+    /// An identifier that the caller chooses. The completion returns it.
     pub wr_id: u64,
-    /// Its buffer.
+    /// The scatter list of the receive buffer.
     pub sges: &'a [Sge],
 }
 
 impl<'a> RecvWr<'a> {
-    /// A receive into `sges`.
+    /// Creates a request that receives into `sges`.
     #[inline]
     pub const fn new(wr_id: u64, sges: &'a [Sge]) -> Self {
         Self { wr_id, sges }
     }
 }
 
-/// A refused post. The requests before `index` were posted; it and those after it were not.
+/// The error of a failed post. The requests before `index` were posted, and the rest were not.
 #[doc(alias = "bad_wr")]
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("request {index}: {error}")]
 pub struct BadWr {
-    /// The first request that was not posted.
+    /// The index of the first request that was not posted.
     pub index: usize,
-    /// Why not.
+    /// The reason why that request was refused.
     pub error: Error,
 }
 
@@ -178,28 +182,29 @@ impl From<BadWr> for Error {
     }
 }
 
-/// A completion. Unless it succeeded, only `wr_id`, `status`, `qp_num` and `vendor_err` are valid.
+/// A work completion. If the request failed, only `wr_id`, `status`, `qp_num` and `vendor_err` are
+/// valid.
 #[doc(alias = "ibv_wc")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Wc {
     /// The request's `wr_id`.
     pub wr_id: u64,
-    /// How it ended.
+    /// The completion status.
     pub status: WcStatus,
-    /// What it did.
+    /// The operation that completed.
     pub opcode: WcOpcode,
-    /// The device's own code for a failure.
+    /// The vendor-specific error code.
     pub vendor_err: u32,
-    /// The bytes received or read, a GRH included; 8 for an atomic.
+    /// The number of bytes received or read, including any GRH. It is 8 for an atomic.
     pub byte_len: u32,
-    /// The immediate in host byte order, or the invalidated rkey, as `flags` says.
+    /// The immediate data in host byte order, or the invalidated rkey. `flags` says which.
     pub imm_or_rkey: u32,
     /// The local QP's number.
     pub qp_num: u32,
     /// The sending QP's number, for a UD receive.
     pub src_qp: u32,
-    /// What a receive came with.
+    /// The flags of a receive.
     pub flags: WcFlags,
     /// The P_Key index, for a receive on QP1.
     pub pkey_index: u16,
@@ -209,11 +214,11 @@ pub struct Wc {
     pub sl: u8,
     /// The low bits of the destination LID, for a UD receive on InfiniBand.
     pub dlid_path_bits: u8,
-    /// When it completed, in ticks of the device's clock, if the CQ takes timestamps.
+    /// The completion time in ticks of the device's clock, if the CQ was created with timestamps.
     pub timestamp: u64,
 }
 
-/// What an asynchronous event is about.
+/// The object that an asynchronous event refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Element {
@@ -229,21 +234,21 @@ pub enum Element {
     Srq(SrqHandle),
 }
 
-/// An asynchronous event, already acknowledged.
+/// An asynchronous event. The backend has already acknowledged it.
 #[doc(alias = "ibv_async_event")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AsyncEvent {
-    /// What happened.
+    /// The type of the event.
     pub kind: AsyncEventKind,
-    /// To what.
+    /// The object that the event refers to.
     pub element: Element,
-    /// Why, if the backend knows.
+    /// The cause, if the backend knows it.
     pub explanation: Option<String>,
 }
 
 impl AsyncEvent {
-    /// An event with no explanation.
+    /// Creates an event with no explanation.
     pub const fn new(kind: AsyncEventKind, element: Element) -> Self {
         Self { kind, element, explanation: None }
     }

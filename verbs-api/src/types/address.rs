@@ -3,7 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-/// The bytes in front of every UD receive. For IPv4 the last 20 are the IP header.
+/// The size of the global route header (GRH) area at the start of every UD receive buffer. With
+/// IPv4, the last 20 of these bytes hold the IP header.
 pub const GRH_LEN: usize = 40;
 
 /// The destination QP number of a multicast send.
@@ -15,12 +16,12 @@ pub const MULTICAST_QPN: u32 = 0xff_ffff;
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
-    /// The IP address that this GID stands for on RoCEv2.
+    /// Returns the IP address that this GID represents on RoCEv2.
     pub fn to_ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
     }
 
-    /// Whether it names a multicast group.
+    /// Returns whether this is the GID of a multicast group.
     pub fn is_multicast(self) -> bool {
         self.to_ip().is_multicast()
     }
@@ -50,51 +51,51 @@ impl fmt::Debug for Gid {
 open_enum! {
     /// The protocol that a GID table entry is for.
     GidType(u32) {
-        /// InfiniBand.
+        /// The GID is for InfiniBand.
         IB = 0,
-        /// RoCE directly on Ethernet.
+        /// The GID is for RoCEv1, which runs directly on Ethernet.
         ROCE_V1 = 1,
-        /// RoCE on UDP.
+        /// The GID is for RoCEv2, which runs on UDP.
         ROCE_V2 = 2,
     }
 }
 
-/// One filled row of a port's GID table.
+/// A valid entry of a port's GID table.
 #[doc(alias = "ibv_gid_entry")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GidEntry {
     /// The GID.
     pub gid: Gid,
-    /// Its index in the table.
+    /// The entry's index in the table.
     pub index: u32,
-    /// The port whose table it is in.
+    /// The number of the port that the table belongs to.
     pub port: u8,
-    /// Its protocol.
+    /// The protocol that the GID is for.
     pub gid_type: GidType,
-    /// The index of the network interface behind it, or 0.
+    /// The index of the associated network interface, or 0 if there is none.
     pub ifindex: u32,
 }
 
-/// The routed part of an address. RoCE ports refuse an address without one.
+/// The global route of an address vector. A RoCE port rejects an address that has none.
 #[doc(alias = "ibv_global_route")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GlobalRoute {
-    /// The destination.
+    /// The destination GID.
     pub dgid: Gid,
-    /// The source, as an index into the port's GID table.
+    /// The index of the source GID in the port's GID table.
     pub sgid_index: u8,
-    /// The IPv6 flow label, 20 bits.
+    /// The 20-bit IPv6 flow label.
     pub flow_label: u32,
-    /// The hop limit, or time to live.
+    /// The IPv6 hop limit or IPv4 time to live.
     pub hop_limit: u8,
-    /// The traffic class, or type of service.
+    /// The IPv6 traffic class or IPv4 type of service.
     pub traffic_class: u8,
 }
 
 impl GlobalRoute {
-    /// A route to `dgid` from GID `sgid_index`, with a hop limit of 64.
+    /// Creates a route from the GID at `sgid_index` to `dgid`, with a hop limit of 64.
     pub fn new(dgid: Gid, sgid_index: u8) -> Self {
         Self { dgid, sgid_index, flow_label: 0, hop_limit: 64, traffic_class: 0 }
     }
@@ -102,14 +103,14 @@ impl GlobalRoute {
     setters!(flow_label: u32, hop_limit: u8, traffic_class: u8);
 }
 
-/// An address vector: where an address handle or a connected QP sends.
+/// An address vector, which names the destination of an address handle or a connected QP.
 #[doc(alias = "ibv_ah_attr")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AhAttr {
-    /// The local port, counted from 1.
+    /// The local port number. Ports are numbered from 1.
     pub port: u8,
-    /// The global route; `Some` is C's `is_global`.
+    /// The global route. `Some` corresponds to `is_global` in C.
     pub grh: Option<GlobalRoute>,
     /// The destination LID, on InfiniBand.
     pub dlid: u16,
@@ -117,12 +118,12 @@ pub struct AhAttr {
     pub sl: u8,
     /// The low bits of the source LID, on InfiniBand.
     pub src_path_bits: u8,
-    /// The rate limit, as an `ibv_rate`; 0 is the port's full rate.
+    /// The rate limit, as an `ibv_rate` value. 0 means the port's full rate.
     pub static_rate: u8,
 }
 
 impl AhAttr {
-    /// An address on `port` with no destination yet.
+    /// Creates an address vector on `port`, with no destination set.
     pub fn new(port: u8) -> Self {
         Self { port, ..Self::default() }
     }

@@ -1,11 +1,12 @@
-//! From names to the addresses of a CM id.
+//! Resolution of host and service names to addresses for a CM id.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use super::{PortSpace, QpType};
 use crate::{Error, ErrorKind, Result};
 
-/// The addresses and transport of one end of a connection; also the hints for finding them.
+/// The addresses and transport of one end of a connection. It also serves as the hints for
+/// [`lookup`](Self::lookup).
 ///
 /// ```
 /// # use softverbs_api::{AddrInfo, PortSpace};
@@ -19,13 +20,13 @@ use crate::{Error, ErrorKind, Result};
 pub struct AddrInfo {
     /// The port space.
     pub port_space: PortSpace,
-    /// The transport.
+    /// The QP transport type.
     pub qp_type: QpType,
-    /// Whether it is the listening end, so that a look-up fills `src` and not `dst`.
+    /// Whether this is the listening end. If so, a lookup fills in `src` instead of `dst`.
     pub passive: bool,
-    /// Whether the node must be an IP address, so that no name server is asked.
+    /// Whether the node must be a numeric IP address. If so, no name server is queried.
     pub numeric_host: bool,
-    /// Whether the address must be IPv6, or must not be; `None` takes either.
+    /// The address family: `Some(true)` for IPv6, `Some(false)` for IPv4, or `None` for either.
     pub ipv6: Option<bool>,
     /// The local address.
     pub src: Option<SocketAddr>,
@@ -34,7 +35,7 @@ pub struct AddrInfo {
 }
 
 impl AddrInfo {
-    /// The connecting end in `port_space`, with no address yet.
+    /// Creates the description of a connecting end in `port_space`, with no address set.
     pub const fn new(port_space: PortSpace) -> Self {
         let (qp_type, ipv6, src, dst) = (port_space.qp_type(), None, None, None);
         Self { port_space, qp_type, passive: false, numeric_host: false, ipv6, src, dst }
@@ -43,10 +44,11 @@ impl AddrInfo {
     setters!(qp_type: QpType, passive: bool, numeric_host: bool);
     setters!(some ipv6: bool, src: SocketAddr, dst: SocketAddr);
 
-    /// These hints with the address of `node` and the port number `service` filled in.
+    /// Resolves `node` and the numeric port `service`, and returns a copy of these hints with the
+    /// resulting address filled in. If both are `None`, the copy is unchanged.
     ///
-    /// No node means the wildcard address when passive, and loopback otherwise. A node that is not
-    /// an IP address goes to the system's resolver, which may block.
+    /// Without a `node`, a passive end gets the wildcard address and an active end gets loopback. A
+    /// `node` that is not an IP address goes to the system's resolver, which may block.
     #[doc(alias = "rdma_getaddrinfo")]
     pub fn lookup(&self, node: Option<&str>, service: Option<&str>) -> Result<Self> {
         if node.is_none() && service.is_none() {

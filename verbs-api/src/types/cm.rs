@@ -1,26 +1,26 @@
-//! The values of connection management.
+//! The value types of connection management.
 
 use super::{AhAttr, QpType};
 
 /// The Q_Key of QPs in the UDP port space.
 pub const UDP_QKEY: u32 = 0x0123_4567;
 
-/// The set of ports that a CM id draws from, which also decides its transport.
+/// The port space that a CM id takes its port from. It also determines the id's transport.
 #[doc(alias = "rdma_port_space")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum PortSpace {
-    /// Connections, over RC.
+    /// The ids make connections over RC.
     #[default]
     Tcp = 0x106,
-    /// Service look-ups and multicast, over UD.
+    /// The ids look up services and join multicast groups over UD.
     Udp = 0x111,
-    /// InfiniBand service ids, over any transport.
+    /// The ids use InfiniBand service ids, over any transport.
     Ib = 0x13f,
 }
 
 impl PortSpace {
-    /// The transport that ids of this port space have unless they name another.
+    /// Returns the default transport of ids in this port space.
     pub const fn qp_type(self) -> QpType {
         match self {
             Self::Udp => QpType::Ud,
@@ -29,39 +29,42 @@ impl PortSpace {
     }
 }
 
-/// What one side offers when it connects or accepts, or what an event reports of the other side.
+/// The parameters that one side passes to connect or accept, or that an event reports from the
+/// peer.
 ///
-/// In an event the two depths are already swapped to the receiver's point of view: a request's
-/// `responder_resources` is what the peer asks this side to serve.
+/// In an event, the two depths are already swapped to the receiver's point of view. For example,
+/// the `responder_resources` of a connect request is the number of reads and atomics that the peer
+/// asks this side to serve.
 #[doc(alias = "rdma_conn_param")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnParam {
-    /// Bytes for the peer: at most 56 to connect and 196 to accept, or 180 and 136 for UD. They
-    /// arrive padded with zeros to that length.
+    /// Private data for the peer. The limit is 56 bytes to connect and 196 to accept, or 180 and
+    /// 136 on UD. The data arrives padded with zeros to that limit.
     pub private_data: Vec<u8>,
-    /// The most reads and atomics that this side serves at once.
+    /// The maximum number of reads and atomics that this side serves at once.
     pub responder_resources: u8,
-    /// The most reads and atomics that this side has outstanding.
+    /// The maximum number of reads and atomics that this side has outstanding.
     pub initiator_depth: u8,
     /// Whether end-to-end flow control is available.
     pub flow_control: bool,
-    /// The transport retries of both sides, at most 7. Accepting ignores it.
+    /// The transport retry count for both sides, at most 7. It is ignored when accepting.
     pub retry_count: u8,
-    /// The peer's retries after this side's RNR NAKs; 7 retries for ever.
+    /// How often the peer retries after an RNR NAK from this side. 7 means without limit.
     pub rnr_retry_count: u8,
-    /// Whether the QP uses an SRQ. Taken from the id's own QP if it has one.
+    /// Whether the QP uses an SRQ. If the id has its own QP, the value is taken from that QP.
     pub srq: bool,
-    /// The QP's number. Taken from the id's own QP if it has one.
+    /// The QP number. If the id has its own QP, the value is taken from that QP.
     pub qp_num: u32,
 }
 
 impl ConnParam {
-    /// As a depth: as many as the device, and the peer, allow.
+    /// A value for `responder_resources` or `initiator_depth` that asks for as many as the device
+    /// and the peer allow.
     #[doc(alias = "RDMA_MAX_RESP_RES", alias = "RDMA_MAX_INIT_DEPTH")]
     pub const MAX_DEPTH: u8 = 0xff;
 
-    /// No private data, the greatest depths and the most retries.
+    /// Creates parameters with no private data, the maximum depths and the maximum retry counts.
     pub fn new() -> Self {
         Self::default()
     }
@@ -86,14 +89,14 @@ impl Default for ConnParam {
     }
 }
 
-/// Where to send datagrams, as a service look-up or a multicast join reports it.
+/// The destination for datagrams, as reported by a UD service lookup or a multicast join.
 #[doc(alias = "rdma_ud_param")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct UdParam {
-    /// The address to make a handle from.
+    /// The address vector from which to create an address handle.
     pub ah_attr: AhAttr,
-    /// The QP to send to.
+    /// The number of the destination QP.
     pub qp_num: u32,
     /// The Q_Key to send with.
     pub qkey: u32,
@@ -104,13 +107,14 @@ pub struct UdParam {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CmOption {
-    /// The type of service of its packets. Set it before resolving the route, or listening.
+    /// The type of service of the id's packets. Set it before resolving the route or listening.
     Tos(u8),
-    /// Whether it may share its address with other ids that do not listen. Set it before binding.
+    /// Whether the id may share its address with other ids that are not listening. Set it before
+    /// binding.
     ReuseAddr(bool),
     /// Whether an IPv6 wildcard listener refuses IPv4. Set it before listening.
     AfOnly(bool),
-    /// The ACK timeout of its QP: 4.096 µs × 2 to this power.
+    /// The ACK timeout of the id's QP, as an exponent: the time is 4.096 µs × 2^value.
     AckTimeout(u8),
 }
 
@@ -119,68 +123,69 @@ pub enum CmOption {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum JoinMode {
-    /// To send and receive.
+    /// The id can send to the group and receive from it.
     #[default]
     FullMember = 0,
-    /// To send only.
+    /// The id can only send to the group.
     SendOnly = 1,
 }
 
 open_enum! {
-    /// What happened to a CM id.
+    /// The type of a CM event.
     #[doc(alias = "rdma_cm_event_type")]
     CmEventKind(u32) {
-        /// The destination resolved to a local device.
+        /// The destination address was resolved to a local device.
         ADDR_RESOLVED = 0,
-        /// It did not.
+        /// The destination address could not be resolved.
         ADDR_ERROR = 1,
-        /// A route to the destination is known.
+        /// A route to the destination was found.
         ROUTE_RESOLVED = 2,
-        /// None is.
+        /// No route to the destination was found.
         ROUTE_ERROR = 3,
-        /// A peer asks to connect; the event brings a new id.
+        /// A peer asks to connect. The event carries a new id for that connection.
         CONNECT_REQUEST = 4,
-        /// The peer accepted, and the id has no QP of its own: ready yours, then establish.
+        /// The peer accepted, and the id has no QP of its own. Move your QP to RTS, and then call
+        /// `establish`.
         CONNECT_RESPONSE = 5,
         /// Connecting failed locally.
         CONNECT_ERROR = 6,
         /// The peer did not answer.
         UNREACHABLE = 7,
-        /// The peer refused; the status is a [`RejectReason`].
+        /// The peer rejected the connection. The event's status is a [`RejectReason`].
         REJECTED = 8,
-        /// The connection stands, or the UD service was found.
+        /// The connection is established, or the UD service was found.
         ESTABLISHED = 9,
         /// The connection has ended.
         DISCONNECTED = 10,
-        /// The id's device is gone.
+        /// The id's device was removed.
         DEVICE_REMOVAL = 11,
         /// A multicast join succeeded.
         MULTICAST_JOIN = 12,
         /// A multicast join failed, or a membership was lost.
         MULTICAST_ERROR = 13,
-        /// The interface under the id changed.
+        /// The network interface that the id uses has changed.
         ADDR_CHANGE = 14,
-        /// Packets of the ended connection have left the network; its QP may be used again.
+        /// The packets of the closed connection have left the network, so its QP may be reused.
         TIMEWAIT_EXIT = 15,
-        /// `resolve_addrinfo` has its answer.
+        /// `resolve_addrinfo` succeeded.
         ADDRINFO_RESOLVED = 16,
-        /// It has none.
+        /// `resolve_addrinfo` failed.
         ADDRINFO_ERROR = 17,
     }
 }
 
 open_enum! {
-    /// Why a connection was refused.
+    /// The reason why a connection was rejected.
     RejectReason(u16) {
-        /// The peer has no QP to give.
+        /// The peer has no QP available.
         NO_QP = 1,
         /// The peer is out of resources.
         NO_RESOURCES = 3,
-        /// The peer gave up waiting.
+        /// The peer timed out while waiting.
         TIMEOUT = 4,
         /// The peer does not support the request.
         UNSUPPORTED = 5,
-        /// The peer knows no such connection.
+        /// The peer does not know the connection's communication id.
         INVALID_COMM_ID = 6,
         /// Nobody listens on that port.
         INVALID_SERVICE_ID = 8,
@@ -192,9 +197,9 @@ open_enum! {
         INVALID_GID = 12,
         /// The peer cannot use that MTU.
         INVALID_MTU = 26,
-        /// The peer's program refused.
+        /// The peer's application rejected the connection.
         CONSUMER_DEFINED = 28,
-        /// The peer cannot meet the ECE options.
+        /// The peer does not support the ECE options.
         VENDOR_OPTION_NOT_SUPPORTED = 35,
     }
 }

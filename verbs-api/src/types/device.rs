@@ -1,4 +1,4 @@
-//! What devices and ports report about themselves.
+//! The attributes that devices and ports report.
 
 use super::Mtu;
 
@@ -7,14 +7,14 @@ use super::Mtu;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// Its name, such as `sim0` or `mlx5_0`.
+    /// The device's name, such as `sim0` or `mlx5_0`.
     pub name: String,
-    /// Its node GUID.
+    /// The device's node GUID.
     pub guid: u64,
 }
 
 flags! {
-    /// The capability flags of the C API.
+    /// The capability flags of a device.
     #[doc(alias = "ibv_device_cap_flags")]
     DeviceCaps(u64) {
         /// Ports count packets with a bad P_Key.
@@ -23,7 +23,7 @@ flags! {
         BAD_QKEY_CNTR = 1 << 2,
         /// QPs can migrate to an alternate path.
         AUTO_PATH_MIG = 1 << 4,
-        /// A modify may state the QP's current state.
+        /// A modify call may specify the QP's current state.
         CURR_QP_STATE_MOD = 1 << 7,
         /// A port that comes up raises an event.
         PORT_ACTIVE_EVENT = 1 << 10,
@@ -33,17 +33,17 @@ flags! {
         RC_RNR_NAK_GEN = 1 << 12,
         /// An SRQ can be resized.
         SRQ_RESIZE = 1 << 13,
-        /// Memory windows.
+        /// The device supports memory windows.
         MEM_WINDOW = 1 << 17,
-        /// XRC.
+        /// The device supports the XRC transport.
         XRC = 1 << 20,
-        /// Local invalidate and send with invalidate.
+        /// The device supports local invalidate and send with invalidate.
         MEM_MGT_EXTENSIONS = 1 << 21,
-        /// Type 2 windows, tied to a QP number.
+        /// The device supports type 2 windows that are tied to a QP number.
         MEM_WINDOW_TYPE_2A = 1 << 23,
-        /// Type 2 windows, tied to a QP number and a PD.
+        /// The device supports type 2 windows that are tied to a QP number and a PD.
         MEM_WINDOW_TYPE_2B = 1 << 24,
-        /// Flow steering for raw packet QPs.
+        /// The device supports flow steering for raw packet QPs.
         MANAGED_FLOW_STEERING = 1 << 29,
     }
 }
@@ -52,17 +52,17 @@ flags! {
     /// The operations that can use on-demand paging on one transport.
     #[doc(alias = "ibv_odp_transport_cap_bits")]
     OdpOps(u32) {
-        /// Sends.
+        /// Sends can use on-demand regions.
         SEND = 1,
-        /// Receives.
+        /// Receives can use on-demand regions.
         RECV = 1 << 1,
-        /// Writes.
+        /// RDMA writes can use on-demand regions.
         WRITE = 1 << 2,
-        /// Reads.
+        /// RDMA reads can use on-demand regions.
         READ = 1 << 3,
-        /// Atomics.
+        /// Atomics can use on-demand regions.
         ATOMIC = 1 << 4,
-        /// Receives on an SRQ.
+        /// Receives on an SRQ can use on-demand regions.
         SRQ_RECV = 1 << 5,
     }
 }
@@ -76,25 +76,25 @@ pub struct OdpCaps {
     pub explicit: bool,
     /// Whether one region can cover the whole address space.
     pub implicit: bool,
-    /// What RC supports.
+    /// The operations supported on RC.
     pub rc: OdpOps,
-    /// What UC supports.
+    /// The operations supported on UC.
     pub uc: OdpOps,
-    /// What UD supports.
+    /// The operations supported on UD.
     pub ud: OdpOps,
-    /// What XRC supports.
+    /// The operations supported on XRC.
     pub xrc: OdpOps,
 }
 
 open_enum! {
-    /// Against whom a device's atomic operations are atomic.
+    /// The guarantee that a device gives for its atomic operations.
     #[doc(alias = "ibv_atomic_cap")]
     AtomicCap(u32) {
-        /// It has no atomic operations.
+        /// The device has no atomic operations.
         NONE = 0,
-        /// Against other operations of this device.
+        /// Operations are atomic with respect to other operations of the same device.
         HCA = 1,
-        /// Against other devices and the CPUs too.
+        /// Operations are also atomic with respect to other devices and the CPUs.
         GLOB = 2,
     }
 }
@@ -110,73 +110,73 @@ pub struct DeviceAttr {
     pub node_guid: u64,
     /// The system image GUID.
     pub sys_image_guid: u64,
-    /// The vendor's IEEE number.
+    /// The vendor's IEEE identifier.
     pub vendor_id: u32,
-    /// The vendor's number for the part.
+    /// The vendor's part number.
     pub vendor_part_id: u32,
     /// The hardware version.
     pub hw_ver: u32,
-    /// The capability flags; bits without a name are kept.
+    /// The capability flags. Bits that this version does not know are preserved.
     pub caps: DeviceCaps,
-    /// The longest memory region, in bytes.
+    /// The maximum size of a memory region, in bytes.
     pub max_mr_size: u64,
-    /// The page sizes supported, a bit for each.
+    /// The supported page sizes, with one bit for each size.
     pub page_size_cap: u64,
-    /// The most QPs.
+    /// The maximum number of QPs.
     pub max_qp: u32,
-    /// The most requests in one work queue.
+    /// The maximum number of requests in one work queue.
     pub max_qp_wr: u32,
-    /// The most scatter/gather entries in one request.
+    /// The maximum number of scatter/gather entries in one request.
     pub max_sge: u32,
-    /// The most scatter entries in one read.
+    /// The maximum number of scatter entries in one read.
     pub max_sge_rd: u32,
-    /// The most CQs.
+    /// The maximum number of CQs.
     pub max_cq: u32,
-    /// The most entries in one CQ.
+    /// The maximum number of entries in one CQ.
     pub max_cqe: u32,
-    /// The most memory regions.
+    /// The maximum number of memory regions.
     pub max_mr: u32,
-    /// The most protection domains.
+    /// The maximum number of protection domains.
     pub max_pd: u32,
-    /// The most reads and atomics that a QP serves at once.
+    /// The maximum number of reads and atomics that a QP serves at once.
     pub max_qp_rd_atom: u32,
-    /// The most reads and atomics that a QP has outstanding at once.
+    /// The maximum number of reads and atomics that a QP has outstanding at once.
     pub max_qp_init_rd_atom: u32,
-    /// The most reads and atomics that the device serves at once.
+    /// The maximum number of reads and atomics that the device serves at once.
     pub max_res_rd_atom: u32,
-    /// How atomic its atomics are.
+    /// The guarantee that the device gives for atomic operations.
     pub atomic_cap: AtomicCap,
-    /// The most memory windows.
+    /// The maximum number of memory windows.
     pub max_mw: u32,
-    /// The most multicast groups.
+    /// The maximum number of multicast groups.
     pub max_mcast_grp: u32,
-    /// The most QPs attached to one group.
+    /// The maximum number of QPs attached to one group.
     pub max_mcast_qp_attach: u32,
-    /// The most attachments over all groups.
+    /// The maximum number of attachments over all groups.
     pub max_total_mcast_qp_attach: u32,
-    /// The most address handles.
+    /// The maximum number of address handles.
     pub max_ah: u32,
-    /// The most SRQs.
+    /// The maximum number of SRQs.
     pub max_srq: u32,
-    /// The most requests in one SRQ.
+    /// The maximum number of requests in one SRQ.
     pub max_srq_wr: u32,
-    /// The most scatter entries in one SRQ request.
+    /// The maximum number of scatter entries in one SRQ request.
     pub max_srq_sge: u32,
     /// The length of the P_Key table.
     pub max_pkeys: u16,
-    /// The longest the device takes to acknowledge: 4.096 µs × 2 to this power.
+    /// The device's maximum ACK delay, as an exponent: the time is 4.096 µs × 2^value.
     pub local_ca_ack_delay: u8,
     /// The number of ports.
     pub phys_port_cnt: u8,
     /// The number of completion vectors.
     pub num_comp_vectors: u32,
-    /// Support for on-demand paging.
+    /// The device's support for on-demand paging.
     pub odp: OdpCaps,
-    /// The valid bits of a completion timestamp; 0 if there are no timestamps.
+    /// The mask of the valid bits in a completion timestamp, or 0 if the device has no timestamps.
     pub completion_timestamp_mask: u64,
     /// The frequency of the timestamp clock, in kHz.
     pub hca_core_clock: u64,
-    /// The bytes of device memory.
+    /// The amount of device memory, in bytes.
     pub max_dm_size: u64,
 }
 
@@ -184,27 +184,27 @@ open_enum! {
     /// A port's logical state.
     #[doc(alias = "ibv_port_state")]
     PortState(u32) {
-        /// No link.
+        /// The link is down.
         DOWN = 1,
-        /// Linked, but not yet configured.
+        /// The link is up, but the port is not yet configured.
         INIT = 2,
-        /// Configured, but not yet carrying data.
+        /// The port is configured, but does not yet carry data.
         ARMED = 3,
-        /// Carrying data.
+        /// The port carries data.
         ACTIVE = 4,
-        /// Active, but the link has just failed.
+        /// The port is active, but its link has just failed.
         ACTIVE_DEFER = 5,
     }
 }
 
 open_enum! {
-    /// The network under a port.
+    /// The link layer of a port.
     LinkLayer(u8) {
-        /// Not reported, which old devices mean as InfiniBand.
+        /// The device does not report a link layer. On old devices this means InfiniBand.
         UNSPECIFIED = 0,
-        /// InfiniBand.
+        /// The port is on InfiniBand.
         INFINIBAND = 1,
-        /// Ethernet, so RoCE.
+        /// The port is on Ethernet, and so uses RoCE.
         ETHERNET = 2,
     }
 }
@@ -216,27 +216,27 @@ open_enum! {
 pub struct PortAttr {
     /// The logical state.
     pub state: PortState,
-    /// The physical state; 5 is link up, 3 disabled.
+    /// The physical state. For example, 5 means that the link is up, and 3 that it is disabled.
     pub phys_state: u8,
-    /// The network under it.
+    /// The link layer.
     pub link_layer: LinkLayer,
-    /// The largest MTU it can have.
+    /// The largest MTU that the port supports.
     pub max_mtu: Mtu,
-    /// The MTU it has now.
+    /// The current MTU.
     pub active_mtu: Mtu,
-    /// The longest message, in bytes.
+    /// The maximum message size, in bytes.
     pub max_msg_sz: u32,
-    /// The length of the GID table, empty rows included.
+    /// The length of the GID table, including empty entries.
     pub gid_tbl_len: u32,
     /// The length of the P_Key table.
     pub pkey_tbl_len: u16,
-    /// The `ibv_port_cap_flags`.
+    /// The port's capabilities, as `ibv_port_cap_flags` bits.
     pub port_cap_flags: u32,
     /// Whether every address needs a global route.
     pub grh_required: bool,
-    /// Packets dropped for their P_Key.
+    /// The number of packets dropped for a bad P_Key.
     pub bad_pkey_cntr: u32,
-    /// Packets dropped for their Q_Key.
+    /// The number of packets dropped for a bad Q_Key.
     pub qkey_viol_cntr: u32,
     /// The base LID, on InfiniBand.
     pub lid: u16,

@@ -1,16 +1,17 @@
 //! The kinds of asynchronous event.
 
 open_enum! {
-    /// Something that happened outside any work request.
+    /// The type of an asynchronous event, which reports something that happened outside any work
+    /// request.
     #[doc(alias = "ibv_event_type")]
     AsyncEventKind(u32) {
         /// A CQ overran.
         CQ_ERR = 0,
         /// A QP failed in a way that no completion reports.
         QP_FATAL = 1,
-        /// A QP failed on an invalid request from its peer.
+        /// A QP failed because its peer sent an invalid request.
         QP_REQ_ERR = 2,
-        /// A QP failed on a peer's access violation.
+        /// A QP failed because its peer violated access rights.
         QP_ACCESS_ERR = 3,
         /// A QP in RTR received its first packet.
         COMM_EST = 4,

@@ -2,16 +2,16 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-/// A header field that matches where its bits under `mask` equal those of `value`.
+/// A pattern for a header field. The field matches if its bits under `mask` equal those of `value`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Masked<T> {
-    /// The bits wanted.
+    /// The expected value.
     pub value: T,
-    /// The bits compared. All zero matches anything.
+    /// The bits to compare. A mask of zero matches anything.
     pub mask: T,
 }
 
-/// What one header of a frame must hold.
+/// The pattern that one header of a frame must match.
 #[doc(alias = "ibv_flow_spec")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -73,23 +73,23 @@ pub enum FlowSpec {
     },
 }
 
-/// A steering rule: frames that match all its specs go to its QP.
+/// A flow steering rule. Frames that match all of its specs are delivered to the rule's QP.
 #[doc(alias = "ibv_flow_attr")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FlowAttr {
-    /// The port whose frames it sees.
+    /// The port whose frames the rule applies to.
     pub port: u8,
-    /// Its rank: lower numbers are tried first.
+    /// The rule's priority. Rules with lower numbers are tried first.
     pub priority: u16,
-    /// Whether a frame that it takes goes on to rules of lower rank as well.
+    /// Whether a matching frame is also passed on to rules of lower priority.
     pub dont_trap: bool,
-    /// What the frame's headers must hold.
+    /// The patterns that the frame's headers must match.
     pub specs: Vec<FlowSpec>,
 }
 
 impl FlowAttr {
-    /// A rule of the highest rank for frames on `port` that match all of `specs`.
+    /// Creates a rule with the highest priority, for frames on `port` that match all of `specs`.
     pub fn new(port: u8, specs: impl Into<Vec<FlowSpec>>) -> Self {
         Self { port, priority: 0, dont_trap: false, specs: specs.into() }
     }

@@ -1,6 +1,6 @@
-//! Plain values that cross the backend traits and the safe layer alike.
+//! Plain value types that the backend traits and the safe API share.
 //!
-//! Numbers and flag bits are those of the C libraries. Integers are in host byte order.
+//! Enum values and flag bits are those of the C libraries. Integers are in host byte order.
 
 mod address;
 mod addrinfo;

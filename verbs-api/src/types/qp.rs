@@ -4,18 +4,18 @@ use std::fmt;
 
 use super::{Access, AhAttr};
 
-/// A QP's transport.
+/// The transport type of a QP.
 #[doc(alias = "ibv_qp_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum QpType {
-    /// Reliable connected.
+    /// The reliable connected transport.
     Rc = 2,
-    /// Unreliable connected.
+    /// The unreliable connected transport.
     Uc = 3,
-    /// Unreliable datagram.
+    /// The unreliable datagram transport.
     Ud = 4,
-    /// Whole Ethernet frames.
+    /// A QP that sends and receives whole Ethernet frames.
     RawPacket = 8,
     /// The requesting end of an XRC connection.
     XrcSend = 9,
@@ -24,7 +24,7 @@ pub enum QpType {
 }
 
 impl QpType {
-    /// The operations that its send queue can carry.
+    /// Returns the operations that a QP of this type can post to its send queue.
     pub fn operations(self) -> SendOps {
         let sends = SendOps::SEND | SendOps::SEND_WITH_IMM;
         let windows = SendOps::BIND_MW | SendOps::LOCAL_INV;
@@ -51,23 +51,24 @@ impl fmt::Display for QpType {
     }
 }
 
-/// A QP's state. [`transition`](crate::transition) has the moves between them.
+/// The state of a QP. The [`transition`](crate::transition) module describes the legal transitions.
 #[doc(alias = "ibv_qp_state")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum QpState {
-    /// New, or wiped: nothing may be posted.
+    /// The QP is new or has been reset. Nothing may be posted.
     Reset = 0,
-    /// Receives may be posted.
+    /// The QP is initialised. Receives may be posted.
     Init = 1,
-    /// Ready to receive.
+    /// The QP is ready to receive.
     Rtr = 2,
-    /// Ready to send.
+    /// The QP is ready to send.
     Rts = 3,
-    /// Send queue drain: started requests finish, and new ones wait.
+    /// The send queue is draining or drained. Requests that have started finish, and the others
+    /// wait.
     Sqd = 4,
-    /// Send queue error, on unreliable transports: sends flush, and receives go on.
+    /// A send failed on an unreliable transport. Sends are flushed, and receives continue.
     Sqe = 5,
-    /// Error: everything flushes.
+    /// The QP is in the error state. All requests are flushed.
     Error = 6,
 }
 
@@ -83,7 +84,7 @@ impl fmt::Display for QpState {
     }
 }
 
-/// The most payload in one packet.
+/// The maximum payload size of a packet.
 #[doc(alias = "ibv_mtu")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -105,12 +106,13 @@ impl Mtu {
     /// Every MTU, smallest first.
     pub const ALL: [Self; 5] = [Self::B256, Self::B512, Self::B1024, Self::B2048, Self::B4096];
 
-    /// Its size in bytes.
+    /// Returns the MTU in bytes.
     pub const fn bytes(self) -> u32 {
         128 << self as u32
     }
 
-    /// The MTU with this number in the C API and on the wire.
+    /// Returns the MTU that has this code in the C API and on the wire, or `None` if the code is
+    /// invalid.
     pub fn from_code(code: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|mtu| *mtu as u32 == code)
     }
@@ -121,20 +123,21 @@ impl Mtu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpCap {
-    /// The most requests in the send queue.
+    /// The maximum number of requests in the send queue.
     pub max_send_wr: u32,
-    /// The most requests in the receive queue.
+    /// The maximum number of requests in the receive queue.
     pub max_recv_wr: u32,
-    /// The most scatter/gather entries in a send-queue request.
+    /// The maximum number of scatter/gather entries in a send-queue request.
     pub max_send_sge: u32,
-    /// The most scatter entries in a receive.
+    /// The maximum number of scatter entries in a receive.
     pub max_recv_sge: u32,
-    /// The most bytes in an inline request.
+    /// The maximum number of bytes in an inline request.
     pub max_inline_data: u32,
 }
 
 impl QpCap {
-    /// Queues of these depths, with one entry per request and no inline data.
+    /// Creates capacities with these queue depths, one scatter/gather entry per request and no
+    /// inline data.
     pub const fn new(max_send_wr: u32, max_recv_wr: u32) -> Self {
         Self { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 }
     }
@@ -142,22 +145,22 @@ impl QpCap {
     setters!(max_send_sge: u32, max_recv_sge: u32, max_inline_data: u32);
 }
 
-/// The path that a QP would migrate to.
+/// The alternate path that a QP would migrate to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AltPath {
-    /// Its address.
+    /// The address vector of the alternate path.
     pub av: AhAttr,
-    /// Its local port.
+    /// The local port of the alternate path.
     pub port: u8,
-    /// Its P_Key index.
+    /// The P_Key index of the alternate path.
     pub pkey_index: u16,
-    /// Its ACK timeout.
+    /// The ACK timeout of the alternate path.
     pub timeout: u8,
 }
 
 impl AltPath {
-    /// The path to `av`, on that address's port.
+    /// Creates an alternate path to `av`, on the port that `av` names.
     pub fn new(av: AhAttr) -> Self {
         Self { av, port: av.port, ..Self::default() }
     }
@@ -166,7 +169,7 @@ impl AltPath {
 }
 
 open_enum! {
-    /// Where a QP stands in path migration.
+    /// The path migration state of a QP.
     #[doc(alias = "ibv_mig_state")]
     MigState(u32) {
         /// No alternate path is loaded.
@@ -178,7 +181,7 @@ open_enum! {
     }
 }
 
-/// Declares [`QpAttr`] and [`QpAttrMask`] together, so that a field cannot lose its bit.
+/// Declares [`QpAttr`] and [`QpAttrMask`] together, so that every field has its mask bit.
 macro_rules! qp_attr {
     ($($(#[$($doc:tt)*])* $field:ident: $ty:ty => $flag:ident = $bit:expr,)*) => {
         flags! {
@@ -187,7 +190,8 @@ macro_rules! qp_attr {
             QpAttrMask(u32) { $($(#[$($doc)*])* $flag = 1 << $bit,)* }
         }
 
-        /// Attributes to set on a QP, or that it reports. Those that are `Some` form the mask.
+        /// The attributes to set on a QP, or that a query reports. The fields that are `Some` form
+        /// the attribute mask.
         #[doc(alias = "ibv_qp_attr")]
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
@@ -198,20 +202,20 @@ macro_rules! qp_attr {
         impl QpAttr {
             setters!(some $($field: $ty),*);
 
-            /// The attributes that are set.
+            /// Returns the mask of the attributes that are set.
             pub fn mask(&self) -> QpAttrMask {
                 let mut mask = QpAttrMask::empty();
                 $(mask.set(QpAttrMask::$flag, self.$field.is_some());)*
                 mask
             }
 
-            /// Only those of its attributes that are in `mask`.
+            /// Returns a copy that has only the attributes in `mask`.
             #[must_use]
             pub fn only(&self, mask: QpAttrMask) -> Self {
                 Self { $($field: self.$field.filter(|_| mask.contains(QpAttrMask::$flag)),)* }
             }
 
-            /// Its attributes, with those that `newer` sets replaced.
+            /// Returns a copy in which each attribute that `newer` sets is replaced by that value.
             #[must_use]
             pub fn merged(&self, newer: &Self) -> Self {
                 Self { $($field: newer.$field.or(self.$field),)* }
@@ -221,101 +225,104 @@ macro_rules! qp_attr {
 }
 
 qp_attr! {
-    /// The state to move to, or that the QP is in.
+    /// The state to move to, or in a query the current state.
     state: QpState => STATE = 0,
-    /// The state that the caller takes the QP to be in.
+    /// The state that the caller assumes the QP is in.
     cur_state: QpState => CUR_STATE = 1,
     /// Whether to raise `SQ_DRAINED` when the send queue has drained.
     sqd_async_notify: bool => EN_SQD_ASYNC_NOTIFY = 2,
-    /// The remote operations that the QP serves.
+    /// The remote operations that the QP accepts from its peer.
     access: Access => ACCESS_FLAGS = 3,
-    /// The index of its P_Key.
+    /// The index of the QP's P_Key in the port's table.
     pkey_index: u16 => PKEY_INDEX = 4,
-    /// Its port, counted from 1.
+    /// The QP's port number. Ports are numbered from 1.
     port: u8 => PORT = 5,
     /// The Q_Key that incoming datagrams must carry.
     qkey: u32 => QKEY = 6,
-    /// The peer's address.
+    /// The address vector of the peer.
     av: AhAttr => AV = 7,
-    /// The most payload in a packet.
+    /// The maximum payload size of a packet.
     path_mtu: Mtu => PATH_MTU = 8,
-    /// The ACK timeout: 4.096 µs × 2 to this power, at most 31; 0 waits for ever.
+    /// The ACK timeout, as an exponent of at most 31: the time is 4.096 µs × 2^value. 0 disables
+    /// the timeout.
     timeout: u8 => TIMEOUT = 9,
-    /// The retries after a timeout or a sequence error, at most 7.
+    /// The number of retries after a timeout or a sequence error, at most 7.
     retry_cnt: u8 => RETRY_CNT = 10,
-    /// The retries after an RNR NAK; 7 retries for ever.
+    /// The number of retries after an RNR NAK. 7 means without limit.
     rnr_retry: u8 => RNR_RETRY = 11,
-    /// The first PSN expected, 24 bits.
+    /// The first PSN that the QP expects to receive (24 bits).
     rq_psn: u32 => RQ_PSN = 12,
-    /// The most reads and atomics that it has outstanding.
+    /// The maximum number of reads and atomics that the QP has outstanding as requester.
     max_rd_atomic: u8 => MAX_QP_RD_ATOMIC = 13,
     /// The alternate path.
     alt_path: AltPath => ALT_PATH = 14,
-    /// The code, at most 31, of the wait that its RNR NAKs ask for.
+    /// The delay that the QP's RNR NAKs ask the peer for, as a code of at most 31.
     min_rnr_timer: u8 => MIN_RNR_TIMER = 15,
-    /// The first PSN sent, 24 bits.
+    /// The first PSN that the QP sends (24 bits).
     sq_psn: u32 => SQ_PSN = 16,
-    /// The most reads and atomics that it serves at once.
+    /// The maximum number of reads and atomics that the QP serves at once as responder.
     max_dest_rd_atomic: u8 => MAX_DEST_RD_ATOMIC = 17,
-    /// Where it stands in path migration.
+    /// The QP's path migration state.
     path_mig_state: MigState => PATH_MIG_STATE = 18,
-    /// The sizes of its queues. No transition may change them.
+    /// The sizes of the QP's queues. No transition may change them.
     cap: QpCap => CAP = 19,
     /// The peer's QP number.
     dest_qp_num: u32 => DEST_QPN = 20,
-    /// The pace of a raw packet QP, in kbit/s.
+    /// The rate limit of a raw packet QP, in kbit/s.
     rate_limit: u32 => RATE_LIMIT = 25,
 }
 
 impl QpAttr {
-    /// A move to `state`, with no other attribute yet.
+    /// Creates the attributes for a transition to `state`, with nothing else set.
     pub fn to(state: QpState) -> Self {
         Self::default().state(state)
     }
 }
 
 flags! {
-    /// The operations that a QP made for the extended posting calls may carry.
+    /// The operations that an extended QP (`ibv_qp_ex`) declares when it is created. It may post
+    /// only those.
     #[doc(alias = "ibv_qp_create_send_ops_flags")]
     SendOps(u64) {
-        /// Writes.
+        /// The QP may post RDMA writes.
         WRITE = 1,
-        /// Writes with immediate.
+        /// The QP may post RDMA writes with immediate data.
         WRITE_WITH_IMM = 1 << 1,
-        /// Sends.
+        /// The QP may post sends.
         SEND = 1 << 2,
-        /// Sends with immediate.
+        /// The QP may post sends with immediate data.
         SEND_WITH_IMM = 1 << 3,
-        /// Reads.
+        /// The QP may post RDMA reads.
         READ = 1 << 4,
-        /// Compare-and-swap.
+        /// The QP may post compare-and-swap operations.
         COMPARE_SWAP = 1 << 5,
-        /// Fetch-and-add.
+        /// The QP may post fetch-and-add operations.
         FETCH_ADD = 1 << 6,
-        /// Local invalidates.
+        /// The QP may post local invalidates.
         LOCAL_INV = 1 << 7,
-        /// Binds of type 2 windows.
+        /// The QP may post binds of type 2 windows.
         BIND_MW = 1 << 8,
-        /// Sends with invalidate.
+        /// The QP may post sends with invalidate.
         SEND_WITH_INV = 1 << 9,
-        /// Atomic writes.
+        /// The QP may post atomic writes.
         ATOMIC_WRITE = 1 << 12,
     }
 }
 
-/// Enhanced connection establishment: a vendor's options, agreed while connecting.
+/// Enhanced connection establishment (ECE) options: vendor-specific options that the two sides
+/// negotiate while connecting.
 #[doc(alias = "ibv_ece")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ece {
-    /// The vendor whose options these are, 24 bits; 0 if there are none.
+    /// The 24-bit id of the vendor that defines the options, or 0 if there are none.
     pub vendor_id: u32,
-    /// The options, a bit for each.
+    /// The options, with one bit for each.
     pub options: u32,
 }
 
 impl Ece {
-    /// These options of this vendor.
+    /// Creates a set of options for the given vendor.
     pub const fn new(vendor_id: u32, options: u32) -> Self {
         Self { vendor_id, options }
     }
@@ -326,16 +333,17 @@ impl Ece {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SrqAttr {
-    /// The most requests in it.
+    /// The maximum number of requests in the SRQ.
     pub max_wr: u32,
-    /// The most scatter entries in a request.
+    /// The maximum number of scatter entries in a request.
     pub max_sge: u32,
-    /// `SRQ_LIMIT_REACHED` is raised once when fewer requests are left; 0 when not armed.
+    /// The SRQ raises `SRQ_LIMIT_REACHED` once when it holds fewer requests than this. 0 means that
+    /// the event is not armed.
     pub limit: u32,
 }
 
 impl SrqAttr {
-    /// A queue of this size, not armed.
+    /// Creates the attributes of an SRQ of this size, with the limit event not armed.
     pub const fn new(max_wr: u32, max_sge: u32) -> Self {
         Self { max_wr, max_sge, limit: 0 }
     }
