@@ -1,4 +1,4 @@
-//! Choosing a backend, by value or from the environment.
+//! Selection of a backend, by value or from the environment.
 
 use std::env::{self, VarError};
 use std::fmt;
@@ -6,19 +6,19 @@ use std::str::FromStr;
 
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
-/// What carries out the verbs. It parses from, and prints as, `udp`, `memory`, `virtual` or
+/// An implementation of the verbs. It parses from, and displays as, `udp`, `memory`, `virtual` or
 /// `hw`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The emulator on UDP sockets, which reaches other processes.
+    /// The emulator on UDP sockets, which can reach other processes.
     #[default]
     Udp,
     /// The emulator inside this process, with no sockets.
     Memory,
-    /// The emulator in simulated time, with the seed in `SOFTVERBS_SEED`.
+    /// The emulator in simulated time. It takes its seed from `SOFTVERBS_SEED`.
     Virtual,
-    /// Real devices. It needs the feature `hw`, and never falls back to the emulator.
+    /// Real devices. This requires the `hw` feature, and never falls back to the emulator.
     Hw,
 }
 
@@ -30,16 +30,17 @@ const NAMES: [(Backend, &str); 4] = [
 ];
 
 impl Backend {
-    /// The backend that `SOFTVERBS_BACKEND` names; [`Udp`](Self::Udp) if it is unset or empty.
+    /// Returns the backend that `SOFTVERBS_BACKEND` names, or [`Udp`](Self::Udp) if the variable is
+    /// unset or empty. Any other value is an error.
     pub fn from_env() -> Result<Self> {
         Ok(variable("SOFTVERBS_BACKEND", str::parse)?.unwrap_or_default())
     }
 
-    /// This machine, as the backend presents it. An emulated one has the address 127.0.0.1.
+    /// Opens the local host on this backend. An emulated host has the address 127.0.0.1.
     ///
-    /// Whatever is opened on one backend can reach the rest: on `udp` across this user's
-    /// processes, on `memory` within the process, and on `virtual` within the calling thread and
-    /// those that its hosts spawn.
+    /// Hosts that are opened on the same backend can reach each other. On `udp` this works across
+    /// all of the user's processes, and on `memory` within the process. On `virtual` it works
+    /// within the calling thread and the threads that its hosts spawn.
     pub fn open(self) -> Result<Host> {
         self.open_at(&Placement::default())
     }
@@ -88,7 +89,7 @@ impl fmt::Display for Backend {
     }
 }
 
-/// This machine, on the backend that the environment chooses.
+/// Opens the local host on the backend that the environment selects.
 ///
 /// | Variable | Meaning | Default |
 /// |---|---|---|
@@ -98,7 +99,8 @@ impl fmt::Display for Backend {
 /// | `SOFTVERBS_SEED` | the seed of a `virtual` network | 0 |
 /// | `SOFTVERBS_PCAP` | a file to append the emulator's packets to | none |
 ///
-/// Under `softverbs run` the emulator also takes that command's devices, MTU, faults and capture.
+/// Under `softverbs run`, the emulator also uses that command's settings for devices, MTU, faults
+/// and capture.
 ///
 /// ```
 /// let host = softverbs::from_env()?;
@@ -120,7 +122,7 @@ pub fn from_env() -> Result<Host> {
     })
 }
 
-/// Where an emulated host goes.
+/// The settings of an emulated host that come from the environment.
 #[derive(Default)]
 #[cfg_attr(not(feature = "sim"), expect(dead_code))]
 struct Placement {
@@ -131,7 +133,7 @@ struct Placement {
     launch: softverbs_sim::Launch,
 }
 
-/// The parsed value of an environment variable, unless it is unset or empty.
+/// Parses an environment variable. Returns `None` if it is unset or empty.
 fn variable<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
     let parsed = match env::var(name) {
         Ok(value) if !value.is_empty() => parse(&value).map(Some),
@@ -157,7 +159,8 @@ mod emulated {
 
     use super::Placement;
 
-    /// The devices of `softverbs run`, unless the program was given other addresses since.
+    /// Returns the host's configuration. It has the devices of `softverbs run`, unless
+    /// `SOFTVERBS_ADDR` has since been changed to other addresses.
     fn config(addresses: &[IpAddr], placement: &Placement) -> HostConfig {
         let launch = &placement.launch;
         match launch.devices.first() {
@@ -168,7 +171,7 @@ mod emulated {
         }
     }
 
-    /// Starts the faults and the capture.
+    /// Starts the fault injection and packet capture that the environment asks for.
     fn prepare(network: &Network, Placement { pcap, launch, .. }: &Placement) -> Result<()> {
         if let Some(fault) = launch.fault.clone() {
             network.inject(fault)?;
@@ -196,7 +199,8 @@ mod emulated {
         network.host_with(config(&placement.addresses, placement))
     }
 
-    /// A network whose hosts cannot share an address, so that each is made once and kept.
+    /// A network and its hosts. Two hosts of such a network cannot share an address, so each is
+    /// created once and then reused.
     struct Site {
         network: Network,
         hosts: Vec<(Vec<IpAddr>, Host)>,
@@ -222,7 +226,8 @@ mod emulated {
             Ok(host)
         }
 
-        /// A simulated host refuses every thread but those of its own simulation.
+        /// Returns whether the calling thread belongs to this simulation. A simulated host refuses
+        /// calls from any other thread.
         fn admits_this_thread(&self) -> bool {
             self.hosts.first().is_some_and(|(_, host)| host.devices().is_ok())
         }
@@ -239,7 +244,7 @@ mod emulated {
 
     static SIMULATED: Mutex<Vec<Site>> = Mutex::new(Vec::new());
 
-    /// The simulation that a thread has started, which ends with that thread.
+    /// The simulation that a thread has started. It ends when that thread exits.
     struct Started {
         _simulation: Simulation,
     }
@@ -259,7 +264,8 @@ mod emulated {
         let mut site = Site::new(simulation.network().clone());
         let host = site.host(placement)?;
         lock(&SIMULATED).push(site);
-        // A thread that is ending keeps the host, but no longer its simulation's threads.
+        // If the thread is already exiting, this fails. The host then stays usable, but the
+        // simulation's other threads are stopped.
         let _ = STARTED.try_with(|started| started.set(Started { _simulation: simulation }));
         Ok(host)
     }

@@ -1,8 +1,13 @@
 //! RDMA programming that needs no RDMA hardware.
 //!
-//! One API runs on a RoCEv2 emulator and on real NICs. Everything starts from a [`Host`]: a machine
-//! with RDMA devices. A program gets its own from [`from_env`], so that whoever runs it chooses the
-//! backend. A test makes as many as it likes from a `sim::Network`.
+//! One API runs on both a RoCEv2 emulator and real NICs. Everything starts from a [`Host`], which
+//! is a machine with RDMA devices. A program gets its host from [`from_env`], so that the person
+//! who runs it chooses the backend. A test can create any number of hosts from a `sim::Network`.
+//!
+//! The API has three levels. [`Connection`] and [`Listener`] work like sockets. [`Context`],
+//! [`Pd`], [`Cq`], [`Qp`] and the [`cm`] module are safe equivalents of libibverbs and librdmacm.
+//! The [`raw`] module has the traits that backends implement. To find the equivalent of a C
+//! function, search this documentation for its name, such as `ibv_post_send`.
 //!
 //! # Features
 //!

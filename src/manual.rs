@@ -1,4 +1,4 @@
-//! Makes the Rust samples of the manual doctests.
+//! Runs the manual's Rust samples as doctests.
 
 macro_rules! pages {
     ($($name:ident: $path:literal,)*) => {$(

@@ -1,4 +1,5 @@
-//! The `async` twin of each call that waits, for tokio. The bodies are those of the blocking calls.
+//! The tokio versions of the calls that wait. They share their implementation with the blocking
+//! calls.
 
 use std::net::SocketAddr;
 
@@ -13,40 +14,46 @@ async fn for_ever(provider: &dyn Provider) -> Result<Deadline<'_>> {
 }
 
 impl Cq {
-    /// As [`wait`](Self::wait), in a tokio task. If it is cancelled, no completion was taken.
+    /// The async version of [`wait`](Self::wait), without a timeout. Cancelling it does not lose a
+    /// completion.
     pub async fn wait_async(&self) -> Result<Completion> {
         self.next(for_ever(self.context().provider()).await?).await
     }
 }
 
 impl CompChannel {
-    /// As [`wait`](Self::wait), in a tokio task. If it is cancelled, no event was taken.
+    /// The async version of [`wait`](Self::wait), without a timeout. Cancelling it does not lose an
+    /// event.
     pub async fn wait_async(&self) -> Result<Cq> {
         self.next(for_ever(self.context().provider()).await?).await
     }
 }
 
 impl Context {
-    /// As [`wait_event`](Self::wait_event), in a tokio task. If it is cancelled, no event was taken.
+    /// The async version of [`wait_event`](Self::wait_event), without a timeout. Cancelling it does
+    /// not lose an event.
     pub async fn wait_event_async(&self) -> Result<AsyncEvent> {
         self.next_event(for_ever(self.provider()).await?).await
     }
 }
 
 impl EventChannel {
-    /// As [`wait`](Self::wait), in a tokio task. If it is cancelled, no event was taken.
+    /// The async version of [`wait`](Self::wait), without a timeout. Cancelling it does not lose an
+    /// event.
     pub async fn wait_async(&self) -> Result<Event> {
         self.wait_until(&mut for_ever(&**self.host().provider()).await?, "a CM event").await
     }
 }
 
 impl Host {
-    /// As [`connect`](Self::connect), in a tokio task. Cancelling it withdraws the request.
+    /// The async version of [`connect`](Self::connect). Cancelling it withdraws the connect
+    /// request.
     pub async fn connect_async(&self, addr: impl Into<SocketAddr>) -> Result<Connection> {
         self.connect_with_async(addr, ConnOptions::new()).await
     }
 
-    /// As [`connect_async`](Self::connect_async), with `options`.
+    /// The async version of [`connect_with`](Self::connect_with). Cancelling it withdraws the
+    /// connect request.
     pub async fn connect_with_async(
         &self,
         addr: impl Into<SocketAddr>,
@@ -58,65 +65,73 @@ impl Host {
 }
 
 impl Listener {
-    /// As [`accept`](Self::accept), in a tokio task. If it is cancelled after answering a peer, the
-    /// next accept gives that connection, with whatever the peer has sent.
+    /// The async version of [`accept`](Self::accept), without a timeout.
+    ///
+    /// If it is cancelled after it has replied to a peer, the next accept returns that connection,
+    /// including any messages that the peer has sent.
     pub async fn accept_async(&self) -> Result<Connection> {
         self.accept_in(Mode::tokio(&**self.host().provider()).await?, None).await
     }
 
-    /// As [`request`](Self::request), in a tokio task. If it is cancelled, no request was taken.
+    /// The async version of [`request`](Self::request), without a timeout. Cancelling it does not
+    /// lose a request.
     pub async fn request_async(&self) -> Result<ConnRequest> {
         self.request_in(Mode::tokio(&**self.host().provider()).await?, None).await
     }
 }
 
 impl ConnRequest {
-    /// As [`accept`](Self::accept), in a tokio task. It owns the request, so cancelling it refuses
-    /// or disconnects the peer.
+    /// The async version of [`accept`](Self::accept). The future owns the request, so cancelling it
+    /// rejects or disconnects the peer.
     pub async fn accept_async(self, private_data: impl AsRef<[u8]>) -> Result<Connection> {
         let mode = Mode::tokio(&**self.host().provider()).await?;
         self.accept_in(mode, private_data.as_ref()).await
     }
 }
 
-/// The calls for tokio tasks. Cancelling one leaves the connection usable.
+/// The async versions of the connection's calls, for tokio. The connection stays usable if one of
+/// them is cancelled.
 ///
-/// A request cannot be called back once it is posted. So a cancelled send or atomic takes effect
-/// whole or not at all, and before any later request. If it fails, the next call says so.
+/// A work request cannot be withdrawn once it is posted. A cancelled send or atomic therefore takes
+/// effect completely or not at all, and before any later request. If it fails, the next call
+/// reports the failure.
 impl Connection {
-    /// As [`send`](Self::send). If it is cancelled, the message goes out once or not at all.
+    /// The async version of [`send`](Self::send). If it is cancelled, the message is sent once or
+    /// not at all.
     pub async fn send_async(&self, message: impl AsRef<[u8]>) -> Result<()> {
         self.send_in(self.mode().await?, message.as_ref()).await
     }
 
-    /// As [`recv`](Self::recv). If it is cancelled, no message was taken.
+    /// The async version of [`recv`](Self::recv), without a timeout. Cancelling it does not lose a
+    /// message.
     pub async fn recv_async(&self) -> Result<Vec<u8>> {
         self.recv_in(self.mode().await?, None).await
     }
 
-    /// As [`write`](Self::write). If it is cancelled, some first part of `data` may be written.
+    /// The async version of [`write`](Self::write). If it is cancelled, a prefix of `data` may be
+    /// written.
     pub async fn write_async(&self, data: impl AsRef<[u8]>, to: RemoteAddr) -> Result<()> {
         self.write_in(self.mode().await?, data.as_ref(), to).await
     }
 
-    /// As [`read`](Self::read). If it is cancelled, some first part of `into` may be filled, and
-    /// nothing touches it afterwards.
+    /// The async version of [`read`](Self::read). If it is cancelled, a prefix of `into` may have
+    /// been filled, and `into` is not accessed afterwards.
     pub async fn read_async(&self, into: &mut [u8], from: RemoteAddr) -> Result<()> {
         self.read_in(self.mode().await?, into, from).await
     }
 
-    /// As [`fetch_add`](Self::fetch_add).
+    /// The async version of [`fetch_add`](Self::fetch_add).
     pub async fn fetch_add_async(&self, at: RemoteAddr, add: u64) -> Result<u64> {
         self.fetch_add_in(self.mode().await?, at, add).await
     }
 
-    /// As [`compare_swap`](Self::compare_swap).
+    /// The async version of [`compare_swap`](Self::compare_swap).
     pub async fn compare_swap_async(&self, at: RemoteAddr, compare: u64, swap: u64) -> Result<u64> {
         self.compare_swap_in(self.mode().await?, at, compare, swap).await
     }
 
-    /// As [`execute`](Self::execute). If it is cancelled, the buffer returns to its pool by the end
-    /// of the connection's next request.
+    /// The async version of [`execute`](Self::execute). If it is cancelled, the request's buffer
+    /// returns to its pool by the time the connection's next request finishes.
     pub async fn execute_async(&self, request: SendRequest<'_>) -> Result<Completion> {
         self.execute_in(self.mode().await?, request).await
     }

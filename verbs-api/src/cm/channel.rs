@@ -12,9 +12,10 @@ use crate::raw::{Cm, CmChannelHandle, CmEvent, Waitable};
 use crate::verbs::destroyed;
 use crate::{CmEventKind, Host, PortSpace, QpType, Result};
 
-/// Where the events of any number of [`CmId`]s come.
+/// A channel that delivers the events of any number of [`CmId`]s.
 ///
-/// Taking an event is what moves an id's own QP, so someone must keep taking them.
+/// An id's own QP changes state when the corresponding event is taken from the channel. The program
+/// must therefore keep calling [`poll`](Self::poll) or [`wait`](Self::wait).
 #[doc(alias = "rdma_event_channel")]
 #[derive(Clone)]
 pub struct EventChannel(pub(super) Arc<Inner>);
@@ -24,14 +25,15 @@ pub(super) struct Inner {
     pub cm: Arc<dyn Cm>,
     pub handle: CmChannelHandle,
     ready: Arc<dyn Waitable>,
-    /// Held from taking an event until it has had its effect, unless threads take turns anyway.
+    /// Keeps events in order: it is held from taking an event until the event has been applied to
+    /// its id. It is `None` if the backend runs one thread at a time.
     order: Option<Mutex<()>>,
 }
 
 object!(EventChannel: handle);
 
 impl Host {
-    /// Makes a channel for event-driven CM ids.
+    /// Creates an event channel for event-driven CM ids.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn create_event_channel(&self) -> Result<EventChannel> {
         let cm = self.provider().cm()?;
@@ -45,18 +47,18 @@ impl Host {
 }
 
 impl EventChannel {
-    /// Makes an event-driven id, with the transport of its port space.
+    /// Creates an event-driven id on this channel, with the default transport of `port_space`.
     #[doc(alias = "rdma_create_id")]
     pub fn create_id(&self, port_space: PortSpace) -> Result<CmId> {
         CmId::create(self, false, port_space, port_space.qp_type())
     }
 
-    /// Makes an event-driven id in [`PortSpace::Ib`], which takes any transport.
+    /// Creates an event-driven id in [`PortSpace::Ib`], which allows any transport.
     pub fn create_ib_id(&self, qp_type: QpType) -> Result<CmId> {
         CmId::create(self, false, PortSpace::Ib, qp_type)
     }
 
-    /// Takes the next event, if there is one.
+    /// Returns the next event without blocking, or `None` if the channel is empty.
     pub fn poll(&self) -> Result<Option<Event>> {
         let _order = self.0.order.as_ref().map(Mutex::lock);
         while let Some(raw) = self.0.cm.get_event(self.0.handle)? {
@@ -67,7 +69,8 @@ impl EventChannel {
         Ok(None)
     }
 
-    /// `None` if the event's id is gone, or the event is no news to it.
+    /// Applies an event to its id. Returns `None` if the id has been dropped or suppresses the
+    /// event.
     fn deliver(&self, raw: CmEvent) -> Option<Event> {
         let registry = self.0.host.cm_registry();
         if raw.kind != CmEventKind::CONNECT_REQUEST {
@@ -81,7 +84,8 @@ impl EventChannel {
         Some(Event { id: listener.as_ref()?.child(self, &raw), raw, listener })
     }
 
-    /// Takes the next event, waiting up to `timeout`, or for ever with `None`.
+    /// Waits for the next event and returns it. Fails with `TimedOut` if `timeout` expires first;
+    /// `None` waits indefinitely.
     #[doc(alias = "rdma_get_cm_event")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
         let mut deadline = Deadline::new(&**self.0.host.provider(), timeout.into());
@@ -96,7 +100,7 @@ impl EventChannel {
         deadline.find(self.ready(), awaited, || self.poll()).await
     }
 
-    /// The machine that it belongs to.
+    /// Returns the host that the channel belongs to.
     pub fn host(&self) -> &Host {
         &self.0.host
     }
@@ -105,8 +109,8 @@ impl EventChannel {
         &*self.0.ready
     }
 
-    /// A descriptor that is readable while an event is queued; `None` where time is simulated.
-    /// Poll it, but do not read it.
+    /// Returns a file descriptor that is readable while an event is queued, or `None` in simulated
+    /// time. Poll the descriptor, but do not read from it.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.0.ready.fd()
     }

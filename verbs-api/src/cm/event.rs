@@ -6,7 +6,7 @@ use super::CmId;
 use crate::raw::CmEvent;
 use crate::{CmEventKind, ConnParam, Error, ErrorKind, Result, UdParam};
 
-/// Something that happened to a [`CmId`]. It needs no acknowledgement.
+/// An event on a [`CmId`]. Unlike in librdmacm, it does not have to be acknowledged.
 #[doc(alias = "rdma_cm_event", alias = "rdma_ack_cm_event")]
 #[derive(Clone, Debug)]
 pub struct Event {
@@ -16,52 +16,57 @@ pub struct Event {
 }
 
 impl Event {
-    /// What happened.
+    /// Returns the type of the event.
     pub fn kind(&self) -> CmEventKind {
         self.raw.kind
     }
 
-    /// To which id. That of a `CONNECT_REQUEST` is new: keep a clone, or the request is refused.
+    /// Returns the id that the event is for.
+    ///
+    /// A `CONNECT_REQUEST` carries a new id. Keep a clone of it, because the request is rejected
+    /// when the id is dropped.
     pub fn id(&self) -> &CmId {
         &self.id
     }
 
-    /// The listener that a `CONNECT_REQUEST` came to.
+    /// Returns the listening id that received a `CONNECT_REQUEST`.
     pub fn listener(&self) -> Option<&CmId> {
         self.listener.as_ref()
     }
 
-    /// 0, a negative errno, a reject reason, or the status of a refused UD look-up.
+    /// Returns the status: 0, a negative errno, a reject reason, or the status of a refused UD
+    /// service lookup.
     pub fn status(&self) -> i32 {
         self.raw.status
     }
 
-    /// What the peer offered when it connected or accepted.
+    /// Returns the parameters that the peer passed to connect or accept.
     pub fn param(&self) -> &ConnParam {
         &self.raw.param
     }
 
-    /// The peer's private data, padded with zeros.
+    /// Returns the peer's private data, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.raw.param.private_data
     }
 
-    /// Where to send, for `ESTABLISHED` on UD and for `MULTICAST_JOIN`.
+    /// Returns the destination for datagrams, in `ESTABLISHED` on UD and in `MULTICAST_JOIN`.
     pub fn ud(&self) -> Option<UdParam> {
         self.raw.ud
     }
 
-    /// The group, for `MULTICAST_JOIN` and `MULTICAST_ERROR`.
+    /// Returns the multicast group, in `MULTICAST_JOIN` and `MULTICAST_ERROR`.
     pub fn group(&self) -> Option<IpAddr> {
         self.raw.group
     }
 
-    /// The failure that it reports, with its cause.
+    /// Returns the failure that the event reports, with its cause, or `None` if it reports success.
     pub fn error(&self) -> Option<Error> {
         self.raw.error()
     }
 
-    /// The event itself if it is of `kind`; else its [`error`](Self::error), or one that names both.
+    /// Returns the event if it is of type `kind`. Otherwise fails with the event's
+    /// [`error`](Self::error), or if it has none, with an error that names both types.
     pub fn require(self, kind: CmEventKind) -> Result<Self> {
         let unexpected =
             |error_kind| Error::new(error_kind, format!("{} came in place of {kind}", self.kind()));

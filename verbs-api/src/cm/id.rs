@@ -12,14 +12,19 @@ use crate::verbs::destroyed;
 use crate::{AddrInfo, CmEventKind, CmOption, ConnParam, Ece, Host, JoinMode, Pd, PortSpace};
 use crate::{Qp, QpAttr, QpInit, QpState, QpType, Result};
 
-/// The time allowed to resolve an address, and then a route, where the caller does not say.
+/// The timeout for resolving an address, and for resolving a route, when the caller does not give
+/// one.
 pub(crate) const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One end of a connection, a listener, or a member of multicast groups: RDMA's socket.
+/// A connection manager id, which is RDMA's equivalent of a socket. It can be one end of a
+/// connection, a listener, or a member of multicast groups.
 ///
-/// Where a method names an event, an event-driven id returns at once and gets that event or one that
-/// reports a failure. A synchronous id waits for it, returns the failure as an error, and keeps it
-/// as [`last_event`](Self::last_event). Dropping the last handle rejects or disconnects the peer.
+/// Some methods complete with an event, which their documentation names. On an event-driven id,
+/// such a method returns immediately, and that event or a failure event arrives on the channel. On
+/// a synchronous id, the method waits for the event, returns a failure as an error, and stores the
+/// event as [`last_event`](Self::last_event).
+///
+/// Clones refer to the same id. Dropping the last one rejects or disconnects the peer.
 #[doc(alias = "rdma_cm_id")]
 #[derive(Clone)]
 pub struct CmId(pub(super) Arc<Inner>);
@@ -38,20 +43,24 @@ struct State {
     qp: Option<Qp>,
     pd: Option<Pd>,
     last: Option<CmEvent>,
-    /// Whether the connection's end was reported, so that no event will answer a disconnect.
+    /// Whether `DISCONNECTED` has been reported. If so, no event will follow a call to
+    /// `disconnect`.
     ended: bool,
 }
 
 object!(CmId: handle);
 
 impl Host {
-    /// Makes a synchronous CM id.
+    /// Creates a synchronous CM id, with the default transport of `port_space`.
     #[doc(alias = "rdma_create_id")]
     pub fn create_id(&self, port_space: PortSpace) -> Result<CmId> {
         CmId::create(&self.create_event_channel()?, true, port_space, port_space.qp_type())
     }
 
-    /// Makes a synchronous CM id that is ready to listen if `info` is passive, and else to connect.
+    /// Creates a synchronous CM id from `info`.
+    ///
+    /// If `info` is passive, the id is bound to `info.src` and ready to listen. Otherwise the
+    /// address and route to `info.dst` are resolved, and the id is ready to connect.
     #[doc(alias = "rdma_create_ep")]
     pub fn create_endpoint(&self, info: &AddrInfo) -> Result<CmId> {
         let id = CmId::create(&self.create_event_channel()?, true, info.port_space, info.qp_type)?;
@@ -79,7 +88,7 @@ impl CmId {
         Ok(Self::new(channel, synchronous, handle, managed, None))
     }
 
-    /// The new id of a request that came to this listener.
+    /// Wraps the new id of a connect request that this listener received.
     pub(super) fn child(&self, channel: &EventChannel, request: &CmEvent) -> Self {
         let managed = self.0.state.lock().managed.child(request);
         Self::new(channel, false, request.id, managed, Some(request.clone()))
@@ -107,7 +116,7 @@ impl CmId {
         Some(event)
     }
 
-    /// On a synchronous id, waits for the event that answers a call.
+    /// On a synchronous id, waits for the event that completes the call `verb`.
     fn complete(&self, verb: &'static str) -> Result<()> {
         if !self.0.state.lock().synchronous {
             return Ok(());
@@ -120,23 +129,26 @@ impl CmId {
         }
     }
 
-    /// The channel that its events come to. A synchronous id has one to itself, on which to wait for
-    /// what no call of its own causes, such as the peer's disconnect.
+    /// Returns the channel that receives the id's events.
     ///
-    /// Do not wait there while another thread is in a call of that id. The event that the call
-    /// waits for could come to you, and it would never return.
+    /// A synchronous id has a private channel. Wait on it for events that none of the id's calls
+    /// cause, such as the peer's disconnect.
+    ///
+    /// Do not wait on that channel while another thread is inside a call on the id. You could take
+    /// the event that the call is waiting for, and the call would never return.
     pub fn channel(&self) -> EventChannel {
         self.0.state.lock().channel.clone()
     }
 
-    /// The last of its events that was taken.
+    /// Returns the id's most recent event that was taken from its channel.
     pub fn last_event(&self) -> Option<Event> {
         let raw = self.0.state.lock().last.clone()?;
         let listener = raw.listener.and_then(|it| self.0.host.cm_registry().find(it));
         Some(Event { raw, id: self.clone(), listener })
     }
 
-    /// Moves it and its queued events to `channel`, or with `None` makes it synchronous.
+    /// Moves the id and its queued events to `channel`, which makes it event-driven. With `None`,
+    /// makes the id synchronous.
     #[doc(alias = "rdma_migrate_id")]
     pub fn migrate(&self, channel: Option<&EventChannel>) -> Result<()> {
         let to = channel.cloned().map_or_else(|| self.0.host.create_event_channel(), Ok)?;
@@ -149,25 +161,29 @@ impl CmId {
         Ok(())
     }
 
-    /// Its addresses, device and route, as far as they are known.
+    /// Returns the id's addresses, device and route, as far as they are known.
     #[doc(alias = "rdma_get_local_addr", alias = "rdma_get_peer_addr")]
     pub fn query(&self) -> Result<CmIdInfo> {
         self.0.cm.query_id(self.0.handle)
     }
 
-    /// Its own address, once it is bound.
+    /// Returns the local address. Fails if the id is not bound.
     #[doc(alias = "rdma_get_src_port")]
     pub fn local_addr(&self) -> Result<SocketAddr> {
         self.query()?.local.ok_or_else(|| invalid!("get_local_addr", "the id is not bound"))
     }
 
-    /// Its peer's address, once that is known.
+    /// Returns the peer's address. Fails if the id has no peer yet.
     #[doc(alias = "rdma_get_dst_port")]
     pub fn peer_addr(&self) -> Result<SocketAddr> {
         self.query()?.peer.ok_or_else(|| invalid!("get_peer_addr", "the id has no peer"))
     }
 
-    /// The default PD of its device, which the host's ids share; [`Pd::context`] is the device.
+    /// Returns the default PD of the id's device, which all ids of the host share. Use
+    /// [`Pd::context`] to reach the device.
+    ///
+    /// Fails until the id has a device, which it gets by resolving an address or by binding to one
+    /// that is not a wildcard.
     pub fn pd(&self) -> Result<Pd> {
         let mut state = self.0.state.lock();
         if let Some(pd) = &state.pd {
@@ -182,13 +198,14 @@ impl CmId {
         self.query()?.device.ok_or_else(|| invalid!("", "{why}"))
     }
 
-    /// Sets an option.
+    /// Sets an option of the id.
     #[doc(alias = "rdma_set_option")]
     pub fn set_option(&self, option: CmOption) -> Result<()> {
         self.0.cm.set_option(self.0.handle, option)
     }
 
-    /// Looks `node` and `service` up, as [`AddrInfo::lookup`] does: `ADDRINFO_RESOLVED`.
+    /// Resolves `node` and `service` in the same way as [`AddrInfo::lookup`]. Completes with
+    /// `ADDRINFO_RESOLVED`.
     #[doc(alias = "rdma_resolve_addrinfo")]
     pub fn resolve_addrinfo(
         &self,
@@ -200,19 +217,20 @@ impl CmId {
         self.complete("resolve_addrinfo")
     }
 
-    /// The answer of [`resolve_addrinfo`](Self::resolve_addrinfo).
+    /// Returns the result of [`resolve_addrinfo`](Self::resolve_addrinfo).
     #[doc(alias = "rdma_query_addrinfo")]
     pub fn query_addrinfo(&self) -> Result<AddrInfo> {
         self.0.state.lock().managed.query_addrinfo()
     }
 
-    /// Binds to a local or wildcard address. Port 0 picks a free port.
+    /// Binds the id to a local or wildcard address. Port 0 picks a free port.
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind_addr(&self, addr: impl Into<SocketAddr>) -> Result<()> {
         self.0.cm.bind_addr(self.0.handle, addr.into())
     }
 
-    /// Finds the device that reaches `dst`, and binds to it: `ADDR_RESOLVED`.
+    /// Finds the local device that reaches `dst`, and binds the id to it. Completes with
+    /// `ADDR_RESOLVED`.
     #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_addr(
         &self,
@@ -224,21 +242,24 @@ impl CmId {
         self.complete("resolve_addr")
     }
 
-    /// Finds the route to the resolved address: `ROUTE_RESOLVED`.
+    /// Finds the route to the resolved address. Completes with `ROUTE_RESOLVED`.
     #[doc(alias = "rdma_resolve_route")]
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         self.0.cm.resolve_route(self.0.handle, timeout)?;
         self.complete("resolve_route")
     }
 
-    /// Listens, with at most `backlog` requests waiting to be taken; 0 is the system's limit.
+    /// Starts listening. At most `backlog` connect requests can be pending, and 0 selects the
+    /// system's limit.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: u32) -> Result<()> {
         self.0.cm.listen(self.0.handle, backlog)
     }
 
-    /// Takes a synchronous listener's next request, waiting up to `timeout`, or for ever with `None`.
-    /// The new id is synchronous too, and its [`last_event`](Self::last_event) is the request.
+    /// Waits for the next connect request on a synchronous listener, and returns its new id. Fails
+    /// with `TimedOut` if `timeout` expires first; `None` waits indefinitely.
+    ///
+    /// The new id is also synchronous, and its [`last_event`](Self::last_event) is the request.
     #[doc(alias = "rdma_get_request")]
     pub fn get_request(&self, timeout: impl Into<Option<Duration>>) -> Result<Self> {
         if !self.0.state.lock().synchronous {
@@ -248,9 +269,10 @@ impl CmId {
         id.migrate(None).map(|()| id)
     }
 
-    /// Makes the QP that it moves through its states by itself. Receives can be posted at once.
+    /// Creates the id's own QP, which the id moves through its states automatically. Receives can
+    /// be posted to it immediately.
     ///
-    /// `pd` is of any context of the id's device.
+    /// `pd` may belong to any context of the id's device.
     #[doc(alias = "rdma_create_qp", alias = "rdma_create_qp_ex")]
     pub fn create_qp(&self, pd: &Pd, init: &QpInit) -> Result<Qp> {
         let (context, device) = (pd.context(), self.device().map_err(|e| e.in_verb("create_qp"))?);
@@ -264,12 +286,13 @@ impl CmId {
         Ok(state.qp.insert(qp).clone())
     }
 
-    /// Its own QP.
+    /// Returns the id's own QP, if it has one.
     pub fn qp(&self) -> Option<Qp> {
         self.0.state.lock().qp.clone()
     }
 
-    /// Gives its own QP up, which is then destroyed with its last handle.
+    /// Detaches the id's own QP from the id and returns it. The QP is destroyed when its last
+    /// handle is dropped.
     #[doc(alias = "rdma_destroy_qp")]
     pub fn take_qp(&self) -> Option<Qp> {
         let mut state = self.0.state.lock();
@@ -277,15 +300,18 @@ impl CmId {
         state.qp.take()
     }
 
-    /// The attributes that move a QP which is not its own to `state`: INIT, RTR or RTS.
+    /// Returns the attributes that move a QP to `state`, which is INIT, RTR or RTS. Use this if you
+    /// manage the QP yourself instead of calling [`create_qp`](Self::create_qp).
     #[doc(alias = "rdma_init_qp_attr")]
     pub fn init_qp_attr(&self, state: QpState) -> Result<QpAttr> {
         self.0.cm.init_qp_attr(self.0.handle, state)
     }
 
-    /// Asks to connect, or looks up a UD service: `ESTABLISHED`. With no QP of its own a connection
-    /// gets `CONNECT_RESPONSE`: bring the QP that `param` names to RTS, then
-    /// [`establish`](Self::establish).
+    /// Connects to the resolved address, or on UD looks up the remote service. Completes with
+    /// `ESTABLISHED`.
+    ///
+    /// If the id has no QP of its own, a connection completes with `CONNECT_RESPONSE` instead. Move
+    /// the QP that `param` names to RTS, and then call [`establish`](Self::establish).
     #[doc(alias = "rdma_connect")]
     pub fn connect(&self, param: &ConnParam) -> Result<()> {
         let context = self.limits("connect")?;
@@ -293,7 +319,8 @@ impl CmId {
         self.complete("connect")
     }
 
-    /// Accepts its request: `ESTABLISHED`, but no event on UD. Post receives first.
+    /// Accepts the connect request that created this id. Post receives before calling this.
+    /// Completes with `ESTABLISHED`, except on UD, where no event follows.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, param: &ConnParam) -> Result<()> {
         let context = self.limits("accept")?;
@@ -302,7 +329,7 @@ impl CmId {
         if datagram { Ok(()) } else { self.complete("accept") }
     }
 
-    /// A context to ask for the device's limits.
+    /// Returns a context from which to query the device's limits.
     fn limits(&self, verb: &'static str) -> Result<crate::Context> {
         match self.qp() {
             Some(qp) => Ok(qp.context().clone()),
@@ -310,32 +337,35 @@ impl CmId {
         }
     }
 
-    /// Refuses a request or a response, with at most 148 bytes of private data, or 136 for UD.
+    /// Rejects a connect request or response. `private_data` is limited to 148 bytes, or 136 on UD.
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, private_data: impl AsRef<[u8]>) -> Result<()> {
         self.0.cm.reject(self.0.handle, private_data.as_ref())
     }
 
-    /// Refuses a request because its ECE options cannot be met.
+    /// Rejects a connect request because its ECE options are not supported.
     #[doc(alias = "rdma_reject_ece")]
     pub fn reject_ece(&self, private_data: impl AsRef<[u8]>) -> Result<()> {
         self.0.cm.reject_ece(self.0.handle, private_data.as_ref())
     }
 
-    /// Completes the connection after `CONNECT_RESPONSE`. No further event comes for it.
+    /// Completes the connection after `CONNECT_RESPONSE`. No event follows on this side.
     #[doc(alias = "rdma_establish")]
     pub fn establish(&self) -> Result<()> {
         self.0.state.lock().managed.establish()
     }
 
-    /// Completes an accepted connection whose QP raised `COMM_EST` before `ESTABLISHED` came.
+    /// Completes an accepted connection whose QP raised `COMM_EST` before `ESTABLISHED` arrived.
     #[doc(alias = "rdma_notify")]
     pub fn notify_established(&self) -> Result<()> {
         self.0.cm.notify_established(self.0.handle)
     }
 
-    /// Flushes its own QP and ends the connection: `DISCONNECTED`. Call it also on getting that
-    /// event, for the event alone neither moves the QP nor answers the peer.
+    /// Moves the id's own QP to the error state, which flushes it, and disconnects. Completes with
+    /// `DISCONNECTED`.
+    ///
+    /// Also call this when the peer disconnects. Receiving `DISCONNECTED` does not by itself change
+    /// the QP's state or reply to the peer.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&self) -> Result<()> {
         let state = self.0.state.lock();
@@ -351,20 +381,21 @@ impl CmId {
         self.0.state.lock().managed.set_local_ece(ece)
     }
 
-    /// The peer's ECE options, for an id that has no QP of its own.
+    /// Returns the peer's ECE options, for an id that has no QP of its own.
     #[doc(alias = "rdma_get_remote_ece")]
     pub fn remote_ece(&self) -> Result<Ece> {
         self.0.state.lock().managed.get_remote_ece()
     }
 
-    /// Joins a group, and attaches its own QP unless it only sends: `MULTICAST_JOIN`.
+    /// Joins a multicast group. Unless `mode` is send-only, the id's own QP is attached to the
+    /// group. Completes with `MULTICAST_JOIN`.
     #[doc(alias = "rdma_join_multicast", alias = "rdma_join_multicast_ex")]
     pub fn join_multicast(&self, group: impl Into<IpAddr>, mode: JoinMode) -> Result<()> {
         self.0.state.lock().managed.join_multicast(group.into(), mode)?;
         self.complete("join_multicast")
     }
 
-    /// Detaches its own QP from a group, and leaves it.
+    /// Detaches the id's own QP from a multicast group, and leaves the group.
     #[doc(alias = "rdma_leave_multicast")]
     pub fn leave_multicast(&self, group: impl Into<IpAddr>) -> Result<()> {
         self.0.state.lock().managed.leave_multicast(group.into())

@@ -1,8 +1,9 @@
-//! Connection management, as librdmacm offers it.
+//! Connection management: the equivalent of librdmacm.
 //!
-//! An id from [`EventChannel::create_id`] is event-driven: its calls return at once, and their
-//! outcomes come as [`Event`]s. An id from [`Host::create_id`](crate::Host::create_id) is
-//! synchronous: its calls wait for their outcome.
+//! There are two kinds of [`CmId`]. An id from [`EventChannel::create_id`] is event-driven: its
+//! calls return immediately, and their outcomes arrive as [`Event`]s. An id from
+//! [`Host::create_id`](crate::Host::create_id) is synchronous: its calls block until the outcome is
+//! known.
 //!
 //! ```
 //! # use softverbs_api::*;

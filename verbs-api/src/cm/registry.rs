@@ -1,4 +1,4 @@
-//! What all the CM ids of one host share.
+//! The state that all CM ids of one host share.
 
 use std::collections::BTreeMap;
 use std::sync::Weak;
@@ -13,7 +13,7 @@ use crate::{Host, Pd, Result};
 #[derive(Default)]
 pub(crate) struct Registry {
     pub(super) ids: Mutex<BTreeMap<CmIdHandle, Weak<id::Inner>>>,
-    /// The default PD of each device, for as long as anything uses it.
+    /// The default PD of each device. A PD is kept only for as long as something uses it.
     pds: Mutex<BTreeMap<String, WeakPd>>,
 }
 

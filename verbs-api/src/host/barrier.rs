@@ -1,4 +1,4 @@
-//! A barrier that waits through the provider.
+//! A barrier that blocks in the provider, so that it works in simulated time.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use super::Host;
 use crate::Result;
 use crate::raw::Flag;
 
-/// A meeting point for a fixed number of threads, from [`Host::barrier`]. It can be used again and
-/// again. Clones are the same barrier.
+/// A reusable barrier for a fixed number of threads, created by [`Host::barrier`]. Clones refer to
+/// the same barrier.
 #[derive(Clone, Debug)]
 pub struct Barrier {
     host: Host,
@@ -17,7 +17,8 @@ pub struct Barrier {
     round: Arc<Mutex<Round>>,
 }
 
-/// Each round has a flag of its own, so a slow thread cannot miss its release.
+/// One use of the barrier. Each round has its own flag, so that a slow thread cannot miss its
+/// release.
 #[derive(Debug, Default)]
 struct Round {
     arrived: usize,
@@ -29,7 +30,7 @@ impl Barrier {
         Self { host: host.clone(), parties, round: Arc::default() }
     }
 
-    /// Blocks until all parties have called this.
+    /// Blocks until all of the barrier's threads have called `wait`.
     pub fn wait(&self) -> Result<()> {
         let mut round = self.round.lock();
         if round.arrived + 1 >= self.parties {

@@ -1,4 +1,4 @@
-//! Lets several threads sleep on one source of events.
+//! Wakes the threads that wait on one event source when there may be work for them.
 
 use std::sync::Arc;
 
@@ -7,8 +7,11 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::raw::{Flag, Provider, Waitable};
 
-/// A thread that takes an event and leaves may leave work behind that raises no further event. So
-/// on leaving it passes the baton, which wakes those who still sleep.
+/// A wake-up signal for threads that wait on the same event source.
+///
+/// One event can stand for several items of work. A thread that consumes the event and takes only
+/// one item would leave the other threads asleep. Each [`Waiter`] therefore notifies the remaining
+/// ones when it is dropped.
 #[derive(Default)]
 pub(crate) struct Baton(Mutex<State>);
 
@@ -19,7 +22,7 @@ struct State {
     passed: bool,
 }
 
-/// One thread's place among the sleepers.
+/// A thread's registration with a [`Notify`].
 pub(crate) struct Sleeper<'a> {
     baton: &'a Baton,
     flag: Arc<dyn Flag>,
@@ -36,7 +39,7 @@ impl Baton {
         Ok(Sleeper { baton: self, flag })
     }
 
-    /// Wakes the sleepers, if there are any.
+    /// Wakes the registered waiters. If there are none, the notification is not stored.
     pub fn pass(&self) {
         let mut state = self.0.lock();
         if state.sleepers > 0 && !std::mem::replace(&mut state.passed, true) {
@@ -46,12 +49,12 @@ impl Baton {
 }
 
 impl Sleeper<'_> {
-    /// What to sleep on, beside the source itself.
+    /// Returns the flag to wait on, in addition to the event source itself.
     pub fn flag(&self) -> &dyn Waitable {
         &*self.flag
     }
 
-    /// Takes the baton, and with it the duty to look at the source again.
+    /// Consumes a pending notification. The caller must check the event source afterwards.
     pub fn take(&self) {
         let mut state = self.baton.0.lock();
         if std::mem::take(&mut state.passed) {

@@ -1,4 +1,4 @@
-//! A bounded channel that waits through the provider.
+//! A bounded channel that blocks in the provider, so that it works in simulated time.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -14,10 +14,11 @@ use crate::{Error, ErrorKind, Result};
 /// The sending end of a [`Host::channel`]. It can be cloned.
 pub struct Sender<T>(Arc<End<T>>);
 
-/// The receiving end of a [`Host::channel`]. It can be cloned; each value goes to one receiver.
+/// The receiving end of a [`Host::channel`]. It can be cloned, and each value goes to one of the
+/// receivers.
 pub struct Receiver<T>(Arc<End<T>>);
 
-/// All the clones of one end. When either end goes, the channel is closed.
+/// One end of the channel, shared by its clones. Dropping either end closes the channel.
 struct End<T>(Arc<Channel<T>>);
 
 struct Channel<T> {
@@ -50,7 +51,7 @@ pub(super) fn bounded<T>(host: &Host, capacity: usize) -> Result<(Sender<T>, Rec
 }
 
 impl<T> Channel<T> {
-    /// Runs `change`, and brings the flags up to date under the same lock.
+    /// Runs `change` on the state, and updates the flags under the same lock.
     fn update<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
@@ -67,7 +68,8 @@ impl<T> Drop for End<T> {
 }
 
 impl<T> Sender<T> {
-    /// Queues `value`, waiting for room. Fails with `Disconnected` once every receiver is gone.
+    /// Queues `value`, and blocks while the channel is full. Fails with `Disconnected` once every
+    /// receiver has been dropped.
     pub fn send(&self, value: T) -> Result<()> {
         let (channel, mut value) = (&self.0.0, Some(value));
         loop {
@@ -87,8 +89,10 @@ impl<T> Sender<T> {
 }
 
 impl<T> Receiver<T> {
-    /// Takes the next value, waiting up to `timeout`, or for ever with `None`. Fails with
-    /// `Disconnected` once the channel is empty and every sender is gone.
+    /// Waits for the next value and returns it. A `timeout` of `None` waits indefinitely.
+    ///
+    /// Fails with `TimedOut` if the timeout expires, and with `Disconnected` once the channel is
+    /// empty and every sender has been dropped.
     pub fn recv(&self, timeout: impl Into<Option<Duration>>) -> Result<T> {
         let channel = &self.0.0;
         let mut deadline = Deadline::new(&**channel.host.provider(), timeout.into());

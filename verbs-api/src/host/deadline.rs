@@ -6,8 +6,8 @@ use super::{Mode, block};
 use crate::raw::{Provider, Waitable};
 use crate::{Error, ErrorKind, Result};
 
-/// The end of a timeout on a provider's clock. It starts at first use, so a call that need not wait
-/// reads no clock.
+/// A deadline on a provider's clock. The timeout starts when it is first needed, so a call that
+/// does not have to wait never reads the clock.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline<'a> {
     provider: &'a dyn Provider,
@@ -17,7 +17,7 @@ pub(crate) struct Deadline<'a> {
 }
 
 impl Mode {
-    /// A deadline whose waits are of this mode.
+    /// Creates a deadline whose waits use this mode.
     pub fn deadline(self, provider: &dyn Provider, timeout: Option<Duration>) -> Deadline<'_> {
         Deadline { provider, mode: self, timeout, start: None }
     }
@@ -32,15 +32,16 @@ impl<'a> Deadline<'a> {
         self.mode
     }
 
-    /// The time that is left; `None` is for ever.
+    /// Returns the remaining time, or `None` if there is no timeout.
     pub fn left(&mut self) -> Option<Duration> {
         let timeout = self.timeout?;
         let now = self.provider.now();
         Some(timeout.saturating_sub(now.saturating_sub(*self.start.get_or_insert(now))))
     }
 
-    /// Sleeps until one of `on` is ready or the time is up, after which the caller looks again.
-    /// If the time was up already it fails, naming the `awaited` thing.
+    /// Sleeps until one of the sources in `on` is ready or the deadline passes. In both cases the
+    /// caller should check its condition again. If the deadline had already passed, fails with a
+    /// `TimedOut` error that names `awaited`.
     pub async fn pause(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
         match (self.left(), self.mode) {
             (Some(Duration::ZERO), _) => Err(self.expired(awaited)),
@@ -50,7 +51,7 @@ impl<'a> Deadline<'a> {
         }
     }
 
-    /// Calls `take` until it gives something, sleeping while `on` is not ready.
+    /// Calls `take` until it returns a value, and sleeps on `on` between attempts.
     pub async fn find<T>(
         &mut self,
         on: &dyn Waitable,
@@ -65,7 +66,7 @@ impl<'a> Deadline<'a> {
         }
     }
 
-    /// [`pause`](Self::pause), for a blocking deadline.
+    /// Calls [`sleep`](Self::sleep) from synchronous code. The deadline must be in blocking mode.
     pub fn wait(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
         block(self.pause(on, awaited))
     }

@@ -1,4 +1,4 @@
-//! One machine: its devices, its clock and its threads.
+//! [`Host`], which represents one machine with its devices, clock and threads.
 
 mod barrier;
 mod baton;
@@ -26,10 +26,11 @@ use crate::cm::Registry;
 use crate::raw::Provider;
 use crate::{DeviceInfo, Result};
 
-/// One machine's RDMA stack, real or emulated: where every program starts.
+/// One machine's RDMA stack, real or emulated. Every program starts from a `Host`.
 ///
-/// Take time, threads and synchronisation from here and not from `std`, and the same blocking code
-/// runs in real time and in simulated time. Clones are the same machine.
+/// Use the host's clock, threads, barriers and channels instead of those in `std`. The same
+/// blocking code then runs in both real and simulated time. Clones of a `Host` refer to the same
+/// machine.
 #[derive(Clone)]
 pub struct Host(Arc<Inner>);
 
@@ -42,7 +43,8 @@ struct Inner {
 object!(Host: provider);
 
 impl Host {
-    /// The machine that a backend provides.
+    /// Creates a host on top of a backend's provider. Applications normally get their host from
+    /// `softverbs::from_env` or from an emulated network instead.
     pub fn new(provider: Arc<dyn Provider>) -> Self {
         Self(Arc::new(Inner {
             provider,
@@ -55,27 +57,31 @@ impl Host {
         &self.0.cm
     }
 
-    /// Whether both stand for one machine, clones or not.
+    /// Returns whether the two hosts have the same provider, even if neither is a clone of the
+    /// other.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(self.provider(), other.provider())
     }
 
-    /// Its backend, for the calls of [`raw`](crate::raw).
+    /// Returns the backend's provider, for calls to the [`raw`](crate::raw) API.
     pub fn provider(&self) -> &Arc<dyn Provider> {
         &self.0.provider
     }
 
-    /// Its devices.
+    /// Lists the host's RDMA devices.
     #[doc(alias = "ibv_get_device_list")]
     pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
         self.provider().devices()
     }
 
-    /// Has it warn, through `tracing`, of a send or write whose source changed between the post and
-    /// the poll of its completion. A NIC may then send any mix of old and new bytes.
+    /// Enables or disables a `tracing` warning for sends and writes whose source buffer changes
+    /// while they are in flight.
     ///
-    /// Only a [`SharedRegion`](crate::SharedRegion) can be changed so. This works on every backend,
-    /// and reads each such source twice, so it is off by default.
+    /// A request is in flight from its post until its completion is polled. If the source changes
+    /// during that time, a NIC may send any mix of the old and new bytes.
+    ///
+    /// Only a [`SharedRegion`](crate::SharedRegion) can change in flight. The check works on every
+    /// backend. It is off by default because it reads each such source twice.
     pub fn warn_of_changed_sources(&self, on: bool) {
         self.0.watches_send_buffers.store(on, Ordering::Relaxed);
     }
@@ -85,24 +91,26 @@ impl Host {
         self.0.watches_send_buffers.load(Ordering::Relaxed)
     }
 
-    /// The time since some fixed start. It never goes back.
+    /// Returns the monotonic time since an arbitrary fixed point. In a simulation this is simulated
+    /// time.
     pub fn now(&self) -> Duration {
         self.provider().now()
     }
 
-    /// Blocks for `time`.
+    /// Blocks the calling thread for `time`, as measured by the host's clock.
     pub fn sleep(&self, time: Duration) -> Result<()> {
         self.provider().wait(&[], Some(time)).map(drop)
     }
 
-    /// One turn of a loop that spins on memory which a peer will write.
+    /// Lets the backend run during a loop that spins on memory which a peer will write. Call it
+    /// once per iteration.
     ///
-    /// An emulator makes progress here, and simulated time moves on a little.
+    /// An emulator processes packets here, and simulated time advances a little.
     pub fn relax(&self) {
         self.provider().relax();
     }
 
-    /// Runs `body` on a new thread of this machine.
+    /// Runs `body` on a new thread of this host, and returns a handle for joining it.
     pub fn spawn<T: Send + 'static>(
         &self,
         name: &str,
@@ -111,12 +119,13 @@ impl Host {
         JoinHandle::spawn(self, name, body)
     }
 
-    /// A barrier for `parties` threads, on any hosts of this network.
+    /// Creates a barrier for `parties` threads, which may run on any hosts of this network.
     pub fn barrier(&self, parties: usize) -> Barrier {
         Barrier::new(self, parties)
     }
 
-    /// A channel that holds up to `capacity` values, between any hosts of this network.
+    /// Creates a channel that holds up to `capacity` values. Its ends may be used on any hosts of
+    /// this network. Fails with `InvalidInput` if `capacity` is 0.
     pub fn channel<T>(&self, capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
         channel::bounded(self, capacity)
     }

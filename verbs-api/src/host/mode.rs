@@ -1,22 +1,23 @@
-//! One body for a blocking call and its `async` twin.
+//! Lets a blocking call and its `async` version share one implementation.
 //!
-//! Code that waits is written once, as an `async fn` whose only await is on a
-//! [`Deadline`](super::Deadline). In blocking mode that blocks the thread and never suspends.
+//! Code that waits is written once, as an `async fn` that awaits only a
+//! [`Deadline`](super::Deadline). In blocking mode the deadline blocks the thread, so the future
+//! never suspends.
 
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
-/// How a call sleeps.
+/// The way in which a call waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// In [`Provider::wait`](crate::raw::Provider::wait).
+    /// The call blocks its thread in [`Provider::wait`](crate::raw::Provider::wait).
     Blocking,
-    /// By suspending its task.
+    /// The call suspends its tokio task.
     #[cfg(feature = "tokio")]
     Tokio,
 }
 
-/// Runs a body that is in [`Mode::Blocking`].
+/// Runs a future to completion. All of its waits must use [`WaitMode::Blocking`].
 #[inline]
 pub(crate) fn block<T>(body: impl Future<Output = T>) -> T {
     match pin!(body).poll(&mut Context::from_waker(Waker::noop())) {

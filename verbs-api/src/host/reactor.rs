@@ -1,7 +1,8 @@
-//! Sleeping in tokio's reactor.
+//! Waits for event sources in tokio's reactor.
 //!
-//! Each sleep registers descriptors of its own. Registering reports what is readable already, so no
-//! edge is missed; any number of tasks can wait for one queue; and no object is tied to a runtime.
+//! Each wait registers its own duplicates of the descriptors. Registration reports a descriptor
+//! that is already readable, so no edge is missed. It also lets any number of tasks wait on one
+//! queue, and ties no object to a runtime.
 
 use std::future::poll_fn;
 use std::io;
@@ -18,7 +19,8 @@ use crate::raw::{Provider, Waitable};
 use crate::{Error, ErrorKind, Result};
 
 impl Mode {
-    /// Begins an `async` call. It yields now and then, or a busy queue would starve other tasks.
+    /// Starts an `async` call, and fails if the provider runs in simulated time. It yields
+    /// occasionally, so that a busy queue cannot starve other tasks.
     pub async fn tokio(provider: &dyn Provider) -> Result<Self> {
         if provider.takes_turns() {
             let backend = provider.backend();
@@ -31,7 +33,7 @@ impl Mode {
     }
 }
 
-/// Sleeps until one of `on` is ready, or `timeout` has passed.
+/// Waits until one of the sources in `on` is ready or `timeout` expires.
 pub(super) async fn wait(on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<()> {
     let mut fds = SmallVec::<[_; 3]>::new();
     for waitable in on {
@@ -51,7 +53,8 @@ pub(super) async fn wait(on: &[&dyn Waitable], timeout: Option<Duration>) -> Res
 fn register(waitable: &dyn Waitable) -> io::Result<AsyncFd<OwnedFd>> {
     let fd = waitable.fd().ok_or_else(|| io::Error::other("the queue has no descriptor"))?;
     let fd = fd.try_clone_to_owned()?;
-    // SAFETY: it owns the descriptor, which so stays open and the same until it is dropped.
+    // SAFETY: the `AsyncFd` owns the descriptor, so that stays open and unchanged until the
+    // `AsyncFd` is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 

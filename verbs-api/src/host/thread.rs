@@ -1,4 +1,4 @@
-//! Threads whose result, or panic, reaches whoever joins them.
+//! Threads that pass their result or panic to the thread that joins them.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -12,17 +12,18 @@ use crate::{Error, ErrorKind, Result};
 
 type Outcome<T> = Mutex<Option<thread::Result<T>>>;
 
-/// A thread from [`Host::spawn`]. Dropping the handle lets the thread run on.
+/// A handle to a thread that [`Host::spawn`] started. Dropping the handle detaches the thread.
 ///
-/// In simulated time, dropping the handle of a thread that has panicked passes the panic on, so that
-/// no failed assertion goes unseen.
+/// In simulated time, dropping the handle of a thread that has panicked resumes that panic. This
+/// ensures that a failed assertion is not missed.
 pub struct JoinHandle<T> {
     host: Host,
     ended: Arc<dyn Flag>,
     outcome: Arc<Outcome<T>>,
 }
 
-/// Raises the flag however the thread ends, even if the backend drops its body unrun.
+/// Sets the flag when dropped. That happens however the thread ends, even if the backend drops the
+/// thread's body without running it.
 struct Ending(Arc<dyn Flag>);
 
 impl Drop for Ending {
@@ -44,7 +45,7 @@ impl<T: Send + 'static> JoinHandle<T> {
             let _ending = ending;
             match (panic::catch_unwind(AssertUnwindSafe(body)), joiner.upgrade()) {
                 (result, Some(outcome)) => *outcome.lock() = Some(result),
-                // Nobody will join, so let the backend see the panic.
+                // The handle is gone and nobody will join, so the backend gets the panic.
                 (Err(payload), None) => panic::resume_unwind(payload),
                 (Ok(_), None) => {}
             }
@@ -53,11 +54,11 @@ impl<T: Send + 'static> JoinHandle<T> {
         Ok(Self { host: host.clone(), ended, outcome })
     }
 
-    /// Waits for the thread to end, and gives what it returned.
+    /// Waits for the thread to finish, and returns its result.
     ///
     /// # Panics
     ///
-    /// If the thread panicked, with the same payload.
+    /// If the thread panicked, `join` panics with the same payload.
     pub fn join(self) -> Result<T> {
         while self.host.provider().wait(&[&*self.ended], None)?.is_none() {}
         let outcome = self.outcome.lock().take();
@@ -68,7 +69,7 @@ impl<T: Send + 'static> JoinHandle<T> {
         }
     }
 
-    /// Whether the thread has returned or panicked.
+    /// Returns whether the thread has returned or panicked.
     pub fn is_finished(&self) -> bool {
         self.outcome.lock().is_some()
     }
@@ -80,7 +81,7 @@ impl<T> Drop for JoinHandle<T> {
             return;
         }
         let outcome = self.outcome.lock().take();
-        // A backend that unwinds a thread to end it does so without a message.
+        // A payload without a message means that the backend unwound the thread to stop it.
         if let Some(Err(payload)) = outcome
             && (payload.is::<&str>() || payload.is::<String>())
         {

@@ -6,7 +6,8 @@ use super::{Baton, Deadline};
 use crate::Result;
 use crate::raw::Provider;
 
-/// Admits one thread at a time. The others wait through the provider, as no mutex would.
+/// A mutex whose waiters sleep on a [`Deadline`]. An ordinary mutex would block a tokio worker, or
+/// stall a simulation, if its holder waited.
 #[derive(Default)]
 pub(crate) struct Turnstile {
     taken: AtomicBool,

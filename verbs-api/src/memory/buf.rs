@@ -1,4 +1,4 @@
-//! Buffers with one owner, and pools of them.
+//! Uniquely owned buffers, and pools of them.
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -11,13 +11,15 @@ use super::region::Region;
 use crate::raw::Iova;
 use crate::{Error, ErrorKind, Pd, Result};
 
-/// Buffers of a pool start on cache lines of their own.
+/// The alignment of a pool's buffers, which keeps them on separate cache lines.
 const LINE: usize = 64;
 
-/// Registered bytes with one owner. Posting moves it, and the completion gives it back.
+/// A uniquely owned buffer of registered memory. Posting a request moves the buffer into the queue,
+/// and the request's completion returns it.
 ///
-/// Like a `Vec` it has a length and a capacity, and derefs to a slice of that length. Sends, writes,
-/// reads and atomics use the length. A receive offers the capacity, and sets the length to what came.
+/// Like a `Vec`, it has a length and a capacity, and dereferences to a slice of that length. Sends,
+/// writes, reads and atomics transfer as many bytes as the length. A receive can fill the whole
+/// capacity, and sets the length to the number of bytes received.
 ///
 /// ```
 /// # use softverbs_api::*;
@@ -30,7 +32,7 @@ const LINE: usize = 64;
 /// # Ok(()) }
 /// ```
 ///
-/// It cannot be touched while it is in flight:
+/// The buffer cannot be accessed while it is in flight:
 ///
 /// ```compile_fail,E0382
 /// # use softverbs_api::*;
@@ -40,7 +42,7 @@ const LINE: usize = 64;
 /// # Ok(()) }
 /// ```
 ///
-/// Nor can it be lent to a request, or a slice of it be kept across the post:
+/// A request cannot borrow the buffer, and a slice of it cannot outlive the post:
 ///
 /// ```compile_fail,E0277
 /// # use softverbs_api::*;
@@ -63,7 +65,8 @@ pub struct Buf {
     capacity: u32,
 }
 
-/// Many [`Buf`]s of one size under one registration. A dropped one returns to the pool.
+/// A pool of equally sized [`Buf`]s that share one memory registration. A buffer returns to its
+/// pool when it is dropped. Clones refer to the same pool.
 #[derive(Clone)]
 pub struct BufPool(Arc<Pool>);
 
@@ -71,26 +74,27 @@ struct Pool {
     region: Region,
     base: NonNull<u8>,
     capacity: u32,
-    /// The offsets of the buffers that nobody has.
+    /// The offsets of the buffers that are not in use.
     free: Mutex<Vec<usize>>,
 }
 
-// SAFETY: `base` points into the region, and each part of that is reached through one `Buf` only.
+// SAFETY: `base` points into the region, and each part of the region is accessed through only one
+// `Buf`.
 unsafe impl Send for Pool {}
-// SAFETY: as above.
+// SAFETY: the argument for `Send` applies.
 unsafe impl Sync for Pool {}
 
 object!(BufPool: capacity);
 
 impl Pd {
-    /// Allocates and registers `len` zeroed bytes. Registering is slow on a NIC, so use the buffer
-    /// again, or take many from a pool.
+    /// Allocates and registers a buffer of `len` zeroed bytes. Registration is slow on a NIC, so
+    /// reuse the buffer, or use [`alloc_pool`](Self::alloc_pool) if you need many.
     #[doc(alias = "ibv_reg_mr")]
     pub fn alloc_buf(&self, len: usize) -> Result<Buf> {
         self.alloc_pool(1, len)?.get()
     }
 
-    /// Allocates and registers a copy of `data`.
+    /// Allocates and registers a buffer that holds a copy of `data`.
     pub fn buf_from(&self, data: impl AsRef<[u8]>) -> Result<Buf> {
         let data = data.as_ref();
         let mut buf = self.alloc_buf(data.len())?;
@@ -98,7 +102,7 @@ impl Pd {
         Ok(buf)
     }
 
-    /// Allocates and registers `count` buffers of `len` bytes each.
+    /// Allocates a pool of `count` buffers of `len` bytes each, under one registration.
     pub fn alloc_pool(&self, count: usize, len: usize) -> Result<BufPool> {
         let too_big = || invalid!("reg_mr", "{count} buffers of {len} bytes are too large");
         let capacity = u32::try_from(len).map_err(|_| too_big())?;
@@ -111,8 +115,8 @@ impl Pd {
 }
 
 impl BufPool {
-    /// Takes a buffer at its full length, with whatever bytes it last held. Fails with `Exhausted`
-    /// if none is free.
+    /// Takes a buffer from the pool. Its length equals its capacity, and it still holds the bytes
+    /// of its previous use. Fails with `Exhausted` if every buffer is in use.
     #[inline]
     pub fn get(&self) -> Result<Buf> {
         let offset = self.0.free.lock().pop();
@@ -122,20 +126,21 @@ impl BufPool {
         Ok(Buf { pool: self.0.clone(), offset, len: self.0.capacity, capacity: self.0.capacity })
     }
 
-    /// How many buffers are free.
+    /// Returns the number of buffers that are not in use.
     pub fn available(&self) -> usize {
         self.0.free.lock().len()
     }
 }
 
 impl Buf {
-    /// The most bytes that it can hold.
+    /// Returns the maximum number of bytes that the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.capacity as usize
     }
 
-    /// Changes its length, within its capacity. No byte changes.
+    /// Sets the length without changing any bytes. Fails with `InvalidInput` if `len` exceeds the
+    /// capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
@@ -145,7 +150,8 @@ impl Buf {
         Ok(())
     }
 
-    /// Makes it a copy of `data`, which must fit its capacity.
+    /// Copies `data` into the buffer, and sets the length to match. Fails with `InvalidInput` if
+    /// `data` exceeds the capacity.
     #[inline]
     pub fn set(&mut self, data: impl AsRef<[u8]>) -> Result<()> {
         let data = data.as_ref();
@@ -154,7 +160,8 @@ impl Buf {
         Ok(())
     }
 
-    /// Takes as many of `len` received bytes as fit, and gives the number of the rest.
+    /// Sets the length to as many of `len` received bytes as fit, and returns how many are left for
+    /// the next buffer.
     #[inline]
     pub(super) fn received(&mut self, len: u32) -> u32 {
         self.len = len.min(self.capacity);
@@ -177,8 +184,8 @@ impl Deref for Buf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised and this buffer's alone. The device writes them only
-        // while a ledger owns the buffer, and then nobody can call this.
+        // SAFETY: the bytes are initialised and belong to this buffer alone. The device writes them
+        // only while a `WrTable` owns the buffer, and nobody can call this method then.
         unsafe { slice::from_raw_parts(self.ptr(), self.len as usize) }
     }
 }
@@ -186,7 +193,8 @@ impl Deref for Buf {
 impl DerefMut for Buf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`; and no request shares a buffer that can be borrowed mutably.
+        // SAFETY: the argument in `deref` applies, and a buffer that can be borrowed mutably is not
+        // shared with any request.
         unsafe { slice::from_raw_parts_mut(self.ptr(), self.len as usize) }
     }
 }

@@ -10,16 +10,16 @@ use super::{Buf, FrozenBuf, SharedRegion, aside};
 use crate::raw::Sge;
 use crate::{Context, Result};
 
-/// Scatter/gather entries on the stack.
+/// A list of scatter/gather entries that normally fits on the stack.
 pub(crate) type Sges = SmallVec<[Sge; 128]>;
 
-/// What a request does with its buffers.
+/// The way in which a request uses its buffers.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Use {
     Source,
-    /// Fills them for their length.
+    /// A read or atomic fills each buffer up to its length.
     Fill,
-    /// Fills them up to their capacity.
+    /// A receive fills each buffer up to its capacity.
     Receive,
 }
 
@@ -27,18 +27,20 @@ pub(crate) enum Use {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Buffer {
-    /// One with a single owner.
+    /// A uniquely owned buffer.
     Unique(Buf),
-    /// One that nobody can change.
+    /// An immutable buffer, which several requests can share.
     Frozen(FrozenBuf),
     /// A range of a shared region.
     Shared(SharedRegion),
 }
 
-/// The buffers of one request, in order: a slice of [`Buffer`]s that it owns.
+/// The scatter/gather list of one request. It owns its [`Buffer`]s, and dereferences to a slice of
+/// them.
 ///
-/// It is made from one buffer, an array, `Vec` or iterator of them, or `()` for none. One buffer needs
-/// no allocation, and a list that a completion gave back can be posted again without one.
+/// It converts from a single buffer, from an array, `Vec` or iterator of buffers, or from `()` for
+/// an empty list. A list of one buffer does not allocate. A list that a completion returned can be
+/// posted again without allocating.
 #[doc(alias = "ibv_sge", alias = "sg_list")]
 #[derive(Debug, Default)]
 pub struct Buffers(List);
@@ -48,7 +50,7 @@ enum List {
     #[default]
     Empty,
     One(Buffer),
-    /// Two or more.
+    /// The vector holds two or more buffers.
     Many(Vec<Buffer>),
 }
 
@@ -61,9 +63,10 @@ impl From<Vec<Buffer>> for List {
     }
 }
 
-/// Buffers that a receive, read or atomic may fill: any but a [`FrozenBuf`].
+/// Buffers that a receive, read or atomic may write into. This is every kind except [`FrozenBuf`].
 ///
-/// [`Buffer`] and [`Buffers`] can hide a frozen one from the compiler; the post refuses it then.
+/// The compiler cannot see a frozen buffer inside a [`Buffer`] or [`Buffers`]. In that case the
+/// post fails at run time.
 #[diagnostic::on_unimplemented(note = "the device fills a `Buf`, moved in, or a `SharedRegion`")]
 pub trait Writable: Into<Buffers> {}
 
@@ -77,7 +80,8 @@ impl<T: Writable + Into<Buffer>> Writable for Vec<T> {}
 impl<T: Writable + Into<Buffer>, const N: usize> Writable for [T; N] {}
 
 impl Buffer {
-    /// Its region, its offset there and the length that it offers; `None` if it cannot serve so.
+    /// Returns the buffer's region, its offset in that region, and the length that a request may
+    /// use. Returns `None` if the buffer does not allow `usage`.
     #[inline(always)]
     fn extent(&self, usage: Use) -> Option<((&Region, usize), usize)> {
         match self {
@@ -90,7 +94,7 @@ impl Buffer {
 }
 
 impl Buffers {
-    /// Its [`Buf`], if that is all that it has.
+    /// Returns the [`Buf`] if the list holds exactly one buffer, and that is a `Buf`.
     #[inline(always)]
     pub(crate) fn into_lone_buf(self) -> Option<Buf> {
         match self.0 {
@@ -102,7 +106,8 @@ impl Buffers {
         }
     }
 
-    /// Whether the program might still write one of them.
+    /// Returns whether the list might hold a buffer that the program can write while it is in
+    /// flight.
     #[inline(always)]
     pub(crate) fn may_change(&self) -> bool {
         matches!(self.0, List::One(Buffer::Shared(_)) | List::Many(_))
@@ -119,7 +124,7 @@ impl Buffers {
         Some(Sge { addr: region.addr(offset), length, lkey: region.info.lkey })
     }
 
-    /// Takes the last buffer.
+    /// Removes and returns the last buffer, or `None` if the list is empty.
     #[inline]
     pub fn pop(&mut self) -> Option<Buffer> {
         match mem::take(&mut self.0) {
@@ -133,8 +138,9 @@ impl Buffers {
         }
     }
 
-    /// Checks that `context` may use them so, and appends their entries. An empty buffer gets none,
-    /// since some devices read a length of 0 as 2 GiB.
+    /// Checks that the buffers belong to `context` and allow `usage`, and appends their entries to
+    /// `sges`. An empty buffer gets no entry, because some devices interpret a length of 0 as 2
+    /// GiB.
     #[inline]
     pub(crate) fn describe(&self, context: &Context, usage: Use, sges: &mut Sges) -> Result<()> {
         let verb = if usage == Use::Receive { "post_recv" } else { "post_send" };
@@ -150,7 +156,7 @@ impl Buffers {
         Ok(())
     }
 
-    /// Deals `len` received bytes out to the buffers.
+    /// Sets the lengths of the [`Buf`]s after a receive has scattered `len` bytes over the list.
     #[inline(always)]
     pub(crate) fn received(&mut self, len: u32) {
         match &mut self.0 {
@@ -160,7 +166,7 @@ impl Buffers {
         }
     }
 
-    /// Fills `out` from their first bytes, and says whether there were enough.
+    /// Copies the first bytes of the list into `out`. Returns whether there were enough to fill it.
     pub(crate) fn copy_front(&self, mut out: &mut [u8]) -> Result<bool> {
         for buffer in self.iter() {
             let len = match buffer {

@@ -1,4 +1,4 @@
-//! Memory on the device.
+//! Device memory.
 
 use std::ops::RangeBounds;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use crate::raw::DmHandle;
 use crate::verbs::destroyed;
 use crate::{Access, Context, Pd, Result};
 
-/// Memory on the device itself, which peers reach without crossing the host's bus.
+/// Memory that resides on the device, so that peers can access it without crossing the host's bus.
 ///
-/// NICs may want offsets and lengths that are multiples of 4.
+/// A NIC may require offsets and lengths to be multiples of 4.
 #[doc(alias = "ibv_dm")]
 #[derive(Clone)]
 pub struct DeviceMemory(Arc<Inner>);
@@ -25,7 +25,7 @@ struct Inner {
 object!(DeviceMemory: handle, len);
 
 impl Context {
-    /// Allocates `len` bytes of device memory, aligned for atomics.
+    /// Allocates `len` bytes of device memory, aligned to 8 bytes for atomics.
     #[doc(alias = "ibv_alloc_dm")]
     pub fn alloc_device_memory(&self, len: usize) -> Result<DeviceMemory> {
         let handle = self.raw().alloc_dm(len, 3)?;
@@ -34,19 +34,20 @@ impl Context {
 }
 
 impl DeviceMemory {
-    /// Copies the bytes at `offset` into `out`.
+    /// Copies the bytes that start at `offset` into `out`.
     #[doc(alias = "ibv_memcpy_from_dm")]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         self.0.context.raw().memcpy_from_dm(self.0.handle, offset as u64, out)
     }
 
-    /// Copies `data` to the bytes at `offset`.
+    /// Copies `data` into the device memory, starting at `offset`.
     #[doc(alias = "ibv_memcpy_to_dm")]
     pub fn write(&self, offset: usize, data: impl AsRef<[u8]>) -> Result<()> {
         self.0.context.raw().memcpy_to_dm(self.0.handle, offset as u64, data.as_ref())
     }
 
-    /// Registers a range of it, always zero-based. The region has no CPU atomics.
+    /// Registers a range of the device memory in `pd`. The region is always zero-based. The CPU can
+    /// copy to and from it, but cannot use atomics on it.
     #[doc(alias = "ibv_reg_dm_mr")]
     pub fn register(
         &self,

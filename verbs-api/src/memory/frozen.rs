@@ -1,4 +1,4 @@
-//! Buffers that nobody can change.
+//! Immutable buffers.
 
 use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use super::region::Region;
 use super::{Buf, within};
 use crate::Result;
 
-/// Registered bytes that no longer change, so any number of sends and writes can use them at once.
+/// An immutable buffer of registered memory, created by [`Buf::freeze`]. Any number of sends and
+/// writes can use it at the same time. Cloning it does not copy the bytes.
 ///
 /// ```
 /// # use softverbs_api::*;
@@ -20,7 +21,7 @@ use crate::Result;
 /// # Ok(()) }
 /// ```
 ///
-/// Neither the program nor the device can write it:
+/// Neither the program nor the device can write to it:
 ///
 /// ```compile_fail,E0594
 /// # fn demo(mut frozen: softverbs_api::FrozenBuf) {
@@ -49,21 +50,22 @@ pub struct FrozenBuf {
 }
 
 impl Buf {
-    /// Gives up changing it, in exchange for sharing it.
+    /// Makes the buffer immutable, so that several requests can share it.
     pub fn freeze(self) -> FrozenBuf {
         FrozenBuf { start: 0, len: self.len() as u32, buf: Arc::new(self) }
     }
 }
 
 impl FrozenBuf {
-    /// A part of it, without copying.
+    /// Returns a range of the buffer without copying it. Fails if the range is out of bounds.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len())?;
         let (start, len) = (self.start + range.start as u32, range.len() as u32);
         Ok(Self { buf: self.buf.clone(), start, len })
     }
 
-    /// The whole buffer that was frozen, if no clone, slice or request still has it.
+    /// Returns the whole original [`Buf`] if this is the last reference to it. Returns `self` as
+    /// the error while a clone, slice or request still uses it.
     pub fn thaw(self) -> Result<Buf, Self> {
         Arc::try_unwrap(self.buf).map_err(|buf| Self { buf, ..self })
     }

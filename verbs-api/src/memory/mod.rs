@@ -1,5 +1,8 @@
-//! Registered memory. No slice is ever lent to work in flight, for `mem::forget` defeats any guard:
-//! a request owns its buffers, or shares them in a way that permits what the device does.
+//! Registered memory.
+//!
+//! A request in flight never borrows its buffers, because `mem::forget` would defeat any guard that
+//! ends the borrow. A request either owns its buffers, or shares them through a type that tolerates
+//! what the device does to them.
 
 mod buf;
 mod buffers;
@@ -21,7 +24,7 @@ pub use shared::SharedRegion;
 
 use crate::Result;
 
-/// `range` as offsets into something of `len` bytes, if it lies within.
+/// Converts `range` to offsets, and fails unless it lies within `len` bytes.
 fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     let start = match range.start_bound() {
         Bound::Included(&at) => at as u128,

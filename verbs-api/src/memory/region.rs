@@ -1,4 +1,4 @@
-//! A registration, and the memory behind it.
+//! A memory registration and the memory behind it.
 
 use std::alloc::{self, Layout};
 use std::mem::ManuallyDrop;
@@ -9,36 +9,38 @@ use crate::raw::{Iova, MrDesc, MrInfo, Sge};
 use crate::verbs::destroyed;
 use crate::{Access, Error, ErrorKind, Pd, Result};
 
-/// Memory starts on a page, so that no part of its address shows in what peers see.
+/// The alignment of allocations. Starting on a page keeps the low bits of the process's address out
+/// of the addresses that peers see.
 const PAGE: usize = 4096;
 
-/// From this size, the system's allocator gives pages that nobody has touched.
+/// The size from which the system allocator returns fresh pages that are not yet resident.
 const LARGE: usize = 128 << 10;
 
-/// Zeroed memory that extends to a multiple of 8 bytes.
+/// A zeroed, page-aligned allocation whose size is a multiple of 8 bytes.
 #[derive(Debug)]
 pub(super) struct Pages {
     pub ptr: NonNull<u8>,
     size: usize,
-    /// The block from the allocator that it lies in.
+    /// The allocator's block that contains the pages.
     block: (NonNull<u8>, Layout),
 }
 
-// SAFETY: it is plain memory. The types that hand it out uphold the rules for access.
+// SAFETY: this is plain memory, and the types that expose it enforce the rules for access.
 unsafe impl Send for Pages {}
-// SAFETY: as above.
+// SAFETY: the argument for `Send` applies.
 unsafe impl Sync for Pages {}
 
 impl Pages {
     fn new(len: usize) -> Result<Self> {
         let pages = len.max(1).checked_next_multiple_of(8).and_then(|size| {
-            // An allocator that must align a block writes its zeros, and so brings in every page,
-            // even of an on-demand region. A large block is aligned here instead.
+            // When the allocator has to align a block, it zeroes the block by writing to it. That
+            // makes every page resident, even in an on-demand region. So large blocks are aligned
+            // here instead.
             let (slack, align) = if size < LARGE { (0, PAGE) } else { (PAGE, 1) };
             let layout = Layout::from_size_align(size.checked_add(slack)?, align).ok()?;
             // SAFETY: the size is not zero.
             let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-            // SAFETY: the block starts on a page, or has one to spare.
+            // SAFETY: the block is either page-aligned, or has a page of slack.
             let ptr = unsafe { start.add(start.addr().get().wrapping_neg() % PAGE) };
             Some(Self { ptr, size, block: (start, layout) })
         });
@@ -55,7 +57,7 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
+        // SAFETY: the block was allocated with this layout.
         unsafe { alloc::dealloc(self.block.0.as_ptr(), self.block.1) }
     }
 }
@@ -63,15 +65,15 @@ impl Drop for Pages {
 #[derive(Debug)]
 pub(super) enum Backing {
     Host(Pages),
-    /// Device memory from this offset on.
+    /// Device memory, with the offset at which the region starts.
     Device(DeviceMemory, usize),
     /// Memory that the user keeps alive.
     Foreign,
-    /// Such memory, which the user has taken back.
+    /// The user's memory, after it has been deregistered.
     Deregistered,
 }
 
-/// A memory region. Its memory is freed only after the device has let go of it.
+/// A memory region. Its memory is freed only after deregistration has succeeded.
 #[derive(Debug)]
 pub(super) struct Region {
     pub pd: Pd,
@@ -84,8 +86,8 @@ impl Region {
         Self { pd: pd.clone(), info, backing: ManuallyDrop::new(backing) }
     }
 
-    /// Allocates and registers `len` bytes, and gives their address as well. With `access` they are
-    /// shared; with `None` they are for local requests alone.
+    /// Allocates and registers `len` bytes, and returns the region and their address. With
+    /// `Some(access)` the region is shared. With `None` it is only for local requests.
     pub fn alloc(
         pd: &Pd,
         len: usize,
@@ -95,13 +97,13 @@ impl Region {
         let pages = Pages::new(len)?;
         let desc = MrDesc::new(pages.ptr.as_ptr(), len, access.unwrap_or(Access::LOCAL_WRITE));
         let (desc, ptr) = (desc.iova(iova).shared(access.is_some()), pages.ptr);
-        // SAFETY: the pages outlive the registration. Peers reach only shared memory, which is
-        // aligned, padded, and never covered by a reference to its bytes.
+        // SAFETY: the pages outlive the registration. Peers can access only shared memory, which is
+        // aligned and padded, and is never covered by a reference to its bytes.
         let info = unsafe { pd.context().raw().reg_mr(pd.handle(), &desc) }?;
         Ok((Self::new(pd, info, Backing::Host(pages)), ptr))
     }
 
-    /// The address that names the byte at `offset`.
+    /// Returns the address that requests use for the byte at `offset`.
     #[inline]
     pub fn addr(&self, offset: usize) -> u64 {
         self.info.iova.wrapping_add(offset as u64)
@@ -120,7 +122,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         let registered = !matches!(*self.backing, Backing::Deregistered);
         if registered && destroyed(self.pd.context().raw().dereg_mr(self.info.handle)) {
-            // SAFETY: this is its last use.
+            // SAFETY: `backing` is not used again.
             unsafe { ManuallyDrop::drop(&mut self.backing) }
         }
     }

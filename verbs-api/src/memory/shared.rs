@@ -11,11 +11,14 @@ use super::within;
 use crate::raw::{Iova, MrChange, MrHandle, words};
 use crate::{Access, Advice, Error, ErrorKind, Pd, RemoteAddr, Result};
 
-/// Registered memory that peers may read and write at any moment, or a part of it.
+/// Registered memory that peers may read and write at any time, or a range of such memory.
 ///
-/// So it lends no slice: copy in and out, or use its aligned `u64`s atomically. It also serves as the
-/// local buffer of any request. Clones and [`slice`](Self::slice)s are the same memory, which stays
-/// registered until the last of them is gone. Offsets count from the start of this part.
+/// Because the bytes can change at any time, the region does not dereference to a slice. Copy data
+/// in and out, or access its aligned `u64`s atomically. The region can also be the local buffer of
+/// any request.
+///
+/// Clones and [`slice`](Self::slice)s refer to the same memory, which stays registered until the
+/// last of them is dropped. The offsets that methods take are relative to the start of the slice.
 ///
 /// ```
 /// # use softverbs_api::*;
@@ -42,14 +45,15 @@ pub struct SharedRegion {
 impl Pd {
     /// Allocates `len` zeroed bytes, and registers them with `access`.
     ///
-    /// Receives, reads, remote writes and remote atomics all need `LOCAL_WRITE`.
+    /// `access` must include `LOCAL_WRITE` if the region is the target of receives, reads, remote
+    /// writes or remote atomics.
     #[doc(alias = "ibv_reg_mr")]
     pub fn alloc_shared(&self, len: usize, access: Access) -> Result<SharedRegion> {
         Ok(SharedRegion::new(Region::alloc(self, len, Some(access), Iova::Any)?.0, len))
     }
 
-    /// As [`alloc_shared`](Self::alloc_shared), with the first byte at the address `iova`, a
-    /// multiple of the page size.
+    /// Allocates a region like [`alloc_shared`](Self::alloc_shared), whose first byte has the
+    /// address `iova` in requests. `iova` must be a multiple of the page size.
     #[doc(alias = "ibv_reg_mr_iova")]
     pub fn alloc_shared_at(&self, iova: u64, len: usize, access: Access) -> Result<SharedRegion> {
         Ok(SharedRegion::new(Region::alloc(self, len, Some(access), Iova::At(iova))?.0, len))
@@ -58,8 +62,8 @@ impl Pd {
 
 impl Pages {
     fn words(&self) -> &[AtomicU64] {
-        // SAFETY: pages are aligned and initialised, and those of a shared region are only ever
-        // used as these words.
+        // SAFETY: the pages are aligned and initialised, and a shared region's pages are accessed
+        // only as these atomics.
         unsafe { slice::from_raw_parts(self.ptr.as_ptr().cast(), self.size() / 8) }
     }
 }
@@ -69,23 +73,25 @@ impl SharedRegion {
         Self { region: Arc::new(region), offset: 0, len }
     }
 
-    /// Its length in bytes.
+    /// Returns the length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether its length is 0.
+    /// Returns whether the length is 0.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The address and rkey of its first byte, for a peer. The key opens the whole registration.
+    /// Returns the address and rkey with which a peer accesses the first byte. The rkey grants
+    /// access to the whole registration, even if this is a slice.
     pub fn remote(&self) -> RemoteAddr {
         RemoteAddr::new(self.region.addr(self.offset), self.region.info.rkey)
     }
 
-    /// A part of it.
+    /// Returns a range of the region, which refers to the same memory. Fails if the range is out of
+    /// bounds.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len)?;
         Ok(Self {
@@ -95,7 +101,10 @@ impl SharedRegion {
         })
     }
 
-    /// Copies the bytes at `offset` into `out`. A loop may spin on this: it lets time pass.
+    /// Copies the bytes that start at `offset` into `out`. Fails if the range is out of bounds.
+    ///
+    /// This calls [`Host::relax`](crate::Host::relax), so a loop may spin on it to wait for a
+    /// peer's write.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let at = self.locate(offset, out.len())?;
         self.pd().context().host().relax();
@@ -106,13 +115,13 @@ impl SharedRegion {
         Ok(())
     }
 
-    /// A copy of all its bytes.
+    /// Returns a copy of all the region's bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len];
         self.read(0, &mut bytes).map(|()| bytes)
     }
 
-    /// Copies `data` to the bytes at `offset`.
+    /// Copies `data` into the region, starting at `offset`. Fails if the range is out of bounds.
     pub fn write(&self, offset: usize, data: impl AsRef<[u8]>) -> Result<()> {
         let data = data.as_ref();
         let at = self.locate(offset, data.len())?;
@@ -123,17 +132,22 @@ impl SharedRegion {
         Ok(())
     }
 
-    /// The aligned `u64` at `offset`. A loop may spin on this: it lets time pass.
+    /// Atomically loads the `u64` at `offset`, which must be aligned to 8 bytes.
+    ///
+    /// This calls [`Host::relax`](crate::Host::relax), so a loop may spin on it to wait for a
+    /// peer's write.
     pub fn load(&self, offset: usize) -> Result<u64> {
         let word = self.atomic(offset)?;
         self.pd().context().host().relax();
         Ok(word.load(Ordering::Acquire))
     }
 
-    /// The aligned `u64` at `offset`, for any atomic operation.
+    /// Returns the `u64` at `offset` as an atomic. Fails if it is out of bounds, is not aligned to
+    /// 8 bytes, or is in device memory.
     ///
-    /// Changes are atomic against those of peers only on a device whose `atomic_cap` is `GLOB`. A
-    /// loop that spins on it must call [`Host::relax`](crate::Host::relax).
+    /// The CPU's operations are atomic with respect to those of peers only if the device's
+    /// `atomic_cap` is `GLOB`. A loop that spins on the value must call
+    /// [`Host::relax`](crate::Host::relax).
     pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
         let at = self.locate(offset, 8)?;
         if !at.is_multiple_of(8) {
@@ -142,15 +156,17 @@ impl SharedRegion {
         Ok(&self.words()?[at / 8])
     }
 
-    /// Prefetches its pages, if it is registered `ON_DEMAND`; with `flush`, before returning.
+    /// Prefetches the pages of a region that was registered with `ON_DEMAND`. With `flush`, the
+    /// prefetch finishes before the call returns.
     #[doc(alias = "ibv_advise_mr")]
     pub fn advise(&self, advice: Advice, flush: bool) -> Result<()> {
         let (pd, sge) = (self.pd(), self.region.sge(self.offset, self.len)?);
         pd.context().raw().advise_mr(pd.handle(), advice, flush, &[sge])
     }
 
-    /// Changes the PD and rights of the whole registration, and keeps its bytes. The keys may
-    /// change. Fails with `Busy` while a clone, slice, request or window has it.
+    /// Changes the PD and access rights of the whole registration. The bytes are preserved, but the
+    /// keys may change. Fails with `Busy` while a clone, slice, request or window refers to the
+    /// region.
     #[doc(alias = "ibv_rereg_mr")]
     pub fn reregister(&mut self, pd: &Pd, access: Access) -> Result<()> {
         let region = Arc::get_mut(&mut self.region).ok_or_else(|| {
@@ -160,23 +176,25 @@ impl SharedRegion {
         region.pd.context().owns(pd.context(), "PD", "rereg_mr")?;
         let mut change = MrChange::default().access(access);
         change.pd = (*pd != region.pd).then(|| pd.handle());
-        // SAFETY: the memory is the same, and being shared it can bear any rights.
+        // SAFETY: the memory does not change, and a shared region is sound with any access rights.
         region.info = unsafe { pd.context().raw().rereg_mr(region.info.handle, &change) }?;
         region.pd = pd.clone();
         Ok(())
     }
 
-    /// The PD that it is registered in.
+    /// Returns the PD that the region is registered in.
     pub fn pd(&self) -> &Pd {
         &self.region.pd
     }
 
-    /// Its registration's name in [`Context::verbs`](crate::Context::verbs).
+    /// Returns the raw handle of the registration, for calls on
+    /// [`Context::verbs`](crate::Context::verbs).
     pub fn handle(&self) -> MrHandle {
         self.region.info.handle
     }
 
-    /// A hash of its bytes that lets no time pass; `None` for device memory.
+    /// Returns a hash of the bytes, or `None` for device memory. Unlike `read`, this does not
+    /// advance simulated time.
     pub(crate) fn digest(&self) -> Option<u64> {
         let (words, mut hasher, mut chunk) = (self.words().ok()?, DefaultHasher::new(), [0; 512]);
         for start in (0..self.len).step_by(chunk.len()) {
@@ -192,7 +210,8 @@ impl SharedRegion {
         (&self.region, self.offset)
     }
 
-    /// Where `len` bytes at `offset` of this part are in the registration.
+    /// Checks that `len` bytes at `offset` lie within this slice, and returns their offset in the
+    /// whole registration.
     fn locate(&self, offset: usize, len: usize) -> Result<usize> {
         Ok(self.offset + within(offset..offset.saturating_add(len), self.len)?.start)
     }

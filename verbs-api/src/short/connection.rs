@@ -1,4 +1,5 @@
-//! A reliable connection, and its blocking calls.
+//! A socket-like API on top of the CM and the verbs: listen, connect, send, receive, read and
+//! write.
 
 mod setup;
 mod transfer;
@@ -14,17 +15,18 @@ use crate::cm::{CmId, EventChannel};
 use crate::host::{Mode, Turnstile, block};
 use crate::{BufPool, Completion, Cq, Host, Pd, Qp, RemoteAddr, Result, SendRequest};
 
-/// An RC connection with blocking calls, from [`Host::connect`] or a [`Listener`](super::Listener).
+/// An RC connection with blocking calls, created by [`Host::connect`] or a [`Listener`].
 ///
-/// Each message is one plain send, so the peer can be any verbs program. Data is copied through
-/// buffers of the connection's own; [`execute`](Self::execute) takes yours. Threads may share it: one
-/// can send while another receives.
+/// Each message is one ordinary send, so the peer can be any verbs program. Data is copied through
+/// the connection's internal buffers; use [`execute`](Self::execute) to post your own buffer
+/// instead. Threads may share a connection, and one can send while another receives.
 ///
-/// A request that fails or times out ends the connection; a refused argument, or the timeout of a
-/// receive, does not. After the end the messages that had arrived can still be received, and all
-/// else fails with `Disconnected`. Dropping it disconnects.
+/// If a request fails or times out, the connection is closed. An invalid argument or a timeout in
+/// [`recv`](Self::recv) does not close it. After it is closed, messages that had already arrived
+/// can still be received, and everything else fails with `Disconnected`. Dropping the connection
+/// disconnects it.
 ///
-/// There is no keep-alive: if the peer's machine dies, a receive goes on waiting.
+/// There is no keep-alive. If the peer's machine dies, `recv` keeps waiting.
 pub struct Connection {
     id: CmId,
     events: EventChannel,
@@ -32,26 +34,27 @@ pub struct Connection {
     pd: Pd,
     sends: Cq,
     receives: Cq,
-    /// The one buffer of the send queue, which whoever has the turn may use.
+    /// The single buffer for send work requests. Only the holder of `send_lock` may use it.
     staging: BufPool,
     turnstile: Turnstile,
-    /// Whether a request is posted and not completed. A cancelled call leaves one behind.
+    /// Whether a send work request is outstanding. This stays true if its call is cancelled.
     in_flight: AtomicBool,
     max_message: usize,
     timeout: Duration,
     addrs: (SocketAddr, SocketAddr),
     private_data: Vec<u8>,
-    /// Why it has ended.
+    /// The reason why the connection was closed, or `None` while it is open.
     ended: Mutex<Option<String>>,
 }
 
 impl Host {
-    /// Connects to a listener. Unlike TCP's, it returns only once the listener has accepted.
+    /// Connects to a listener, with the default [`ConnOptions`]. Unlike a TCP connect, this returns
+    /// only after the listener has accepted.
     pub fn connect(&self, addr: impl Into<SocketAddr>) -> Result<Connection> {
         self.connect_with(addr, ConnOptions::new())
     }
 
-    /// As [`connect`](Self::connect), with `options`.
+    /// Connects like [`connect`](Self::connect), with the given options.
     pub fn connect_with(
         &self,
         addr: impl Into<SocketAddr>,
@@ -62,64 +65,70 @@ impl Host {
 }
 
 impl Connection {
-    /// Sends one message, and returns once it is in one of the peer's receive buffers. While all of
-    /// those are full it waits.
+    /// Sends one message of at most [`max_message`](field@ConnOptions::max_message) bytes, and
+    /// returns once it is in one of the peer's receive buffers. The call blocks while all of those
+    /// buffers are full.
     pub fn send(&self, message: impl AsRef<[u8]>) -> Result<()> {
         block(self.send_in(Mode::Blocking, message.as_ref()))
     }
 
-    /// Takes the next message, waiting up to `timeout`, or for ever with `None`.
+    /// Waits for the next message and returns it. Fails with `TimedOut` if `timeout` expires first;
+    /// `None` waits indefinitely.
     pub fn recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<u8>> {
         block(self.recv_in(Mode::Blocking, timeout.into()))
     }
 
-    /// Writes `data`, of any length, to the peer's memory.
+    /// Writes `data` to the peer's memory with RDMA writes. `data` may have any length.
     pub fn write(&self, data: impl AsRef<[u8]>, to: RemoteAddr) -> Result<()> {
         block(self.write_in(Mode::Blocking, data.as_ref(), to))
     }
 
-    /// Fills `into`, of any length, from the peer's memory.
+    /// Fills `into` from the peer's memory with RDMA reads. `into` may have any length.
     pub fn read(&self, into: &mut [u8], from: RemoteAddr) -> Result<()> {
         block(self.read_in(Mode::Blocking, into, from))
     }
 
-    /// Adds to the peer's aligned `u64`, and gives the value that it had.
+    /// Atomically adds `add` to the aligned `u64` at `at` in the peer's memory, and returns the
+    /// previous value.
     pub fn fetch_add(&self, at: RemoteAddr, add: u64) -> Result<u64> {
         block(self.fetch_add_in(Mode::Blocking, at, add))
     }
 
-    /// Replaces the peer's aligned `u64` with `swap` if it equals `compare`, and gives the value that
-    /// it had.
+    /// Atomically replaces the aligned `u64` at `at` in the peer's memory with `swap` if it equals
+    /// `compare`. Returns the previous value.
     pub fn compare_swap(&self, at: RemoteAddr, compare: u64, swap: u64) -> Result<u64> {
         block(self.compare_swap_in(Mode::Blocking, at, compare, swap))
     }
 
-    /// Posts a request with one buffer from [`pd`](Self::pd), or none, and waits until it succeeds.
+    /// Posts `request`, waits for it to succeed, and returns its completion. The request may have
+    /// at most one buffer, which must be registered in [`pd`](Self::pd).
     pub fn execute(&self, request: SendRequest<'_>) -> Result<Completion> {
         block(self.execute_in(Mode::Blocking, request))
     }
 
-    /// The PD for memory that this connection's requests, or its peer, are to use.
+    /// Returns the connection's PD. Register here any memory that the connection's requests or its
+    /// peer will use.
     pub fn pd(&self) -> &Pd {
         &self.pd
     }
 
-    /// The private data that the peer connected or accepted with, padded with zeros.
+    /// Returns the private data that the peer passed when it connected or accepted, padded with
+    /// zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.private_data
     }
 
-    /// Its own address.
+    /// Returns the local address.
     pub fn local_addr(&self) -> SocketAddr {
         self.addrs.0
     }
 
-    /// The peer's address.
+    /// Returns the peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.addrs.1
     }
 
-    /// Ends the connection now, which also wakes the threads that are blocked on it.
+    /// Closes the connection immediately, and wakes any threads that are blocked on it.
     pub fn disconnect(&self) {
         self.end("this side disconnected".into());
     }

@@ -1,4 +1,4 @@
-//! The accepting side of the short path.
+//! The accepting side of a [`Connection`].
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -13,20 +13,21 @@ use crate::cm::{CmId, Event};
 use crate::host::{Baton, Deadline, Mode, block};
 use crate::{CmEventKind, ErrorKind, Host, Pd, PortSpace, Result};
 
-/// Waits for [`Connection`]s on one address.
+/// A listener that accepts [`Connection`]s on one address. It is created by [`Host::listen`].
 pub struct Listener {
     host: Host,
     id: CmId,
     addr: SocketAddr,
     options: ConnOptions,
-    /// What cancelled accepts had answered, at most one for each that ran at once. Those peers may
-    /// have sent messages already, so the next accepts take them over.
+    /// Connections whose accept was cancelled after it had replied to the peer. Those peers may
+    /// already have sent messages, so later accepts return these first. There is at most one for
+    /// each accept that ran concurrently.
     answered: Mutex<VecDeque<Connection>>,
     closed: AtomicBool,
     baton: Baton,
 }
 
-/// A connection that goes back to its listener unless it is taken out.
+/// A guard that returns its connection to the listener's queue if the accept is cancelled.
 struct Answered<'a>(&'a Listener, Option<Connection>);
 
 impl Drop for Answered<'_> {
@@ -38,7 +39,7 @@ impl Drop for Answered<'_> {
     }
 }
 
-/// A peer that asks to connect. Dropping it refuses the peer.
+/// A peer's request to connect, from [`Listener::request`]. Dropping it rejects the peer.
 #[derive(Debug)]
 pub struct ConnRequest {
     event: Event,
@@ -47,12 +48,13 @@ pub struct ConnRequest {
 }
 
 impl Host {
-    /// Listens on a local or wildcard address. Port 0 picks a free port.
+    /// Listens on a local or wildcard address, with the default [`ConnOptions`]. Port 0 picks a
+    /// free port.
     pub fn listen(&self, addr: impl Into<SocketAddr>) -> Result<Listener> {
         self.listen_with(addr, ConnOptions::new())
     }
 
-    /// As [`listen`](Self::listen), with `options` for the connections.
+    /// Listens like [`listen`](Self::listen), and applies `options` to each accepted connection.
     pub fn listen_with(
         &self,
         addr: impl Into<SocketAddr>,
@@ -75,33 +77,35 @@ impl Host {
 }
 
 impl Listener {
-    /// The address that it listens on.
+    /// Returns the address that the listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.addr
     }
 
-    /// Accepts the next peer, waiting up to `timeout` for one to ask, or for ever with `None`. Peers
-    /// that go away while connecting are passed over.
+    /// Waits for a peer to connect, and accepts it. Fails with `TimedOut` if no peer asks within
+    /// `timeout`; `None` waits indefinitely. Peers that go away during the handshake are skipped.
     ///
-    /// One that falls silent holds it up for [`ConnOptions::timeout`](field@ConnOptions::timeout).
-    /// To serve others meanwhile, accept each [`request`](Self::request) on a thread of its own.
+    /// A peer that stops responding during the handshake blocks this call for
+    /// [`ConnOptions::timeout`](field@ConnOptions::timeout). To serve other peers meanwhile, call
+    /// [`request`](Self::request) and accept each request on its own thread.
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
         block(self.accept_in(Mode::Blocking, timeout.into()))
     }
 
-    /// Takes the next request, to look at before answering. Waits as [`accept`](Self::accept) does.
+    /// Waits for the next connect request and returns it, so that you can inspect it before
+    /// accepting or rejecting. `timeout` works as in [`accept`](Self::accept).
     pub fn request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnRequest> {
         block(self.request_in(Mode::Blocking, timeout.into()))
     }
 
-    /// Wakes whoever waits on it. They, and all later calls, fail with `Disconnected`. The address
-    /// is free once it is dropped.
+    /// Closes the listener. Calls that are waiting on it, and all later calls, fail with
+    /// `Disconnected`. The address is released when the listener is dropped.
     pub fn close(&self) {
         self.closed.store(true, Ordering::Release);
         self.baton.pass();
     }
 
-    /// The machine that it listens on.
+    /// Returns the host that the listener belongs to.
     pub fn host(&self) -> &Host {
         &self.host
     }
@@ -136,7 +140,8 @@ impl Listener {
         self.find(&mut deadline, || self.poll()).await
     }
 
-    /// The outer error is the listener's, and the inner one that of a single peer.
+    /// Returns the next connection whose peer has been sent an accept. The outer error is a failure
+    /// of the listener, and the inner one concerns only that peer.
     fn next_answer(&self) -> Result<Option<Result<Connection>>> {
         if let Some(connection) = self.answered.lock().pop_front() {
             return Ok(Some(Ok(connection)));
@@ -151,7 +156,8 @@ impl Listener {
         outcome.map(|()| connection)
     }
 
-    /// Calls `take` until it gives something, sleeping until the listener has news.
+    /// Calls `take` until it returns a value. Between attempts, sleeps until the listener has an
+    /// event or is notified.
     async fn find<T>(
         &self,
         deadline: &mut Deadline<'_>,
@@ -197,22 +203,24 @@ impl fmt::Debug for Listener {
 }
 
 impl ConnRequest {
-    /// The peer's address.
+    /// Returns the peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.peer
     }
 
-    /// The peer's private data, padded with zeros.
+    /// Returns the peer's private data, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         self.event.private_data()
     }
 
-    /// The PD that the connection will have: register here what the private data is to name.
+    /// Returns the PD that the connection will use. Register memory here if you want to send its
+    /// address in the private data of the accept.
     pub fn pd(&self) -> Result<Pd> {
         self.options.pd.clone().map_or_else(|| self.event.id().pd(), Ok)
     }
 
-    /// Accepts, with at most 196 bytes for the peer, and waits until the connection stands.
+    /// Accepts the request, and waits until the connection is established. `private_data` goes to
+    /// the peer, and is limited to 196 bytes.
     pub fn accept(self, private_data: impl AsRef<[u8]>) -> Result<Connection> {
         block(self.accept_in(Mode::Blocking, private_data.as_ref()))
     }
@@ -227,7 +235,8 @@ impl ConnRequest {
         self.event.id().channel().host().clone()
     }
 
-    /// Refuses, with at most 148 bytes for the peer. Text shows in the peer's error.
+    /// Rejects the request. `private_data` goes to the peer, and is limited to 148 bytes. If it is
+    /// text, it appears in the peer's error message.
     pub fn reject(self, private_data: impl AsRef<[u8]>) -> Result<()> {
         self.event.id().reject(private_data)
     }

@@ -9,20 +9,22 @@ use crate::Pd;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnOptions {
-    /// The longest message, 64 KiB by default. Give both ends the same.
+    /// The maximum message size in bytes, at least 8. The default is 64 KiB. Use the same value at
+    /// both ends.
     pub max_message: usize,
-    /// How many messages can wait to be received before the peer's sends block; 8 by default.
+    /// The number of messages that can wait to be received before the peer's sends block, at least
+    /// 1. The default is 8.
     pub depth: u32,
-    /// The time allowed to connect, and for each send, read, write and atomic; 30 s by default.
+    /// The timeout for connecting, and for each send, read, write and atomic. The default is 30 s.
     pub timeout: Duration,
-    /// The PD to use, in place of the device's default one.
+    /// The PD to use instead of the device's default PD.
     pub pd: Option<Pd>,
-    /// Bytes for the peer: at most 56 to connect, and 196 to accept.
+    /// Private data for the peer. The limit is 56 bytes when connecting and 196 when accepting.
     pub private_data: Vec<u8>,
 }
 
 impl ConnOptions {
-    /// The defaults.
+    /// Returns the default settings.
     pub fn new() -> Self {
         Self::default()
     }

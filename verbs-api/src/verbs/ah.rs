@@ -7,7 +7,8 @@ use super::{Completion, Pd, destroyed};
 use crate::raw::{AhHandle, reply_address};
 use crate::{AhAttr, GRH_LEN, Result};
 
-/// The address of a UD destination. A send that names it keeps it alive.
+/// An address handle, which names the destination of UD sends. A request that uses the handle keeps
+/// it alive until the request completes.
 #[doc(alias = "ibv_ah")]
 #[derive(Clone)]
 pub struct Ah(pub(super) Arc<Inner>);
@@ -20,14 +21,15 @@ pub(super) struct Inner {
 object!(Ah: handle);
 
 impl Pd {
-    /// Makes an address handle.
+    /// Creates an address handle for the destination in `attr`.
     #[doc(alias = "ibv_create_ah")]
     pub fn create_ah(&self, attr: &AhAttr) -> Result<Ah> {
         let handle = self.context().raw().create_ah(self.handle(), attr)?;
         Ok(Ah(Arc::new(Inner { pd: self.clone(), handle })))
     }
 
-    /// Makes the address handle that answers a datagram, which was received on `port`.
+    /// Creates an address handle for replying to a datagram. `received` is the completion of a
+    /// successful UD receive, and `port` is the port that the datagram arrived on.
     #[doc(alias = "ibv_create_ah_from_wc", alias = "ibv_init_ah_from_wc")]
     pub fn create_reply_ah(&self, received: &Completion, port: u8) -> Result<Ah> {
         let mut grh = [0; GRH_LEN];
@@ -39,7 +41,7 @@ impl Pd {
 }
 
 impl Ah {
-    /// Its name in [`Context::verbs`](super::Context::verbs).
+    /// Returns the raw handle, for calls on [`Context::verbs`](super::Context::verbs).
     pub fn handle(&self) -> AhHandle {
         self.0.handle
     }

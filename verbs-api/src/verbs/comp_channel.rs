@@ -12,10 +12,11 @@ use crate::Result;
 use crate::host::{Deadline, block};
 use crate::raw::{CompChannelHandle, CqHandle, Waitable};
 
-/// Tells which armed CQ has a completion, so that one thread can serve many.
+/// A completion channel. It reports which of its armed CQs has a completion, so that one thread can
+/// serve many CQs.
 ///
-/// After an event, [`arm`](Cq::arm) its CQ again and then poll it until it is empty. To wait on one
-/// CQ alone, [`Cq::wait`] does all this.
+/// After each event, [`arm`](Cq::arm) that CQ again, and then poll it until it is empty. If you
+/// wait on only one CQ, [`Cq::wait`] does all of this for you.
 #[doc(alias = "ibv_comp_channel")]
 #[derive(Clone)]
 pub struct CompChannel(pub(super) Arc<Inner>);
@@ -30,7 +31,8 @@ pub(super) struct Inner {
 object!(CompChannel: handle);
 
 impl Context {
-    /// Makes a completion channel.
+    /// Creates a completion channel. Set it as the `channel` of a [`CqInit`](crate::CqInit) to
+    /// attach a CQ.
     #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_comp_channel(&self) -> Result<CompChannel> {
         let handle = self.raw().create_comp_channel()?;
@@ -43,7 +45,8 @@ impl Context {
 }
 
 impl CompChannel {
-    /// Takes the next event, if there is one, and gives its CQ. It needs no acknowledgement.
+    /// Returns the CQ of the next event without blocking, or `None` if the channel is empty. The
+    /// event does not have to be acknowledged.
     pub fn poll(&self) -> Result<Option<Cq>> {
         while let Some(handle) = self.0.context.raw().get_cq_event(self.0.handle)? {
             if let Some(cq) = self.0.cqs.lock().get(&handle).and_then(Weak::upgrade) {
@@ -53,7 +56,8 @@ impl CompChannel {
         Ok(None)
     }
 
-    /// Takes the next event, waiting up to `timeout`, or for ever with `None`.
+    /// Waits for the next event and returns its CQ. Fails with `TimedOut` if `timeout` expires
+    /// first; `None` waits indefinitely.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Cq> {
         block(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
@@ -63,13 +67,13 @@ impl CompChannel {
         deadline.find(&*self.0.ready, "a completion event", || self.poll()).await
     }
 
-    /// The context that it was made in.
+    /// Returns the context that the channel was created in.
     pub fn context(&self) -> &Context {
         &self.0.context
     }
 
-    /// A descriptor that is readable while an event is queued; `None` where time is simulated.
-    /// Poll it, but do not read it.
+    /// Returns a file descriptor that is readable while an event is queued, or `None` in simulated
+    /// time. Poll the descriptor, but do not read from it.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.0.ready.fd()
     }

@@ -1,4 +1,4 @@
-//! Completions: how a request ended, and the buffers that it gives back.
+//! Work completions, which report how a request ended and return its buffers.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -9,37 +9,40 @@ use crate::memory::aside;
 use crate::raw::Wc;
 use crate::{Buf, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
 
-/// The end of a work request. It owns the request's buffers again.
+/// The completion of a work request. It owns the buffers that the request was posted with.
 ///
-/// A failed request has no valid opcode or length, so those are behind [`result`](Self::result).
+/// A failed request has no valid opcode or length, so those are available only through
+/// [`result`](Self::result).
 #[doc(alias = "ibv_wc")]
 #[derive(Debug)]
 pub struct Completion {
-    /// With the user's tag as its `wr_id`.
+    /// The raw completion, with its `wr_id` replaced by the user's tag.
     wc: Wc,
     timestamps: bool,
     error: Option<Error>,
     buffers: Buffers,
 }
 
-/// What is known of a request that succeeded.
+/// The fields of a completion that are valid only if the request succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Success {
-    /// What it did.
+    /// The operation that completed.
     pub opcode: WcOpcode,
-    /// The bytes received or read, a GRH included; 8 for an atomic. Undefined for other requests.
+    /// The number of bytes received or read, including any GRH. It is 8 for an atomic, and
+    /// undefined for other requests.
     pub byte_len: u32,
-    /// The immediate that came with a receive.
+    /// The immediate data of a received message, in host byte order.
     pub imm: Option<u32>,
-    /// The rkey that the sender of a receive invalidated.
+    /// The rkey that a received message invalidated.
     pub invalidated: Option<u32>,
-    /// Whether the first [`GRH_LEN`](crate::GRH_LEN) bytes of a UD receive hold its header. The
-    /// payload starts after them in any case.
+    /// Whether the first [`GRH_LEN`](crate::GRH_LEN) bytes of a UD receive hold a valid header. The
+    /// payload starts after those bytes in either case.
     pub has_grh: bool,
     /// The sending QP's number, for a UD receive.
     pub src_qp: u32,
-    /// When it completed, in ticks of [`Context::query_clock`], if the CQ takes timestamps.
+    /// The completion time in ticks of [`Context::query_clock`], if the CQ was created with
+    /// timestamps.
     pub timestamp: Option<u64>,
 }
 
@@ -72,31 +75,32 @@ impl Completion {
         &self.wc
     }
 
-    /// The tag that the request was posted with.
+    /// Returns the tag that the request was posted with.
     #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(&self) -> u64 {
         self.wc.wr_id
     }
 
-    /// How the request ended.
+    /// Returns the completion status.
     #[inline]
     pub fn status(&self) -> WcStatus {
         self.wc.status
     }
 
-    /// The number of the local QP.
+    /// Returns the number of the local QP.
     #[inline]
     pub fn qp_num(&self) -> u32 {
         self.wc.qp_num
     }
 
-    /// The device's own code for a failure.
+    /// Returns the vendor-specific error code of a failed request.
     pub fn vendor_err(&self) -> u32 {
         self.wc.vendor_err
     }
 
-    /// What the request did, or an error with its status and the cause.
+    /// Returns the details of a successful request. If the request failed, returns an error of kind
+    /// [`ErrorKind::Completion`] with the status and its cause.
     #[inline]
     pub fn result(&self) -> Result<Success> {
         if let Some(error) = &self.error {
@@ -115,23 +119,25 @@ impl Completion {
         })
     }
 
-    /// The request's buffers. After a receive each [`Buf`] is as long as what it got.
+    /// Returns the request's buffers. After a receive, the length of each [`Buf`] is the number of
+    /// bytes that it received.
     #[inline]
     pub fn buffers(&self) -> &Buffers {
         &self.buffers
     }
 
-    /// Takes the request's buffers, whether it succeeded or not.
+    /// Takes the request's buffers, whether or not it succeeded.
     #[inline]
     pub fn into_buffers(self) -> Buffers {
         self.buffers
     }
 
-    /// Takes the one [`Buf`] of a request that succeeded.
+    /// Takes the buffer of a successful request that had exactly one [`Buf`].
     ///
     /// # Errors
     ///
-    /// That of [`result`](Self::result), or `InvalidInput` if the request had other buffers.
+    /// Fails with the error of [`result`](Self::result) if the request failed, and with
+    /// `InvalidInput` if its buffers were anything other than one `Buf`.
     #[inline(always)]
     pub fn into_buf(self) -> Result<Buf> {
         let Self { error, buffers, .. } = self;
@@ -167,7 +173,7 @@ fn failure(context: &Context, wc: &Wc, _held: Held) -> Error {
     }
 }
 
-/// What a status most often means, for a device that does not say.
+/// Returns the most common cause of a status, for backends that cannot give the actual cause.
 fn usual_cause(status: WcStatus) -> &'static str {
     match status {
         WcStatus::LOC_LEN_ERR => "the message is too long for the receive buffer or the port",

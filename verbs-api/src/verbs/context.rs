@@ -1,4 +1,4 @@
-//! An open device.
+//! Device contexts.
 
 use std::net::IpAddr;
 use std::ptr::NonNull;
@@ -8,7 +8,7 @@ use super::ledger::Ledgers;
 use crate::raw::{Provider, Verbs, Waitable};
 use crate::{DeviceAttr, Error, ErrorKind, GidEntry, GidType, Host, PortAttr, PortState, Result};
 
-/// An open device. Objects work only with others of the same context.
+/// An open device. Objects can be used together only if they belong to the same context.
 #[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
@@ -32,7 +32,7 @@ unsafe impl Sync for Device {}
 object!(Context: name);
 
 impl Host {
-    /// Opens a new context on the device of this name.
+    /// Opens the named device. Each call creates a separate context.
     #[doc(alias = "ibv_open_device")]
     pub fn open(&self, name: &str) -> Result<Context> {
         let verbs = self.provider().open(name)?;
@@ -41,7 +41,7 @@ impl Host {
         Ok(Context(Arc::new(Inner { host, name, verbs, events, ledgers: Ledgers::default() })))
     }
 
-    /// Opens the first device that has an active port.
+    /// Opens the first device that has an active port. Fails with `NotFound` if there is none.
     pub fn open_default(&self) -> Result<Context> {
         let mut last = Error::new(ErrorKind::NotFound, "the host has no RDMA device");
         for device in self.devices()? {
@@ -53,57 +53,61 @@ impl Host {
         Err(last.in_verb("open_device"))
     }
 
-    /// The address at which peers reach this host: the default GID of its default RoCE device.
+    /// Returns the IP address at which peers reach this host. It is the [default
+    /// GID](Context::default_gid) of the [default device](Self::open_default), which must be a RoCE
+    /// device.
     pub fn ip(&self) -> Result<IpAddr> {
         Ok(self.open_default()?.default_gid()?.gid.to_ip())
     }
 }
 
 impl Context {
-    /// The machine that the device is in.
+    /// Returns the host that the device belongs to.
     #[inline]
     pub fn host(&self) -> &Host {
         &self.0.host
     }
 
-    /// The device's name.
+    /// Returns the device's name.
     #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// The device's limits and capabilities.
+    /// Returns the device's limits and capabilities.
     #[doc(alias = "ibv_query_device", alias = "ibv_query_device_ex")]
     pub fn query_device(&self) -> Result<DeviceAttr> {
         self.raw().query_device()
     }
 
-    /// The state of a port, counted from 1.
+    /// Returns the attributes of a port. Ports are numbered from 1.
     #[doc(alias = "ibv_query_port")]
     pub fn query_port(&self, port: u8) -> Result<PortAttr> {
         self.raw().query_port(port)
     }
 
-    /// The filled rows of a port's GID table.
+    /// Returns the valid entries of a port's GID table.
     #[doc(alias = "ibv_query_gid", alias = "ibv_query_gid_table")]
     pub fn query_gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         self.raw().query_gid_table(port)
     }
 
-    /// An entry of a port's P_Key table.
+    /// Returns an entry of a port's P_Key table.
     #[doc(alias = "ibv_query_pkey")]
     pub fn query_pkey(&self, port: u8, index: u16) -> Result<u16> {
         self.raw().query_pkey(port, index)
     }
 
-    /// The clock that completion timestamps are read from.
+    /// Reads the device clock that completion timestamps come from.
     #[doc(alias = "ibv_query_rt_values_ex")]
     pub fn query_clock(&self) -> Result<u64> {
         self.raw().query_clock()
     }
 
-    /// The GID to use when there is no reason to choose another, from the first active port:
-    /// RoCEv2 before the rest, then IPv4, then an address that is not link-local.
+    /// Returns a suitable default GID from the first active port.
+    ///
+    /// RoCEv2 entries are preferred to other types. Within a type, IPv4 is preferred, and then
+    /// addresses that are not link-local. Fails with `NotFound` if no active port has a GID.
     pub fn default_gid(&self) -> Result<GidEntry> {
         let rank = |entry: &GidEntry| {
             let scope = match entry.gid.to_ip() {
@@ -123,12 +127,12 @@ impl Context {
         Err(Error::new(ErrorKind::NotFound, why))
     }
 
-    /// The backend's context, for what the safe layer does not offer.
+    /// Returns the backend's context, for operations that the safe API does not offer.
     ///
     /// # Safety
     ///
-    /// Do not destroy, re-register, reset, post to or poll anything that the safe layer made. Poll
-    /// your own requests from CQs of your own.
+    /// You must not destroy, re-register, reset, post to or poll any object that the safe API
+    /// created. Requests that you post must complete on CQs that you created yourself.
     pub unsafe fn verbs(&self) -> &Arc<dyn Verbs> {
         &self.0.verbs.0
     }
@@ -156,7 +160,8 @@ impl Context {
         &self.0.ledgers
     }
 
-    /// Refuses an object of another context, whose handle or key may mean something else here.
+    /// Fails if `other` is a different context. The handles and keys of its objects could refer to
+    /// something else in this one.
     #[inline]
     pub(crate) fn owns(&self, other: &Self, what: &str, verb: &'static str) -> Result<()> {
         if self == other { Ok(()) } else { Err(self.foreign(other, what, verb)) }

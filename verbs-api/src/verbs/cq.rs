@@ -13,31 +13,33 @@ use crate::host::{Baton, Deadline, Mode, block};
 use crate::raw::{CqDesc, CqHandle, Waitable, Wc};
 use crate::{Error, Result};
 
-/// The most completions taken from the device in one call.
+/// The maximum number of completions to take from the device in one call.
 const BATCH: usize = 16;
 
-/// How long a wait polls before it sleeps: about what going to sleep and waking up would cost.
+/// The time for which a wait polls before it sleeps. It is roughly the cost of sleeping and being
+/// woken.
 const SPIN: Duration = Duration::from_micros(30);
 
-/// A completion queue to make. A plain number converts to one.
+/// The parameters for creating a completion queue. A plain number of entries converts to this type.
 #[doc(alias = "ibv_cq_init_attr_ex")]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CqInit {
-    /// The least number of completions that it must hold.
+    /// The minimum number of completions that the CQ must hold.
     pub entries: u32,
-    /// The channel that it shares with other CQs. With `None` it gets one of its own.
+    /// A completion channel to share with other CQs. With `None` the CQ gets a private channel,
+    /// which [`Cq::wait`] requires.
     pub channel: Option<CompChannel>,
-    /// The interrupt vector of its events.
+    /// The interrupt vector for the CQ's completion events.
     pub comp_vector: u32,
-    /// Whether its completions carry the time.
+    /// Whether completions carry a timestamp.
     pub timestamps: bool,
-    /// The parent domain whose allocator holds its entries.
+    /// The parent domain whose allocator provides the CQ's memory.
     pub parent_domain: Option<Pd>,
 }
 
 impl CqInit {
-    /// A plain CQ of at least `entries`.
+    /// Describes a CQ of at least `entries` completions, with a private channel and no options.
     pub fn new(entries: u32) -> Self {
         Self { entries, channel: None, comp_vector: 0, timestamps: false, parent_domain: None }
     }
@@ -54,7 +56,7 @@ impl From<u32> for CqInit {
 
 /// A completion queue. Any number of threads may poll it and wait on it.
 ///
-/// Completions that a QP leaves behind when it is reset or destroyed are never reported.
+/// Completions that are still in the CQ when their QP is reset or destroyed are never returned.
 #[doc(alias = "ibv_cq", alias = "ibv_cq_ex")]
 #[derive(Clone)]
 pub struct Cq(pub(super) Arc<Inner>);
@@ -65,9 +67,11 @@ pub(super) struct Inner {
     entries: AtomicU32,
     channel: CompChannel,
     init: CqInit,
-    /// Held from a poll until its requests are retired, which must happen in the CQ's order.
+    /// The lock is held from polling the device until the completions' requests have left their
+    /// tables, because that must happen in the CQ's order.
     order: Mutex<Recent>,
-    /// Whether only one thread runs at a time. An empty poll then yields, so it must not hold `order`.
+    /// Whether the backend runs one thread at a time. An empty poll may then switch threads, so
+    /// `tables` must not be locked during the poll.
     takes_turns: bool,
     baton: Baton,
 }
@@ -75,7 +79,7 @@ pub(super) struct Inner {
 object!(Cq: handle, entries);
 
 impl Context {
-    /// Makes a completion queue from a number of entries, or a [`CqInit`].
+    /// Creates a completion queue. `init` is a number of entries or a [`CqInit`].
     #[doc(alias = "ibv_create_cq", alias = "ibv_create_cq_ex")]
     pub fn create_cq(&self, init: impl Into<CqInit>) -> Result<Cq> {
         let init = init.into();
@@ -104,7 +108,7 @@ impl Context {
 }
 
 impl Cq {
-    /// Takes the next completion, if there is one.
+    /// Returns the next completion without blocking, or `None` if the CQ is empty.
     #[doc(alias = "ibv_poll_cq", alias = "ibv_start_poll")]
     #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
@@ -126,7 +130,7 @@ impl Cq {
         self.poll()
     }
 
-    /// Appends up to `max` completions to `out`, and gives their number.
+    /// Appends up to `max` completions to `out` without blocking, and returns how many it appended.
     pub fn poll_many(&self, out: &mut Vec<Completion>, max: usize) -> Result<usize> {
         let (cq, mut wcs, before) = (&*self.0, [Wc::default(); BATCH], out.len());
         loop {
@@ -143,10 +147,12 @@ impl Cq {
         Ok(out.len() - before)
     }
 
-    /// Takes the next completion, waiting up to `timeout`, or for ever with `None`.
+    /// Waits for the next completion and returns it. Fails with `TimedOut` if `timeout` expires
+    /// first; `None` waits indefinitely.
     ///
-    /// It polls briefly and then sleeps. A CQ on a shared channel cannot do this, for it would take
-    /// the events of the others: wait on that channel.
+    /// The call polls briefly, and then sleeps on the CQ's channel. It fails with `InvalidInput` if
+    /// the CQ was created on a shared channel, because it would consume the events of the other
+    /// CQs. Use [`CompChannel::wait`] in that case.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
         block(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
     }
@@ -159,7 +165,8 @@ impl Cq {
         outcome.map_err(|error| self.explain(error))
     }
 
-    /// Adds to the error of a wait why no completion could have come.
+    /// Extends the error of a failed wait with the reason why no completion could arrive, if the
+    /// backend knows one.
     #[cold]
     fn explain(&self, error: Error) -> Error {
         let Some(cause) = self.0.context.raw().explain_cq(self.0.handle) else { return error };
@@ -167,9 +174,10 @@ impl Cq {
         error.explained(why)
     }
 
-    /// Calls `look` until it finds something, sleeping while neither the CQ nor `also` is ready.
+    /// Calls `check` until it returns a value, and sleeps while neither the CQ nor `also` is ready.
     ///
-    /// `look` finds nothing only if it has emptied the CQ, and `also` too if its argument is true.
+    /// `check` may return `None` only after it has found the CQ empty. If its argument is true, it
+    /// must also have drained `also`.
     pub(crate) async fn wait_until<T>(
         &self,
         mut deadline: Deadline<'_>,
@@ -193,7 +201,8 @@ impl Cq {
         loop {
             sleeper.take();
             while cq.context.raw().get_cq_event(cq.channel.0.handle)?.is_some() {}
-            // What arrived before the CQ was armed raises no event, so look only afterwards.
+            // A completion that arrived before the CQ was armed raises no event, so the check must
+            // come after arming.
             self.arm(false)?;
             if let Some(found) = look(true)? {
                 return Ok(found);
@@ -205,23 +214,24 @@ impl Cq {
         }
     }
 
-    /// Asks for one event on its channel at the next completion, or the next solicited or failed one.
+    /// Arms the CQ, so that the next completion raises one event on its channel. With
+    /// `solicited_only`, only a solicited or failed completion raises it.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.0.context.raw().req_notify_cq(self.0.handle, solicited_only)
     }
 
-    /// Where its events go. This has the descriptor for an event loop.
+    /// Returns the CQ's completion channel, whose descriptor can be added to an event loop.
     pub fn channel(&self) -> &CompChannel {
         &self.0.channel
     }
 
-    /// The number of completions that it holds.
+    /// Returns the number of completions that the CQ can hold.
     pub fn capacity(&self) -> u32 {
         self.0.entries.load(Ordering::Relaxed)
     }
 
-    /// Makes it hold at least `entries`, keeping its completions.
+    /// Resizes the CQ to hold at least `entries` completions. The completions in it are preserved.
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, entries: u32) -> Result<()> {
         let entries = self.0.context.raw().resize_cq(self.0.handle, entries)?;
@@ -229,19 +239,20 @@ impl Cq {
         Ok(())
     }
 
-    /// The context that it was made in.
+    /// Returns the context that the CQ was created in.
     pub fn context(&self) -> &Context {
         &self.0.context
     }
 
-    /// Its name in [`Context::verbs`].
+    /// Returns the raw handle, for calls on [`Context::verbs`].
     pub fn handle(&self) -> CqHandle {
         self.0.handle
     }
 }
 
 impl Inner {
-    /// Polls the device. If it has completions, gives their number and the right to retire them.
+    /// Polls the device. If there are completions, returns their number and the lock under which to
+    /// look up their requests.
     #[inline(always)]
     fn take(&self, wcs: &mut [Wc]) -> Result<Option<(usize, MutexGuard<'_, Recent>)>> {
         let mut poll = || self.context.raw().poll_cq(self.handle, wcs);

@@ -6,7 +6,8 @@ use super::{Context, Pd, destroyed};
 use crate::Result;
 use crate::raw::{ParentDomainDesc, QueueAllocator, TdHandle};
 
-/// A hint that the queues made under it are used by one thread. They stay safe to share.
+/// A thread domain: a hint to the device that the queues created under it are used by only one
+/// thread. It is still safe to share those queues between threads.
 #[doc(alias = "ibv_td")]
 #[derive(Clone)]
 pub struct ThreadDomain(Arc<Inner>);
@@ -18,14 +19,14 @@ struct Inner {
 
 object!(ThreadDomain: handle);
 
-/// What a parent domain adds to its PD.
+/// The parameters for creating a parent domain.
 #[doc(alias = "ibv_parent_domain_init_attr")]
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ParentDomainInit {
-    /// Its thread domain.
+    /// The thread domain.
     pub thread_domain: Option<ThreadDomain>,
-    /// What supplies the memory of its queues.
+    /// The allocator for queues that are created in the parent domain.
     pub allocator: Option<Arc<dyn QueueAllocator>>,
 }
 
@@ -35,7 +36,7 @@ impl ParentDomainInit {
 }
 
 impl Context {
-    /// Makes a thread domain.
+    /// Allocates a thread domain.
     #[doc(alias = "ibv_alloc_td")]
     pub fn alloc_thread_domain(&self) -> Result<ThreadDomain> {
         let handle = self.raw().alloc_td()?;
@@ -44,7 +45,8 @@ impl Context {
 }
 
 impl Pd {
-    /// Makes a parent domain: a PD that shares this one's protection, and adds `init`.
+    /// Allocates a parent domain. The result can be used like any PD. It shares this PD's
+    /// protection, and adds the thread domain and allocator of `init`.
     #[doc(alias = "ibv_alloc_parent_domain")]
     pub fn alloc_parent_domain(&self, init: ParentDomainInit) -> Result<Pd> {
         let (context, mut desc) = (self.context(), ParentDomainDesc::new(self.handle()));

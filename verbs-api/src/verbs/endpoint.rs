@@ -1,41 +1,47 @@
-//! Bringing a QP to RTS without the connection manager.
+//! Helpers that move a QP to RTS without the connection manager.
 
 use super::Qp;
 use crate::{Access, AhAttr, Gid, GlobalRoute, Mtu, QpAttr, QpState, QpType, Result, transition};
 
-/// The first byte of [`Endpoint::to_bytes`].
+/// The format version, which is the first byte of [`Endpoint::to_bytes`].
 const FORMAT: u8 = 1;
 
-/// What a peer must know to reach a QP. Exchange it by any means, then [`Qp::connect`].
+/// The information that a peer needs in order to connect to a QP.
+///
+/// Get it from [`Qp::endpoint`], exchange it with the peer by any means, and pass the peer's to
+/// [`Qp::connect`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {
-    /// The QP's port.
+    /// The QP's port number.
     pub port: u8,
-    /// Its GID.
+    /// The GID that the QP sends from.
     pub gid: Gid,
     /// That GID's index in the port's table.
     pub gid_index: u8,
     /// The port's LID, on InfiniBand.
     pub lid: u16,
-    /// The port's MTU.
+    /// The port's active MTU.
     pub mtu: Mtu,
     /// The QP's number.
     pub qp_num: u32,
-    /// The first PSN that it sends.
+    /// The first PSN that the QP sends.
     pub psn: u32,
-    /// The most reads and atomics that it serves, and has outstanding, at once.
+    /// The maximum number of reads and atomics that the QP has outstanding, and that it serves at
+    /// once.
     pub read_depth: u8,
 }
 
 impl Endpoint {
-    /// The address of `peer`, as seen from here.
+    /// Returns the address vector for sending from this endpoint to `peer`.
     pub fn ah_attr(&self, peer: &Self) -> AhAttr {
         AhAttr::new(self.port).dlid(peer.lid).grh(GlobalRoute::new(peer.gid, self.gid_index))
     }
 
-    /// All that [`Qp::bring_up`] needs to connect to `peer`: every remote right, 7 retries of 67 ms,
-    /// and RNR retries without end. Change what you like with the setters.
+    /// Returns all the attributes that [`Qp::bring_up`] needs to connect this endpoint to `peer`.
+    ///
+    /// They allow every remote operation, 7 retries with a timeout of 67 ms, and unlimited RNR
+    /// retries. Use the setters of [`QpAttr`] to change any of them.
     pub fn qp_attr(&self, peer: &Self) -> QpAttr {
         let depth = self.read_depth.min(peer.read_depth);
         let attr = QpAttr::default().port(self.port).access(Access::READ_WRITE_ATOMIC);
@@ -45,7 +51,7 @@ impl Endpoint {
         attr.timeout(14).retry_cnt(7).rnr_retry(7).min_rnr_timer(12)
     }
 
-    /// Its form for a message.
+    /// Serialises the endpoint, to send it to the peer.
     pub fn to_bytes(&self) -> [u8; 32] {
         let mut bytes = [0; 32];
         bytes[..5].copy_from_slice(&[
@@ -62,7 +68,8 @@ impl Endpoint {
         bytes
     }
 
-    /// Reads [`to_bytes`](Self::to_bytes) from the front of `bytes`; `None` if it is not there.
+    /// Parses the output of [`to_bytes`](Self::to_bytes) from the start of `bytes`. Returns `None`
+    /// if `bytes` is too short or is not an endpoint.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let bytes = bytes.first_chunk::<32>().filter(|bytes| bytes[0] == FORMAT)?;
         Some(Self {
@@ -79,7 +86,8 @@ impl Endpoint {
 }
 
 impl Qp {
-    /// How peers reach it through [`Context::default_gid`](super::Context::default_gid).
+    /// Returns the endpoint at which peers reach this QP. It uses
+    /// [`Context::default_gid`](super::Context::default_gid).
     pub fn endpoint(&self) -> Result<Endpoint> {
         let context = self.context();
         let (entry, device) = (context.default_gid()?, context.query_device()?);
@@ -93,21 +101,24 @@ impl Qp {
             lid: port.lid,
             mtu: port.active_mtu,
             qp_num: self.qp_num(),
-            // Any start is legal. This one differs between QPs and is the same in every replay.
+            // Any initial PSN is legal. This one differs between QPs, and is the same in every
+            // replay of a simulation.
             psn: self.qp_num().wrapping_mul(0x9e_3779) & 0xff_ffff,
             read_depth: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(255) as u8,
         })
     }
 
-    /// Connects an RC, UC or XRC QP to `peer`, with the choices of [`Endpoint::qp_attr`].
+    /// Connects an RC, UC or XRC QP to `peer` and moves it to RTS, with the attributes of
+    /// [`Endpoint::qp_attr`].
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         self.bring_up(&self.endpoint()?.qp_attr(peer))
     }
 
-    /// Moves it from RESET, INIT or RTR to RTS, giving each step those of `attr` that it requires.
+    /// Moves the QP from RESET, INIT or RTR to RTS. Each transition takes its required attributes
+    /// from `attr`.
     ///
-    /// The port defaults to 1, and the P_Key index and first PSN to 0. So a UD QP needs only
-    /// `QpAttr::default().qkey(..)`, and a raw packet QP nothing.
+    /// The port defaults to 1, and the P_Key index and send PSN default to 0. A UD QP therefore
+    /// needs only `QpAttr::default().qkey(..)`, and a raw packet QP needs no attributes.
     pub fn bring_up(&self, attr: &QpAttr) -> Result<()> {
         use QpState::{Init, Reset, Rtr, Rts};
         let mut attr = QpAttr::default().port(1).pkey_index(0).sq_psn(0).merged(attr);

@@ -9,12 +9,14 @@ use crate::host::{Deadline, block};
 use crate::raw::{AsyncEvent, Element};
 
 impl Context {
-    /// Takes the next asynchronous event, if there is one. It needs no acknowledgement.
+    /// Returns the next asynchronous event without blocking, or `None` if there is none. The event
+    /// does not have to be acknowledged.
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
         self.raw().get_async_event()
     }
 
-    /// Takes the next asynchronous event, waiting up to `timeout`, or for ever with `None`.
+    /// Waits for the next asynchronous event and returns it. Fails with `TimedOut` if `timeout`
+    /// expires first; `None` waits indefinitely.
     #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
     pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<AsyncEvent> {
         block(self.next_event(Deadline::new(self.provider(), timeout.into())))
@@ -24,15 +26,16 @@ impl Context {
         deadline.find(self.events(), "an asynchronous event", || self.poll_event()).await
     }
 
-    /// A descriptor that is readable while an asynchronous event is queued; `None` where time is
-    /// simulated. Poll it, but do not read it.
+    /// Returns a file descriptor that is readable while an asynchronous event is queued, or `None`
+    /// in simulated time. Poll the descriptor, but do not read from it.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.events().fd()
     }
 }
 
 impl AsyncEvent {
-    /// Whether it is about this `&Qp`, `&Cq` or `&Srq` of the context that it came from.
+    /// Returns whether the event refers to `object`, which is a `&Qp`, `&Cq` or `&Srq`. The object
+    /// must belong to the context that reported the event.
     pub fn is_about(&self, object: impl Into<Element>) -> bool {
         self.element == object.into()
     }

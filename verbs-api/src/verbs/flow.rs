@@ -4,7 +4,7 @@ use super::{Qp, destroyed};
 use crate::raw::FlowHandle;
 use crate::{FlowAttr, Result};
 
-/// A rule that steers frames to a raw packet QP, until it is dropped.
+/// A rule that steers frames to a raw packet QP. Dropping it removes the rule.
 #[doc(alias = "ibv_flow")]
 #[derive(Debug)]
 #[must_use = "dropping it removes the rule"]
@@ -14,7 +14,8 @@ pub struct Flow {
 }
 
 impl Qp {
-    /// Steers the frames that match `attr` to this raw packet QP.
+    /// Creates a rule that steers the frames that match `attr` to this QP, which must be a raw
+    /// packet QP.
     #[doc(alias = "ibv_create_flow")]
     pub fn create_flow(&self, attr: &FlowAttr) -> Result<Flow> {
         let handle = self.context().raw().create_flow(self.handle(), attr)?;

@@ -1,8 +1,8 @@
-//! The safe verbs, a file for each object.
+//! The safe verbs API, with one file for each kind of object.
 //!
-//! Every object is a cheap handle to shared state, and keeps its parents alive, so drop order never
-//! matters. An object is destroyed with its last handle. If the device refuses that, whatever the
-//! device may still touch is leaked.
+//! Every object is a cheap handle to shared state, and keeps its parent objects alive, so the order
+//! of drops never matters. An object is destroyed when its last handle is dropped. If the device
+//! refuses to destroy it, any memory that the device might still access is leaked.
 
 mod ah;
 mod book;
@@ -43,7 +43,7 @@ pub use xrc::Xrcd;
 
 use crate::Result;
 
-/// Whether an object was destroyed. A drop has no caller to tell, so a failure is logged.
+/// Returns whether a destroy call succeeded. A failure is logged, because `drop` cannot return it.
 pub(crate) fn destroyed(result: Result<()>) -> bool {
     result.inspect_err(|error| tracing::warn!(%error, "an RDMA object is leaked")).is_ok()
 }

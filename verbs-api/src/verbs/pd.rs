@@ -6,7 +6,8 @@ use super::{Context, ThreadDomain, destroyed};
 use crate::Result;
 use crate::raw::PdHandle;
 
-/// A protection domain: memory serves only the QPs, SRQs and windows of its own.
+/// A protection domain. Memory can be used only by the QPs, SRQs and windows of the PD that it is
+/// registered in.
 #[doc(alias = "ibv_pd")]
 #[derive(Clone)]
 pub struct Pd(Arc<Inner>);
@@ -14,13 +15,13 @@ pub struct Pd(Arc<Inner>);
 struct Inner {
     context: Context,
     handle: PdHandle,
-    /// What a parent domain is made of.
+    /// For a parent domain, the PD and thread domain that it keeps alive.
     _parts: Option<(Pd, Option<ThreadDomain>)>,
 }
 
 object!(Pd: handle);
 
-/// A PD that is remembered, but not kept alive.
+/// A reference to a PD that does not keep it alive.
 pub(crate) struct WeakPd(Weak<Inner>);
 
 impl WeakPd {
@@ -30,7 +31,7 @@ impl WeakPd {
 }
 
 impl Context {
-    /// Makes a protection domain.
+    /// Allocates a protection domain.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<Pd> {
         Ok(Pd::new(self, self.raw().alloc_pd()?, None))
@@ -50,13 +51,13 @@ impl Pd {
         WeakPd(Arc::downgrade(&self.0))
     }
 
-    /// The context that it was made in.
+    /// Returns the context that the PD was allocated in.
     #[inline]
     pub fn context(&self) -> &Context {
         &self.0.context
     }
 
-    /// Its name in [`Context::verbs`].
+    /// Returns the raw handle, for calls on [`Context::verbs`].
     pub fn handle(&self) -> PdHandle {
         self.0.handle
     }

@@ -21,10 +21,11 @@ use crate::memory::{Sges, Use, aside};
 use crate::raw::{BadWr, RecvWr, SendWr, Sge};
 use crate::{Buffers, Error, Result, Writable};
 
-/// The longest list that is posted without allocating.
+/// The length up to which a list is posted without allocating.
 const LIST: usize = 64;
 
-/// A refused post, with what was not posted. `?` turns it into an [`Error`].
+/// The error of a failed post. It holds whatever was not posted, so that the caller can reuse it.
+/// The `?` operator converts it to an [`Error`].
 #[doc(alias = "bad_wr")]
 pub struct PostError<T = ()>(Box<(BadWr, T)>);
 
@@ -34,17 +35,18 @@ impl<T> PostError<T> {
         Self(Box::new((bad, returned)))
     }
 
-    /// Why it was refused.
+    /// Returns the reason why the post failed.
     pub fn error(&self) -> &Error {
         &self.0.0.error
     }
 
-    /// The place in the list of the first request that was not posted.
+    /// Returns the index in the list of the first request that was not posted.
     pub fn index(&self) -> usize {
         self.0.0.index
     }
 
-    /// Gives back the request or the buffers. A list keeps its own.
+    /// Returns the request or buffers that were not posted. After a list post this is `()`, because
+    /// those requests stay in the list.
     pub fn into_inner(self) -> T {
         self.0.1
     }
@@ -161,14 +163,15 @@ fn refuse<R>(_book: MutexGuard<'_, Book>, bad: BadWr, returned: R) -> PostError<
     PostError::new(bad, returned)
 }
 
-/// Names the request for whose sake none of a list was posted.
+/// Rewords the error of the request at `index`, which prevented the whole list from being posted.
 #[cold]
 fn blame(index: usize, error: Error) -> Error {
     let why = format!("none was posted, for in request {index} {}", error.explanation());
     error.explained(why)
 }
 
-/// Posts the requests of `list`, and leaves in it those that were refused. A panic leaves none.
+/// Posts `list` through `post`, and leaves only the unposted requests in it. If `post` panics, the
+/// list is left empty.
 fn drain_posted<R>(
     list: &mut Vec<R>,
     post: impl FnOnce(&mut [R]) -> Result<(), BadWr>,
@@ -183,13 +186,13 @@ fn drain_posted<R>(
     result.map_err(|bad| PostError::new(bad, ()))
 }
 
-/// A QP's own receive queue, or an SRQ.
+/// The posting code that a QP's receive queue and an SRQ share.
 pub(super) trait RecvQueue {
     fn parts(&self) -> (&Context, &Ledger);
 
     /// # Safety
     ///
-    /// As for [`Verbs::post_recv`](crate::raw::Verbs::post_recv).
+    /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
     unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr>;
 
     #[inline(always)]
@@ -225,7 +228,7 @@ pub(super) trait RecvQueue {
 
     /// # Safety
     ///
-    /// As for [`submit`](Self::submit).
+    /// The requirements of [`submit`](Self::submit) apply.
     unsafe fn receive_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         let post = |ticket| Ok(unsafe { self.submit(&[RecvWr::new(ticket, wr.sges)]) }?);
@@ -247,7 +250,7 @@ impl RecvQueue for Qp {
 }
 
 impl Qp {
-    /// Posts to the send queue. A refusal gives the request back.
+    /// Posts a request to the send queue. If the post fails, the error holds the request.
     #[doc(alias = "ibv_post_send", alias = "ibv_wr_complete")]
     #[inline(always)]
     pub fn post_send<'a>(
@@ -278,8 +281,8 @@ impl Qp {
         posted.map_err(|bad| PostError::new(bad, request))
     }
 
-    /// Posts several requests with one doorbell, and takes them out of `list`. After a refusal the
-    /// list holds those that were not posted.
+    /// Posts several requests to the send queue with one doorbell, and removes them from `list`. If
+    /// the post fails, `list` keeps the requests that were not posted.
     pub fn post_send_list(&self, list: &mut Vec<SendRequest<'_>>) -> Result<(), PostError> {
         drain_posted(list, |list| self.send_all(list))
     }
@@ -295,25 +298,29 @@ impl Qp {
         })
     }
 
-    /// Posts a receive, whose completion will carry `tag`. A [`Buf`](crate::Buf) offers its whole
-    /// capacity; an array or `Vec` of buffers scatters. A refusal gives them back.
+    /// Posts a receive whose completion will carry `tag`. If the post fails, the error holds the
+    /// buffers.
+    ///
+    /// The receive can fill the whole capacity of a [`Buf`](crate::Buf), regardless of its length.
+    /// Pass an array or `Vec` of buffers to scatter the message over them.
     #[doc(alias = "ibv_post_recv")]
     #[inline(always)]
     pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
         self.receive(tag, into.into())
     }
 
-    /// Posts several receives, each a tag and its buffers, and takes them out of `list`. After a
-    /// refusal the list holds those that were not posted.
+    /// Posts several receives, and removes them from `list`. Each item is a tag and its buffers. If
+    /// the post fails, `list` keeps the receives that were not posted.
     pub fn post_recv_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
         self.receive_list(list)
     }
 
-    /// Posts a request that names memory by address and key. Its `wr_id` becomes the tag.
+    /// Posts a send work request that names memory by address and key, such as a
+    /// [`ForeignRegion`](crate::ForeignRegion). Its `wr_id` becomes the tag of the completion.
     ///
     /// # Safety
     ///
-    /// As for [`Verbs::post_send`](crate::raw::Verbs::post_send).
+    /// The requirements of [`Verbs::post_send`](crate::raw::Verbs::post_send) apply.
     pub unsafe fn post_send_raw(&self, wr: &SendWr<'_>) -> Result<()> {
         let verbs = self.context().raw();
         // SAFETY: the caller's promise.
@@ -322,11 +329,12 @@ impl Qp {
         self.0.sends.record(wr.wr_id, None, post)
     }
 
-    /// Posts a receive that names memory by address and key. Its `wr_id` becomes the tag.
+    /// Posts a receive that names memory by address and key. Its `wr_id` becomes the tag of the
+    /// completion.
     ///
     /// # Safety
     ///
-    /// As for [`Verbs::post_recv`](crate::raw::Verbs::post_recv).
+    /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
     pub unsafe fn post_recv_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.receive_raw(wr) }

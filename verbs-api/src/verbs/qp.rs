@@ -1,4 +1,4 @@
-//! Queue pairs: making them, and moving them through their states.
+//! Creation of queue pairs, and changes to their state.
 
 use std::sync::Arc;
 
@@ -11,29 +11,31 @@ use crate::raw::{QpDesc, QpHandle, QpInfo};
 use crate::{Buffers, Ece, Error, ErrorKind, Gid, QpAttr, QpCap, QpState, QpType, Result};
 use crate::{SendOps, transition};
 
-/// A queue pair to make.
+/// The parameters for creating a queue pair.
 #[doc(alias = "ibv_qp_init_attr", alias = "ibv_qp_init_attr_ex")]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QpInit {
-    /// Its transport.
+    /// The transport type.
     pub qp_type: QpType,
-    /// The least sizes of its queues.
+    /// The minimum sizes of the QP's queues.
     pub cap: QpCap,
-    /// Where its send queue completes.
+    /// The CQ for the send queue.
     pub send_cq: Cq,
-    /// Where its receives complete, if not on `send_cq`.
+    /// The CQ for receives. With `None`, they complete on `send_cq`.
     pub recv_cq: Option<Cq>,
-    /// The SRQ that it takes receives from, in place of a queue of its own.
+    /// The SRQ that the QP uses instead of a receive queue of its own.
     pub srq: Option<Srq>,
-    /// Whether every send-queue request is signalled, whatever it says.
+    /// Whether every send work request is signalled, regardless of
+    /// [`SendRequest::signaled`](crate::SendRequest::signaled).
     pub signal_all: bool,
-    /// The operations that it is for, which makes it an extended QP. Atomic writes need one.
+    /// The operations that the QP will post. Setting this creates an extended QP, which atomic
+    /// writes require.
     pub send_ops: Option<SendOps>,
 }
 
 impl QpInit {
-    /// A QP whose queues both complete on `cq`.
+    /// Describes a QP that uses `cq` for both of its queues.
     pub fn new(qp_type: QpType, cq: &Cq, cap: QpCap) -> Self {
         let send_cq = cq.clone();
         Self { qp_type, cap, send_cq, recv_cq: None, srq: None, signal_all: false, send_ops: None }
@@ -46,7 +48,8 @@ impl QpInit {
 
 /// A queue pair. Any number of threads may post to it.
 ///
-/// When its last handle is dropped it is destroyed, and then the buffers of its requests are.
+/// Dropping the last handle destroys the QP, and then drops the buffers of its outstanding
+/// requests.
 #[doc(alias = "ibv_qp", alias = "ibv_qp_ex")]
 #[derive(Clone)]
 pub struct Qp(pub(super) Arc<Inner>);
@@ -57,7 +60,7 @@ pub(super) struct Inner {
     qp_type: QpType,
     pub sends: Ledger,
     pub receives: Ledger,
-    /// The multicast groups that it must leave before it can be destroyed.
+    /// The multicast groups that the QP must be detached from before it can be destroyed.
     groups: Mutex<Vec<(Gid, u16)>>,
     _parents: Box<dyn Send + Sync>,
 }
@@ -65,7 +68,8 @@ pub(super) struct Inner {
 object!(Qp: qp_type, info);
 
 impl Pd {
-    /// Makes a queue pair, in RESET.
+    /// Creates a queue pair in the RESET state. The CQs and SRQ in `init` must belong to this PD's
+    /// context.
     #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
     pub fn create_qp(&self, init: &QpInit) -> Result<Qp> {
         let (context, recv_cq) = (self.context(), init.recv_cq.as_ref().unwrap_or(&init.send_cq));
@@ -102,49 +106,50 @@ impl Qp {
         }))
     }
 
-    /// Its number.
+    /// Returns the QP number.
     pub fn qp_num(&self) -> u32 {
         self.0.info.qp_num
     }
 
-    /// Its transport.
+    /// Returns the transport type.
     pub fn qp_type(&self) -> QpType {
         self.0.qp_type
     }
 
-    /// The sizes that its queues were given.
+    /// Returns the actual sizes of the QP's queues, which may exceed those requested.
     pub fn cap(&self) -> QpCap {
         self.0.info.cap
     }
 
-    /// The context that it was made in.
+    /// Returns the context that the QP was created in.
     #[inline]
     pub fn context(&self) -> &Context {
         &self.0.context
     }
 
-    /// Its name in [`Context::verbs`].
+    /// Returns the raw handle, for calls on [`Context::verbs`].
     #[inline]
     pub fn handle(&self) -> QpHandle {
         self.0.info.handle
     }
 
-    /// Its state, sizes and other attributes.
+    /// Queries the QP's state, queue sizes and other attributes.
     #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QpAttr> {
         self.context().raw().query_qp(self.handle())
     }
 
-    /// The state that it is in now.
+    /// Queries the QP's current state.
     pub fn state(&self) -> Result<QpState> {
         let silent =
             || Error::new(ErrorKind::Other, "the device gave no state").in_verb("query_qp");
         self.query()?.state.ok_or_else(silent)
     }
 
-    /// Changes its state and attributes: all of them, or on failure none.
+    /// Changes the QP's state and attributes. If the call fails, nothing is changed.
     ///
-    /// A move to RESET drops the buffers in flight; [`reset`](Self::reset) gives them back.
+    /// A transition to RESET drops the buffers of outstanding requests. Use [`reset`](Self::reset)
+    /// to get them back instead.
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attr: &QpAttr) -> Result<()> {
         if attr.state == Some(QpState::Reset) {
@@ -153,8 +158,11 @@ impl Qp {
         self.context().raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))
     }
 
-    /// Moves it to RESET, and gives back the tag and buffers of each request whose completion was
-    /// not yet polled: first the sends in order, then the receives. None of them will complete.
+    /// Moves the QP to RESET, and returns the tag and buffers of every request whose completion has
+    /// not been polled.
+    ///
+    /// The sends come first, in the order in which they were posted, and then the receives. None of
+    /// these requests will complete.
     pub fn reset(&self) -> Result<Vec<(u64, Buffers)>> {
         self.restart(&QpAttr::to(QpState::Reset))
     }
@@ -168,7 +176,8 @@ impl Qp {
         Ok(entries.into_iter().map(|entry| (entry.tag, entry.buffers)).collect())
     }
 
-    /// The device's refusal of `attr`, in the words of the transition table if that objects too.
+    /// Replaces the explanation of a refused modify with that of the transition table, if the table
+    /// also rejects `attr`.
     fn explain(&self, attr: &QpAttr, error: Error) -> Error {
         let (ErrorKind::InvalidInput, Ok(from)) = (error.kind(), self.state()) else {
             return error;
@@ -179,7 +188,8 @@ impl Qp {
         }
     }
 
-    /// Has a UD QP receive what is sent to a multicast group. `lid` is 0 on RoCE.
+    /// Attaches a UD QP to a multicast group, so that it receives the group's datagrams. On RoCE,
+    /// pass 0 for `lid`.
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_mcast(&self, gid: Gid, lid: u16) -> Result<()> {
         let mut groups = self.0.groups.lock();
@@ -190,7 +200,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Undoes [`attach_mcast`](Self::attach_mcast).
+    /// Detaches the QP from a multicast group. Dropping the QP detaches it from all groups.
     #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_mcast(&self, gid: Gid, lid: u16) -> Result<()> {
         let mut groups = self.0.groups.lock();
@@ -199,13 +209,13 @@ impl Qp {
         Ok(())
     }
 
-    /// The ECE options that it supports or has agreed to.
+    /// Returns the ECE options that the QP supports or has accepted.
     #[doc(alias = "ibv_query_ece")]
     pub fn query_ece(&self) -> Result<Ece> {
         self.context().raw().query_ece(self.handle())
     }
 
-    /// Offers it the peer's ECE options, and gives those that it takes.
+    /// Offers the peer's ECE options to the QP, and returns the options that it accepted.
     #[doc(alias = "ibv_set_ece")]
     pub fn set_ece(&self, ece: Ece) -> Result<Ece> {
         self.context().raw().set_ece(self.handle(), ece)

@@ -9,10 +9,10 @@ use crate::memory::{Sges, Use};
 use crate::raw::{SendOp, SendWr, Sge, Target};
 use crate::{Buffers, RemoteAddr, Result, SendFlags, Writable};
 
-/// A request for [`Qp::post_send`](super::Qp::post_send). It is signalled, with tag 0, unless
-/// changed.
+/// A work request for [`Qp::post_send`](super::Qp::post_send). By default it is signalled and has
+/// tag 0.
 ///
-/// It owns its buffers, and the completion gives them back. Only inline data is borrowed.
+/// The request owns its buffers, and its completion returns them. Only inline data is borrowed.
 #[doc(alias = "ibv_send_wr", alias = "ibv_wr_start")]
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
@@ -22,7 +22,7 @@ pub struct SendRequest<'a> {
     pub(super) ah: Option<Ah>,
 }
 
-/// All of a request that it does not own.
+/// The parts of a send request that own no resources.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Work<'a> {
     op: SendOp,
@@ -30,7 +30,8 @@ pub(super) struct Work<'a> {
     tag: u64,
     flags: SendFlags,
     target: Target,
-    /// Whether it was given an immediate or an rkey that its operation cannot carry.
+    /// Whether the request was given immediate data or an rkey to invalidate that its operation
+    /// cannot carry. The post reports this as an error.
     overloaded: bool,
 }
 
@@ -55,56 +56,62 @@ impl<'a> SendRequest<'a> {
         self
     }
 
-    /// Sends `data`: a buffer of any kind, an array or `Vec` of them to gather, or `()`.
+    /// Creates a send of `data`. It can be a buffer of any kind, an array or `Vec` of buffers to
+    /// gather from, or `()` for an empty message.
     #[inline]
     pub fn send(data: impl Into<Buffers>) -> Self {
         Self::new(SendOp::Send, data.into())
     }
 
-    /// Sends bytes that need no registration, for the post copies them. The QP's
-    /// `max_inline_data` limits them.
+    /// Creates an inline send. The post copies `data`, so it need not be registered. Its length is
+    /// limited by the QP's `max_inline_data`.
     #[inline]
     pub fn send_inline(data: &'a [u8]) -> Self {
         Self::inlined(SendOp::Send, data)
     }
 
-    /// Writes `data` to the peer's memory.
+    /// Creates an RDMA write of `data` to the address `to` in the peer's memory.
     #[inline]
     pub fn write(data: impl Into<Buffers>, to: RemoteAddr) -> Self {
         Self::new(SendOp::Write(to), data.into())
     }
 
-    /// Writes bytes that the post copies, as [`send_inline`](Self::send_inline) does.
+    /// Creates an inline RDMA write. The post copies `data`, as it does for
+    /// [`send_inline`](Self::send_inline).
     #[inline]
     pub fn write_inline(data: &'a [u8], to: RemoteAddr) -> Self {
         Self::inlined(SendOp::Write(to), data)
     }
 
-    /// Fills `into`, for its present length, from the peer's memory.
+    /// Creates an RDMA read from the address `from` in the peer's memory. It reads as many bytes as
+    /// the current length of `into`.
     #[inline]
     pub fn read(into: impl Writable, from: RemoteAddr) -> Self {
         Self::new(SendOp::Read(from), into.into())
     }
 
-    /// Replaces the peer's aligned `u64` with `swap` if it equals `compare`. The 8 bytes of `old`
-    /// get the value that it had, in this machine's byte order.
+    /// Creates an atomic compare-and-swap, which replaces the aligned `u64` at `at` with `swap` if
+    /// it equals `compare`. `old` must be 8 bytes long, and receives the previous value in host
+    /// byte order.
     #[inline]
     pub fn compare_swap(old: impl Writable, at: RemoteAddr, compare: u64, swap: u64) -> Self {
         Self::new(SendOp::CompareSwap { remote: at, compare, swap }, old.into())
     }
 
-    /// Adds to the peer's aligned `u64`. The 8 bytes of `old` get the value that it had.
+    /// Creates an atomic fetch-and-add on the aligned `u64` at `at`. `old` must be 8 bytes long,
+    /// and receives the previous value in host byte order.
     #[inline]
     pub fn fetch_add(old: impl Writable, at: RemoteAddr, add: u64) -> Self {
         Self::new(SendOp::FetchAdd(at, add), old.into())
     }
 
-    /// Writes 8 aligned bytes as one. The QP's `send_ops` must have `ATOMIC_WRITE`.
+    /// Creates an atomic write of 8 bytes to the aligned address `to`. The QP must have been
+    /// created with `ATOMIC_WRITE` in its `send_ops`.
     pub fn atomic_write(data: [u8; 8], to: RemoteAddr) -> Self {
         Self::new(SendOp::AtomicWrite(to, data), Buffers::default())
     }
 
-    /// Sets the number that its completion will carry.
+    /// Sets the tag that the request's completion will carry. It plays the role of `wr_id` in C.
     #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(mut self, tag: u64) -> Self {
@@ -112,7 +119,11 @@ impl<'a> SendRequest<'a> {
         self
     }
 
-    /// Has a send or a write deliver an immediate. Such a write consumes a receive of the peer's.
+    /// Adds immediate data to a send or write. A write with immediate data consumes one of the
+    /// peer's receives.
+    ///
+    /// The post fails if the request is of another kind, or already has immediate data or an rkey
+    /// to invalidate.
     #[inline]
     pub fn imm(mut self, value: u32) -> Self {
         match self.work.op {
@@ -123,7 +134,10 @@ impl<'a> SendRequest<'a> {
         self
     }
 
-    /// Has a send invalidate the rkey of a type 2 window of the peer's.
+    /// Makes a send invalidate `rkey`, which belongs to one of the peer's type 2 windows.
+    ///
+    /// The post fails if the request is not a send, or already has immediate data or an rkey to
+    /// invalidate.
     #[inline]
     pub fn invalidate(mut self, rkey: u32) -> Self {
         match self.work.op {
@@ -133,29 +147,31 @@ impl<'a> SendRequest<'a> {
         self
     }
 
-    /// Sets whether success gives a completion; failure always does.
+    /// Sets whether the request generates a completion when it succeeds. A failed request always
+    /// generates one.
     ///
-    /// Without one, its slot stays taken until a later completion of the queue is polled. Its
-    /// buffers are dropped then, which returns them to their pool.
+    /// An unsignalled request occupies its slot in the send queue until a later completion of that
+    /// queue is polled. Its buffers are dropped at that point, which returns them to their pool.
     #[inline]
     pub fn signaled(mut self, signaled: bool) -> Self {
         self.work.flags.set(SendFlags::SIGNALED, signaled);
         self
     }
 
-    /// Has it start only when earlier reads and atomics have completed.
+    /// Makes the request start only after earlier reads and atomics have completed.
     #[inline]
     pub fn fence(self) -> Self {
         self.with(SendFlags::FENCE)
     }
 
-    /// Has it wake a receiver that waits for solicited completions only.
+    /// Marks the message as solicited, so that it wakes a receiver that waits only for solicited
+    /// completions.
     #[inline]
     pub fn solicited(self) -> Self {
         self.with(SendFlags::SOLICITED)
     }
 
-    /// Addresses a UD send.
+    /// Sets the destination of a UD send.
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn to(mut self, ah: &Ah, qp_num: u32, qkey: u32) -> Self {
         self.work.target = Target::Ud { ah: ah.handle(), qp_num, qkey };
@@ -163,14 +179,14 @@ impl<'a> SendRequest<'a> {
         self
     }
 
-    /// Addresses an XRC request to the SRQ with this number.
+    /// Sets the number of the remote SRQ that an XRC request targets.
     #[doc(alias = "ibv_wr_set_xrc_srqn")]
     pub fn to_srq(mut self, srq_num: u32) -> Self {
         self.work.target = Target::XrcSrq(srq_num);
         self
     }
 
-    /// Gives its buffers back.
+    /// Discards the request and returns its buffers.
     pub fn into_buffers(self) -> Buffers {
         self.buffers
     }
@@ -257,7 +273,8 @@ impl Request for (u64, Buffers) {
 impl Work<'_> {
     #[inline(always)]
     fn inline_sge(&self) -> Option<Sge> {
-        // Drivers count inline bytes in a C `int`, so a longer length could pass their check.
+        // Drivers count inline bytes in a C `int`, so a greater length could overflow and pass
+        // their size check.
         let length = i32::try_from(self.inline.len()).ok()? as u32;
         Some(Sge { addr: self.inline.as_ptr().expose_provenance() as u64, length, lkey: 0 })
     }

@@ -9,11 +9,13 @@ use super::{Context, Cq, Pd, PostError, Xrcd, destroyed};
 use crate::raw::{BadWr, RecvWr, SrqDesc, SrqHandle, SrqInfo};
 use crate::{Buffers, Result, SrqAttr, Writable};
 
-/// A receive queue that many QPs draw from. Each receive completes on the CQ of the QP that took it.
+/// A shared receive queue, from which many QPs take their receives. Each receive completes on the
+/// CQ of the QP that consumed it.
 ///
-/// Before you reset or drop such a QP, move it to Error, wait for `QP_LAST_WQE_REACHED` and empty its
-/// CQ. Otherwise the receives that it had taken may stay with the SRQ until that is dropped. So do
-/// those whose completions were lost when a CQ overran.
+/// Before you reset or drop such a QP, move it to the error state, wait for `QP_LAST_WQE_REACHED`,
+/// and drain its CQ. Otherwise the SRQ may keep the buffers of the receives that the QP had
+/// consumed until the SRQ is dropped. The same happens to receives whose completions are lost in a
+/// CQ overrun.
 #[doc(alias = "ibv_srq")]
 #[derive(Clone)]
 pub struct Srq(Arc<Inner>);
@@ -28,7 +30,7 @@ struct Inner {
 object!(Srq: info);
 
 impl Pd {
-    /// Makes a shared receive queue.
+    /// Creates a shared receive queue.
     #[doc(alias = "ibv_create_srq")]
     pub fn create_srq(&self, attr: SrqAttr) -> Result<Srq> {
         Srq::new(self, attr, None)
@@ -44,59 +46,62 @@ impl Srq {
         Ok(Self(Arc::new(Inner { pd: pd.clone(), info, ledger, _xrc: xrc })))
     }
 
-    /// As [`Qp::post_recv`](super::Qp::post_recv).
+    /// Posts a receive, in the same way as [`Qp::post_recv`](super::Qp::post_recv).
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline(always)]
     pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
         self.receive(tag, into.into())
     }
 
-    /// As [`Qp::post_recv_list`](super::Qp::post_recv_list).
+    /// Posts several receives, in the same way as
+    /// [`Qp::post_recv_list`](super::Qp::post_recv_list).
     pub fn post_recv_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
         self.receive_list(list)
     }
 
-    /// As [`Qp::post_recv_raw`](super::Qp::post_recv_raw).
+    /// Posts a receive that names memory by address and key, in the same way as
+    /// [`Qp::post_recv_raw`](super::Qp::post_recv_raw).
     ///
     /// # Safety
     ///
-    /// As for [`Verbs::post_recv`](crate::raw::Verbs::post_recv).
+    /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
     pub unsafe fn post_recv_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the contract of `post_recv`.
         unsafe { self.receive_raw(wr) }
     }
 
-    /// Its size and limit.
+    /// Queries the SRQ's size and limit.
     #[doc(alias = "ibv_query_srq")]
     pub fn query(&self) -> Result<SrqAttr> {
         self.context().raw().query_srq(self.handle())
     }
 
-    /// Asks for one `SRQ_LIMIT_REACHED` event when fewer than `limit` receives are left.
+    /// Arms the limit event. The SRQ raises `SRQ_LIMIT_REACHED` once, when it holds fewer than
+    /// `limit` receives.
     #[doc(alias = "ibv_modify_srq")]
     pub fn arm(&self, limit: u32) -> Result<()> {
         self.context().raw().modify_srq(self.handle(), None, Some(limit))
     }
 
-    /// Makes it hold at least `max_wr` receives.
+    /// Resizes the SRQ to hold at least `max_wr` receives.
     #[doc(alias = "ibv_modify_srq")]
     pub fn resize(&self, max_wr: u32) -> Result<()> {
         self.context().raw().modify_srq(self.handle(), Some(max_wr), None)
     }
 
-    /// The number that senders name it by, if it is an XRC SRQ.
+    /// Returns the number that senders use to address an XRC SRQ, or `None` for an ordinary SRQ.
     #[doc(alias = "ibv_get_srq_num")]
     pub fn srq_num(&self) -> Option<u32> {
         self.0.info.srq_num
     }
 
-    /// The context that it was made in.
+    /// Returns the context that the SRQ was created in.
     #[inline]
     pub fn context(&self) -> &Context {
         self.0.pd.context()
     }
 
-    /// Its name in [`Context::verbs`].
+    /// Returns the raw handle, for calls on [`Context::verbs`].
     #[inline]
     pub fn handle(&self) -> SrqHandle {
         self.0.info.handle
@@ -111,7 +116,7 @@ impl RecvQueue for Srq {
 
     #[inline]
     unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the contract of `post_recv`.
         unsafe { self.context().raw().post_srq_recv(self.handle(), wrs) }
     }
 }

@@ -1,18 +1,20 @@
-//! The opt-in check that a request's source stays the same while it is in flight.
+//! The optional check that a request's source buffers do not change while it is in flight.
 
 use std::sync::Arc;
 
 use super::book::{Held, Rider};
 use crate::{Buffer, Buffers, SharedRegion};
 
-/// Rides in the ledger with its request, and warns if the bytes differ when that retires.
+/// The hashes of a request's shared buffers at the time of the post. The check is stored in the
+/// request's table entry. When that is dropped, it logs a warning for each buffer that has changed.
 pub(super) struct Watch {
     tag: u64,
     sources: Vec<(SharedRegion, Option<u64>)>,
 }
 
 impl Watch {
-    /// Adds a watch to what a request holds, if any of its buffers can change.
+    /// Returns `inner` combined with a check of `buffers`, or just `inner` if none of the buffers
+    /// can change.
     pub fn around(tag: u64, buffers: &Buffers, held: Held) -> Held {
         match Self::new(tag, buffers) {
             Some(watch) => Some(Arc::new((watch, held))),

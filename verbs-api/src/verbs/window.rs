@@ -9,9 +9,11 @@ use super::{Pd, Qp, destroyed};
 use crate::raw::{MwBind, MwHandle, SendOp, SendWr};
 use crate::{Access, MwType, RemoteAddr, Result, SendFlags, SharedRegion};
 
-/// Opens part of a [`SharedRegion`] to peers under an rkey of its own, which can be taken back.
+/// A memory window. It gives peers access to a range of a [`SharedRegion`] under a separate rkey,
+/// which can be revoked.
 ///
-/// It keeps a region alive from the bind until a later bind or unbind has completed with success.
+/// A bind keeps its region alive until a later bind or unbind of the window has completed
+/// successfully.
 #[doc(alias = "ibv_mw")]
 #[derive(Clone)]
 pub struct Window(Arc<Inner>);
@@ -20,10 +22,11 @@ struct Inner {
     pd: Pd,
     handle: MwHandle,
     mw_type: MwType,
-    /// The rkey and the number of the last request that was posted.
+    /// The rkey and sequence number of the most recently posted bind or unbind.
     last: Mutex<(u32, u64)>,
-    /// The regions that it may be bound to, each once, with the number of its latest bind. A request
-    /// that fails, or whose QP goes first, may leave the window as it was.
+    /// The regions that the window might be bound to, each with the sequence number of its latest
+    /// bind. There can be several, because a request that fails or whose QP is destroyed may leave
+    /// the previous binding in place.
     regions: Mutex<Vec<(u64, SharedRegion)>>,
 }
 
@@ -43,7 +46,7 @@ impl Rider for Change {
 object!(Window: handle, mw_type);
 
 impl Pd {
-    /// Makes an unbound memory window.
+    /// Allocates an unbound memory window.
     #[doc(alias = "ibv_alloc_mw")]
     pub fn alloc_window(&self, mw_type: MwType) -> Result<Window> {
         let (handle, rkey) = self.context().raw().alloc_mw(self.handle(), mw_type)?;
@@ -53,8 +56,12 @@ impl Pd {
 }
 
 impl Window {
-    /// Posts a bind to `qp`, and gives the address that peers can use once it has completed with
-    /// `tag`. The region needs `MW_BIND`. A type 2 window must be unbound first.
+    /// Posts a request on `qp` that binds the window to `to`, and returns the address and rkey for
+    /// peers.
+    ///
+    /// Peers can use them once the request has completed. Its completion carries `tag`. The region
+    /// must have been registered with `MW_BIND`. A type 2 window that is bound must be unbound
+    /// first.
     #[doc(alias = "ibv_bind_mw", alias = "ibv_wr_bind_mw")]
     pub fn bind(&self, qp: &Qp, tag: u64, to: &SharedRegion, access: Access) -> Result<RemoteAddr> {
         self.0.pd.context().owns(to.pd().context(), "region", "bind_mw")?;
@@ -64,8 +71,8 @@ impl Window {
         Ok(RemoteAddr::new(if access.contains(Access::ZERO_BASED) { 0 } else { addr }, rkey))
     }
 
-    /// Posts the request that takes its rkey back, which completes with `tag`: an empty bind for
-    /// type 1, a local invalidate for type 2.
+    /// Posts a request on `qp` that revokes the window's rkey. Its completion carries `tag`. The
+    /// request is a bind of length 0 for a type 1 window, and a local invalidate for type 2.
     #[doc(alias = "ibv_wr_local_inv")]
     pub fn unbind(&self, qp: &Qp, tag: u64) -> Result<()> {
         let bind = MwBind { mr: None, addr: 0, length: 0, access: Access::empty() };

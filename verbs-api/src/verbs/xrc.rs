@@ -1,4 +1,4 @@
-//! XRC domains, and the QPs and SRQs that live in them.
+//! XRC domains, and the QPs and SRQs that belong to them.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use super::{Context, Cq, Pd, Qp, Srq, destroyed};
 use crate::raw::{QpDesc, QpInfo, XrcdDesc, XrcdHandle};
 use crate::{QpCap, QpType, Result, SrqAttr};
 
-/// An XRC domain: a request that reaches any of its receive QPs may name any of its SRQs.
+/// An XRC domain. A request that arrives on any of the domain's receive QPs may target any of its
+/// SRQs.
 ///
 /// The sending end is an ordinary [`Qp`] of type [`QpType::XrcSend`].
 #[doc(alias = "ibv_xrcd")]
@@ -21,7 +22,7 @@ struct Inner {
 object!(Xrcd: handle);
 
 impl Context {
-    /// Opens an XRC domain; `XrcdDesc::default()` makes a private one.
+    /// Opens an XRC domain. Pass `XrcdDesc::default()` to create a private one.
     #[doc(alias = "ibv_open_xrcd")]
     pub fn open_xrcd(&self, desc: &XrcdDesc<'_>) -> Result<Xrcd> {
         let handle = self.raw().open_xrcd(desc)?;
@@ -30,13 +31,14 @@ impl Context {
 }
 
 impl Xrcd {
-    /// Makes a receive QP, in RESET. It has no queues of its own.
+    /// Creates an XRC receive QP in the RESET state. The QP has no queues of its own.
     pub fn create_qp(&self) -> Result<Qp> {
         let desc = QpDesc::new(QpType::XrcRecv, QpCap::new(0, 0)).xrcd(self.handle());
         Ok(self.wrap(self.0.context.raw().create_qp(&desc)?))
     }
 
-    /// Takes a share in a receive QP of the domain, which lives until all shares are dropped.
+    /// Opens another handle to an existing receive QP of the domain. The QP exists until all its
+    /// handles are dropped.
     #[doc(alias = "ibv_open_qp")]
     pub fn open_qp(&self, qp_num: u32) -> Result<Qp> {
         Ok(self.wrap(self.0.context.raw().open_qp(self.handle(), qp_num)?))
@@ -46,7 +48,8 @@ impl Xrcd {
         Qp::new(&self.0.context, info, QpType::XrcRecv, Box::new(self.clone()))
     }
 
-    /// Makes an SRQ whose buffers are of `pd`, and whose receives complete on `cq`.
+    /// Creates an XRC SRQ. Its buffers must be registered in `pd`, and its receives complete on
+    /// `cq`.
     #[doc(alias = "ibv_create_srq_ex")]
     pub fn create_srq(&self, pd: &Pd, cq: &Cq, attr: SrqAttr) -> Result<Srq> {
         self.0.context.owns(pd.context(), "PD", "create_srq")?;
@@ -54,7 +57,7 @@ impl Xrcd {
         Srq::new(pd, attr, Some((self.clone(), cq.clone())))
     }
 
-    /// Its name in [`Context::verbs`].
+    /// Returns the raw handle, for calls on [`Context::verbs`].
     pub fn handle(&self) -> XrcdHandle {
         self.0.handle
     }

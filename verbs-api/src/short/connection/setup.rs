@@ -1,4 +1,4 @@
-//! Making a connection, from either end.
+//! Connection setup, for both the connecting and the accepting side.
 
 use std::net::SocketAddr;
 
@@ -10,10 +10,10 @@ use crate::host::{Mode, Turnstile};
 use crate::{CmEventKind, ConnOptions, ConnParam, Error, Host, PortSpace, QpAttr, QpCap, QpInit};
 use crate::{ErrorKind, QpState, QpType, RejectReason, Result};
 
-/// The RNR timer code for 0.64 ms. The CM's own choice stalls a fast sender for 655 ms at a time.
+/// The RNR timer code for 0.64 ms. The CM's default would stall a fast sender for 655 ms at a time.
 const RNR_TIMER: u8 = 12;
 
-/// The most private data in an acceptance.
+/// The maximum size of the private data in an accept.
 const MAX_ANSWER: usize = 196;
 
 impl Connection {
@@ -55,10 +55,12 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Accepts `request`, whose id has a channel to itself. [`established`](Self::established) is next.
+    /// Accepts `request`, whose id must have a private channel. Call
+    /// [`wait_established`](Self::wait_established) next.
     pub(crate) fn answer(request: &Event, options: &ConnOptions) -> Result<Self> {
         let (id, param) = (request.id(), ConnParam::new().private_data(&options.private_data));
-        // No event says that a peer has given up before it was accepted. The calls just fail.
+        // No event reports that a peer gave up before it was accepted. The calls just fail with
+        // `EINVAL`, which is blamed on the peer unless our own arguments could be the cause.
         let gone = |error: Error, blameless: bool| match error.kind() {
             ErrorKind::InvalidInput if blameless => {
                 let why = format!("the peer gave up first ({})", error.explanation());
@@ -73,13 +75,14 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Waits for the peer to confirm the [`answer`](Self::answer).
+    /// Waits for the peer to confirm the reply of [`send_accept`](Self::send_accept).
     pub(crate) async fn established(&self, mode: Mode) -> Result<()> {
         let deadline = &mut mode.deadline(self.pd.context().provider(), Some(self.timeout));
         let event = self.events.wait_until(deadline, "the peer to confirm").await;
         let event = event.map_err(|error| error.in_verb("accept"))?;
         if event.kind() == CmEventKind::DISCONNECTED {
-            // The peer's RTU was lost, and it has come and gone. What it sent is still here.
+            // The peer's RTU was lost, and the peer has since disconnected. Its messages can still
+            // be received.
             self.on_event(&event);
             return Ok(());
         }
@@ -88,7 +91,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Makes the QP and posts its receives, as the peer may send the moment it is connected.
+    /// Creates the QP and posts its receives, because the peer may send as soon as it is connected.
     fn prepare(id: &CmId, options: &ConnOptions) -> Result<Self> {
         let ConnOptions { max_message, depth, timeout, .. } = *options;
         if depth == 0 || max_message < 8 {
@@ -119,12 +122,13 @@ impl Connection {
     }
 
     fn start(&self) {
-        // This fails only if the peer has already broken the QP, which the first call will report.
+        // This fails only if the peer has already put the QP into the error state, which the first
+        // call on the connection will report.
         let _ = self.qp.modify(&QpAttr::default().min_rnr_timer(RNR_TIMER));
     }
 }
 
-/// Adds a refusal's private data to its explanation, if that is text.
+/// Appends the private data of a rejection to the error's explanation, if the data is text.
 fn quote(error: Error, private_data: &[u8]) -> Error {
     let text = str::from_utf8(private_data).unwrap_or_default().trim_end_matches('\0');
     if text.is_empty() || text.contains(char::is_control) {

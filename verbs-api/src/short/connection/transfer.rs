@@ -1,4 +1,4 @@
-//! Moving data over a connection, and noticing its end.
+//! Data transfer over a connection, and detection of its end.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -91,7 +91,8 @@ impl Connection {
         self.staged(mode, verb, request, |buf| into.copy_from_slice(&buf)).await
     }
 
-    /// Runs a request on the staging buffer, and hands that to `then` before the turn ends.
+    /// Runs a request on the staging buffer, and passes the buffer to `then` while `send_lock` is
+    /// still held.
     async fn staged(
         &self,
         mode: Mode,
@@ -115,7 +116,8 @@ impl Connection {
         let outcome = async {
             let _turn = self.turnstile.enter(provider, &mut deadline).await?;
             if self.in_flight.load(Relaxed) {
-                // Its failure ends the connection, which is what this call then reports.
+                // A cancelled call left this request behind. If it fails, the connection is closed,
+                // and `check_open` reports that.
                 let _ = self.settle(deadline).await;
             }
             self.alive()?;
@@ -126,22 +128,23 @@ impl Connection {
         outcome.await.map_err(|error| error.in_verb(verb))
     }
 
-    /// Waits for the request in flight. The caller has the turn.
+    /// Waits for the outstanding send work request. The caller must hold `send_lock`.
     async fn settle(&self, deadline: Deadline<'_>) -> Result<Completion> {
         let done = self.finish(&self.sends, deadline, "the peer to take a request").await;
         self.in_flight.store(false, Relaxed);
-        // A request that timed out may still take effect, so nothing can follow it.
+        // A request that timed out may still take effect, so no other request may follow it.
         done.inspect_err(|error| self.end(error.to_string()))
     }
 
-    /// Waits for a success on `cq`, and watches for the connection's end meanwhile.
+    /// Waits for a successful completion on `cq`. Fails if the connection is closed first.
     async fn finish(&self, cq: &Cq, deadline: Deadline<'_>, awaited: &str) -> Result<Completion> {
         let done = cq
             .wait_until(deadline, Some(self.events.ready()), awaited, |thorough| {
                 while thorough && let Some(event) = self.events.poll()? {
                     self.on_event(&event);
                 }
-                // Asked first: once it has ended, all that succeeded is already in the CQ.
+                // The state is read before the poll. If the connection was closed by then, every
+                // successful completion is already in the CQ.
                 let alive = self.alive();
                 cq.look()?.map_or(alive.map(|()| None), |done| Ok(Some(done)))
             })
@@ -162,10 +165,11 @@ impl Connection {
         }
     }
 
-    /// Flushes the QP and tells the peer. The first reason stays.
+    /// Closes the connection, which flushes the QP and tells the peer. Only the first reason is
+    /// kept.
     pub(super) fn end(&self, why: String) {
         self.ended.lock().get_or_insert_with(|| {
-            // It fails if there is no connection to end, which is as good.
+            // This fails only if there is no connection left to close.
             let _ = self.id.disconnect();
             why
         });
