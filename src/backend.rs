@@ -42,18 +42,18 @@ impl Backend {
     /// all of the user's processes, and on `memory` within the process. On `virtual` it works
     /// within the calling thread and the threads that its hosts spawn.
     pub fn open(self) -> Result<Host> {
-        self.open_at(&Placement::default())
+        self.open_with(&HostSettings::default())
     }
 
     #[cfg_attr(not(feature = "sim"), expect(unused_variables))]
-    fn open_at(self, placement: &Placement) -> Result<Host> {
+    fn open_with(self, settings: &HostSettings) -> Result<Host> {
         match self {
             #[cfg(feature = "sim")]
-            Self::Udp => emulated::udp(placement),
+            Self::Udp => emulated::udp(settings),
             #[cfg(feature = "sim")]
-            Self::Memory => emulated::memory(placement),
+            Self::Memory => emulated::memory(settings),
             #[cfg(feature = "sim")]
-            Self::Virtual => emulated::simulated(placement),
+            Self::Virtual => emulated::simulated(settings),
             #[cfg(all(feature = "hw", target_os = "linux"))]
             Self::Hw => softverbs_hw::provider().map(Host::new),
             #[cfg(all(feature = "hw", not(target_os = "linux")))]
@@ -113,7 +113,7 @@ pub fn from_env() -> Result<Host> {
             |item| Error::new(ErrorKind::InvalidInput, format!("{item:?} is not an IP address"));
         list.split(',').map(|item| item.trim().parse().map_err(|_| bad(item.to_owned()))).collect()
     };
-    Backend::from_env()?.open_at(&Placement {
+    Backend::from_env()?.open_with(&HostSettings {
         addresses: variable("SOFTVERBS_ADDR", addresses)?.unwrap_or_default(),
         network: variable("SOFTVERBS_NETWORK", |id| Ok(id.to_owned()))?,
         pcap: env::var_os("SOFTVERBS_PCAP").filter(|path| !path.is_empty()),
@@ -125,7 +125,7 @@ pub fn from_env() -> Result<Host> {
 /// The settings of an emulated host that come from the environment.
 #[derive(Default)]
 #[cfg_attr(not(feature = "sim"), expect(dead_code))]
-struct Placement {
+struct HostSettings {
     addresses: Vec<std::net::IpAddr>,
     network: Option<String>,
     pcap: Option<std::ffi::OsString>,
@@ -140,10 +140,10 @@ fn variable<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Opti
         Ok(_) | Err(VarError::NotPresent) => Ok(None),
         Err(VarError::NotUnicode(_)) => Err(Error::new(ErrorKind::InvalidInput, "it is not UTF-8")),
     };
-    parsed.map_err(|error| blame(name, &error))
+    parsed.map_err(|error| name_variable(name, &error))
 }
 
-fn blame(variable: &str, error: &Error) -> Error {
+fn name_variable(variable: &str, error: &Error) -> Error {
     Error::new(error.kind(), format!("{variable}: {}", error.explanation()))
 }
 
@@ -157,14 +157,14 @@ mod emulated {
     use softverbs_api::{Error, Host, Result};
     use softverbs_sim::{HostConfig, Network, Simulation};
 
-    use super::Placement;
+    use super::HostSettings;
 
     /// Returns the host's configuration. It has the devices of `softverbs run`, unless
     /// `SOFTVERBS_ADDR` has since been changed to other addresses.
-    fn config(addresses: &[IpAddr], placement: &Placement) -> HostConfig {
-        let launch = &placement.launch;
+    fn config(addresses: &[IpAddr], settings: &HostSettings) -> HostConfig {
+        let launch = &settings.launch;
         match launch.devices.first() {
-            Some(first) if *first == placement.addresses && launch.devices.len() > 1 => {
+            Some(first) if *first == settings.addresses && launch.devices.len() > 1 => {
                 launch.host(&launch.devices)
             }
             _ => launch.host(&[addresses.to_vec()]),
@@ -172,7 +172,7 @@ mod emulated {
     }
 
     /// Starts the fault injection and packet capture that the environment asks for.
-    fn prepare(network: &Network, Placement { pcap, launch, .. }: &Placement) -> Result<()> {
+    fn prepare(network: &Network, HostSettings { pcap, launch, .. }: &HostSettings) -> Result<()> {
         if let Some(fault) = launch.fault.clone() {
             network.inject(fault)?;
         }
@@ -188,47 +188,47 @@ mod emulated {
         network.capture(file)
     }
 
-    pub fn udp(placement: &Placement) -> Result<Host> {
-        let network = match &placement.network {
+    pub fn udp(settings: &HostSettings) -> Result<Host> {
+        let network = match &settings.network {
             Some(id) => Network::builder()
                 .join(id)
-                .map_err(|error| super::blame("SOFTVERBS_NETWORK", &error))?,
+                .map_err(|error| super::name_variable("SOFTVERBS_NETWORK", &error))?,
             None => Network::builder().well_known()?,
         };
-        prepare(&network, placement)?;
-        network.host_with(config(&placement.addresses, placement))
+        prepare(&network, settings)?;
+        network.host_with(config(&settings.addresses, settings))
     }
 
     /// A network and its hosts. Two hosts of such a network cannot share an address, so each is
     /// created once and then reused.
-    struct Site {
+    struct HostCache {
         network: Network,
         hosts: Vec<(Vec<IpAddr>, Host)>,
     }
 
-    impl Site {
+    impl HostCache {
         fn new(network: Network) -> Self {
             Self { network, hosts: Vec::new() }
         }
 
-        fn host(&mut self, placement: &Placement) -> Result<Host> {
+        fn host(&mut self, settings: &HostSettings) -> Result<Host> {
             if self.hosts.is_empty() {
-                prepare(&self.network, placement)?;
+                prepare(&self.network, settings)?;
             }
-            let addresses = &placement.addresses[..];
+            let addresses = &settings.addresses[..];
             let addresses =
                 if addresses.is_empty() { &[Ipv4Addr::LOCALHOST.into()] } else { addresses };
             if let Some((_, host)) = self.hosts.iter().find(|(known, _)| known == addresses) {
                 return Ok(host.clone());
             }
-            let host = self.network.host_with(config(addresses, placement))?;
+            let host = self.network.host_with(config(addresses, settings))?;
             self.hosts.push((addresses.to_vec(), host.clone()));
             Ok(host)
         }
 
         /// Returns whether the calling thread belongs to this simulation. A simulated host refuses
         /// calls from any other thread.
-        fn admits_this_thread(&self) -> bool {
+        fn owns_this_thread(&self) -> bool {
             self.hosts.first().is_some_and(|(_, host)| host.devices().is_ok())
         }
     }
@@ -237,36 +237,38 @@ mod emulated {
         mutex.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn memory(placement: &Placement) -> Result<Host> {
-        static SITE: LazyLock<Mutex<Site>> = LazyLock::new(|| Site::new(Network::memory()).into());
-        lock(&SITE).host(placement)
+    pub fn memory(settings: &HostSettings) -> Result<Host> {
+        static HOSTS: LazyLock<Mutex<HostCache>> =
+            LazyLock::new(|| HostCache::new(Network::memory()).into());
+        lock(&HOSTS).host(settings)
     }
 
-    static SIMULATED: Mutex<Vec<Site>> = Mutex::new(Vec::new());
+    static SIMULATED: Mutex<Vec<HostCache>> = Mutex::new(Vec::new());
 
     /// The simulation that a thread has started. It ends when that thread exits.
-    struct Started {
+    struct ThreadSimulation {
         _simulation: Simulation,
     }
 
-    impl Drop for Started {
+    impl Drop for ThreadSimulation {
         fn drop(&mut self) {
-            lock(&SIMULATED).retain(|site| !site.admits_this_thread());
+            lock(&SIMULATED).retain(|cache| !cache.owns_this_thread());
         }
     }
 
-    pub fn simulated(placement: &Placement) -> Result<Host> {
-        thread_local!(static STARTED: OnceCell<Started> = const { OnceCell::new() });
-        if let Some(site) = lock(&SIMULATED).iter_mut().find(|site| site.admits_this_thread()) {
-            return site.host(placement);
+    pub fn simulated(settings: &HostSettings) -> Result<Host> {
+        thread_local!(static STARTED: OnceCell<ThreadSimulation> = const { OnceCell::new() });
+        if let Some(cache) = lock(&SIMULATED).iter_mut().find(|cache| cache.owns_this_thread()) {
+            return cache.host(settings);
         }
         let simulation = Simulation::from_env()?;
-        let mut site = Site::new(simulation.network().clone());
-        let host = site.host(placement)?;
-        lock(&SIMULATED).push(site);
+        let mut cache = HostCache::new(simulation.network().clone());
+        let host = cache.host(settings)?;
+        lock(&SIMULATED).push(cache);
         // If the thread is already exiting, this fails. The host then stays usable, but the
         // simulation's other threads are stopped.
-        let _ = STARTED.try_with(|started| started.set(Started { _simulation: simulation }));
+        let _ =
+            STARTED.try_with(|started| started.set(ThreadSimulation { _simulation: simulation }));
         Ok(host)
     }
 }

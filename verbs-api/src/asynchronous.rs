@@ -9,7 +9,7 @@ use crate::raw::Provider;
 use crate::{AsyncEvent, CompChannel, Completion, ConnOptions, ConnRequest, Connection, Context};
 use crate::{Cq, Host, Listener, RemoteAddr, Result, SendRequest};
 
-async fn for_ever(provider: &dyn Provider) -> Result<Deadline<'_>> {
+async fn no_deadline(provider: &dyn Provider) -> Result<Deadline<'_>> {
     Ok(Mode::tokio(provider).await?.deadline(provider, None))
 }
 
@@ -17,7 +17,7 @@ impl Cq {
     /// The async version of [`wait`](Self::wait), without a timeout. Cancelling it does not lose a
     /// completion.
     pub async fn wait_async(&self) -> Result<Completion> {
-        self.next(for_ever(self.context().provider()).await?).await
+        self.next(no_deadline(self.context().provider()).await?).await
     }
 }
 
@@ -25,7 +25,7 @@ impl CompChannel {
     /// The async version of [`wait`](Self::wait), without a timeout. Cancelling it does not lose an
     /// event.
     pub async fn wait_async(&self) -> Result<Cq> {
-        self.next(for_ever(self.context().provider()).await?).await
+        self.next(no_deadline(self.context().provider()).await?).await
     }
 }
 
@@ -33,7 +33,7 @@ impl Context {
     /// The async version of [`wait_event`](Self::wait_event), without a timeout. Cancelling it does
     /// not lose an event.
     pub async fn wait_event_async(&self) -> Result<AsyncEvent> {
-        self.next_event(for_ever(self.provider()).await?).await
+        self.next_event(no_deadline(self.provider()).await?).await
     }
 }
 
@@ -41,7 +41,7 @@ impl EventChannel {
     /// The async version of [`wait`](Self::wait), without a timeout. Cancelling it does not lose an
     /// event.
     pub async fn wait_async(&self) -> Result<Event> {
-        self.wait_until(&mut for_ever(&**self.host().provider()).await?, "a CM event").await
+        self.wait_until(&mut no_deadline(&**self.host().provider()).await?, "a CM event").await
     }
 }
 

@@ -12,21 +12,21 @@ mod macros;
 #[cfg(feature = "tokio")]
 mod asynchronous;
 pub mod cm;
+mod connection;
 mod error;
 mod host;
 mod memory;
 pub mod raw;
-mod short;
 pub mod transition;
 mod types;
 mod verbs;
 
+pub use connection::{ConnOptions, ConnRequest, Connection, Listener};
 pub use error::{Error, ErrorKind, Result};
 pub use host::{Barrier, Host, JoinHandle, Receiver, Sender};
 pub use memory::{Buf, BufPool, Buffer, Buffers, DeviceMemory, ForeignRegion, FrozenBuf};
 pub use memory::{SharedRegion, Writable};
 pub use raw::{AsyncEvent, Element, XrcdDesc};
-pub use short::{ConnOptions, ConnRequest, Connection, Listener};
 pub use types::*;
 pub use verbs::{Ah, CompChannel, Completion, Context, Cq, CqInit, Endpoint, Flow, Pd, PostError};
 pub use verbs::{

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{CmId, Event};
-use crate::host::{Deadline, block};
+use crate::host::{Deadline, block_on};
 use crate::raw::{Cm, CmChannelHandle, CmEvent, Waitable};
 use crate::verbs::destroyed;
 use crate::{CmEventKind, Host, PortSpace, QpType, Result};
@@ -89,7 +89,7 @@ impl EventChannel {
     #[doc(alias = "rdma_get_cm_event")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
         let mut deadline = Deadline::new(&**self.0.host.provider(), timeout.into());
-        block(self.wait_until(&mut deadline, "a CM event"))
+        block_on(self.wait_until(&mut deadline, "a CM event"))
     }
 
     pub(crate) async fn wait_until(
@@ -97,7 +97,7 @@ impl EventChannel {
         deadline: &mut Deadline<'_>,
         awaited: &str,
     ) -> Result<Event> {
-        deadline.find(self.ready(), awaited, || self.poll()).await
+        deadline.poll_until(self.ready(), awaited, || self.poll()).await
     }
 
     /// Returns the host that the channel belongs to.

@@ -117,7 +117,7 @@ impl CmId {
     }
 
     /// On a synchronous id, waits for the event that completes the call `verb`.
-    fn complete(&self, verb: &'static str) -> Result<()> {
+    fn wait_if_synchronous(&self, verb: &'static str) -> Result<()> {
         if !self.0.state.lock().synchronous {
             return Ok(());
         }
@@ -214,7 +214,7 @@ impl CmId {
         hints: &AddrInfo,
     ) -> Result<()> {
         self.0.state.lock().managed.resolve_addrinfo(node, service, hints)?;
-        self.complete("resolve_addrinfo")
+        self.wait_if_synchronous("resolve_addrinfo")
     }
 
     /// Returns the result of [`resolve_addrinfo`](Self::resolve_addrinfo).
@@ -239,14 +239,14 @@ impl CmId {
         timeout: Duration,
     ) -> Result<()> {
         self.0.cm.resolve_addr(self.0.handle, src, dst.into(), timeout)?;
-        self.complete("resolve_addr")
+        self.wait_if_synchronous("resolve_addr")
     }
 
     /// Finds the route to the resolved address. Completes with `ROUTE_RESOLVED`.
     #[doc(alias = "rdma_resolve_route")]
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         self.0.cm.resolve_route(self.0.handle, timeout)?;
-        self.complete("resolve_route")
+        self.wait_if_synchronous("resolve_route")
     }
 
     /// Starts listening. At most `backlog` connect requests can be pending, and 0 selects the
@@ -276,7 +276,7 @@ impl CmId {
     #[doc(alias = "rdma_create_qp", alias = "rdma_create_qp_ex")]
     pub fn create_qp(&self, pd: &Pd, init: &QpInit) -> Result<Qp> {
         let (context, device) = (pd.context(), self.device().map_err(|e| e.in_verb("create_qp"))?);
-        if context.name() != device || !context.host().is(&self.0.host) {
+        if context.name() != device || !context.host().same_machine(&self.0.host) {
             let name = context.name();
             return Err(invalid!("create_qp", "the PD is of {name}, not of this host's {device}"));
         }
@@ -314,23 +314,23 @@ impl CmId {
     /// the QP that `param` names to RTS, and then call [`establish`](Self::establish).
     #[doc(alias = "rdma_connect")]
     pub fn connect(&self, param: &ConnParam) -> Result<()> {
-        let context = self.limits("connect")?;
+        let context = self.any_context("connect")?;
         self.0.state.lock().managed.connect(context.raw(), Some(param))?;
-        self.complete("connect")
+        self.wait_if_synchronous("connect")
     }
 
     /// Accepts the connect request that created this id. Post receives before calling this.
     /// Completes with `ESTABLISHED`, except on UD, where no event follows.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, param: &ConnParam) -> Result<()> {
-        let context = self.limits("accept")?;
+        let context = self.any_context("accept")?;
         self.0.state.lock().managed.accept(context.raw(), Some(param))?;
         let datagram = self.0.state.lock().managed.qp_type() == QpType::Ud;
-        if datagram { Ok(()) } else { self.complete("accept") }
+        if datagram { Ok(()) } else { self.wait_if_synchronous("accept") }
     }
 
     /// Returns a context from which to query the device's limits.
-    fn limits(&self, verb: &'static str) -> Result<crate::Context> {
+    fn any_context(&self, verb: &'static str) -> Result<crate::Context> {
         match self.qp() {
             Some(qp) => Ok(qp.context().clone()),
             None => Ok(self.pd().map_err(|error| error.in_verb(verb))?.context().clone()),
@@ -372,7 +372,7 @@ impl CmId {
         state.managed.disconnect()?;
         let ended = state.ended;
         drop(state);
-        if ended { Ok(()) } else { self.complete("disconnect") }
+        if ended { Ok(()) } else { self.wait_if_synchronous("disconnect") }
     }
 
     /// Sets the ECE options to send, for an id that has no QP of its own.
@@ -392,7 +392,7 @@ impl CmId {
     #[doc(alias = "rdma_join_multicast", alias = "rdma_join_multicast_ex")]
     pub fn join_multicast(&self, group: impl Into<IpAddr>, mode: JoinMode) -> Result<()> {
         self.0.state.lock().managed.join_multicast(group.into(), mode)?;
-        self.complete("join_multicast")
+        self.wait_if_synchronous("join_multicast")
     }
 
     /// Detaches the id's own QP from a multicast group, and leaves the group.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Mode, block};
+use super::{Mode, block_on};
 use crate::raw::{Provider, Waitable};
 use crate::{Error, ErrorKind, Result};
 
@@ -33,7 +33,7 @@ impl<'a> Deadline<'a> {
     }
 
     /// Returns the remaining time, or `None` if there is no timeout.
-    pub fn left(&mut self) -> Option<Duration> {
+    pub fn remaining(&mut self) -> Option<Duration> {
         let timeout = self.timeout?;
         let now = self.provider.now();
         Some(timeout.saturating_sub(now.saturating_sub(*self.start.get_or_insert(now))))
@@ -42,17 +42,17 @@ impl<'a> Deadline<'a> {
     /// Sleeps until one of the sources in `on` is ready or the deadline passes. In both cases the
     /// caller should check its condition again. If the deadline had already passed, fails with a
     /// `TimedOut` error that names `awaited`.
-    pub async fn pause(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
-        match (self.left(), self.mode) {
+    pub async fn sleep(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
+        match (self.remaining(), self.mode) {
             (Some(Duration::ZERO), _) => Err(self.expired(awaited)),
-            (left, Mode::Blocking) => self.provider.wait(on, left).map(drop),
+            (remaining, Mode::Blocking) => self.provider.wait(on, remaining).map(drop),
             #[cfg(feature = "tokio")]
-            (left, Mode::Tokio) => super::reactor::wait(on, left).await,
+            (remaining, Mode::Tokio) => super::reactor::wait(on, remaining).await,
         }
     }
 
     /// Calls `take` until it returns a value, and sleeps on `on` between attempts.
-    pub async fn find<T>(
+    pub async fn poll_until<T>(
         &mut self,
         on: &dyn Waitable,
         awaited: &str,
@@ -62,17 +62,17 @@ impl<'a> Deadline<'a> {
             if let Some(found) = take()? {
                 return Ok(found);
             }
-            self.pause(&[on], awaited).await?;
+            self.sleep(&[on], awaited).await?;
         }
     }
 
     /// Calls [`sleep`](Self::sleep) from synchronous code. The deadline must be in blocking mode.
     pub fn wait(&mut self, on: &[&dyn Waitable], awaited: &str) -> Result<()> {
-        block(self.pause(on, awaited))
+        block_on(self.sleep(on, awaited))
     }
 
-    pub fn is_over(&mut self) -> bool {
-        self.left() == Some(Duration::ZERO)
+    pub fn is_expired(&mut self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
     }
 
     fn expired(&self, awaited: &str) -> Error {

@@ -1,26 +1,26 @@
 //! [`Host`], which represents one machine with its devices, clock and threads.
 
+mod async_mutex;
 mod barrier;
-mod baton;
 mod channel;
 mod deadline;
 mod mode;
+mod notify;
 #[cfg(feature = "tokio")]
 mod reactor;
 mod thread;
-mod turnstile;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+pub(crate) use async_mutex::AsyncMutex;
 pub use barrier::Barrier;
-pub(crate) use baton::Baton;
 pub use channel::{Receiver, Sender};
 pub(crate) use deadline::Deadline;
-pub(crate) use mode::{Mode, block};
+pub(crate) use mode::{Mode, block_on};
+pub(crate) use notify::Notify;
 pub use thread::JoinHandle;
-pub(crate) use turnstile::Turnstile;
 
 use crate::cm::Registry;
 use crate::raw::Provider;
@@ -37,7 +37,7 @@ pub struct Host(Arc<Inner>);
 struct Inner {
     provider: Arc<dyn Provider>,
     cm: Registry,
-    watches_send_buffers: AtomicBool,
+    checks_sources: AtomicBool,
 }
 
 object!(Host: provider);
@@ -46,11 +46,7 @@ impl Host {
     /// Creates a host on top of a backend's provider. Applications normally get their host from
     /// `softverbs::from_env` or from an emulated network instead.
     pub fn new(provider: Arc<dyn Provider>) -> Self {
-        Self(Arc::new(Inner {
-            provider,
-            cm: Registry::default(),
-            watches_send_buffers: false.into(),
-        }))
+        Self(Arc::new(Inner { provider, cm: Registry::default(), checks_sources: false.into() }))
     }
 
     pub(crate) fn cm_registry(&self) -> &Registry {
@@ -59,7 +55,7 @@ impl Host {
 
     /// Returns whether the two hosts have the same provider, even if neither is a clone of the
     /// other.
-    pub(crate) fn is(&self, other: &Self) -> bool {
+    pub(crate) fn same_machine(&self, other: &Self) -> bool {
         Arc::ptr_eq(self.provider(), other.provider())
     }
 
@@ -83,12 +79,12 @@ impl Host {
     /// Only a [`SharedRegion`](crate::SharedRegion) can change in flight. The check works on every
     /// backend. It is off by default because it reads each such source twice.
     pub fn warn_of_changed_sources(&self, on: bool) {
-        self.0.watches_send_buffers.store(on, Ordering::Relaxed);
+        self.0.checks_sources.store(on, Ordering::Relaxed);
     }
 
     #[inline]
-    pub(crate) fn watches_send_buffers(&self) -> bool {
-        self.0.watches_send_buffers.load(Ordering::Relaxed)
+    pub(crate) fn checks_sources(&self) -> bool {
+        self.0.checks_sources.load(Ordering::Relaxed)
     }
 
     /// Returns the monotonic time since an arbitrary fixed point. In a simulation this is simulated

@@ -17,9 +17,9 @@ pub(crate) enum Mode {
     Tokio,
 }
 
-/// Runs a future to completion. All of its waits must use [`WaitMode::Blocking`].
+/// Runs a future to completion. All of its waits must use [`Mode::Blocking`].
 #[inline]
-pub(crate) fn block<T>(body: impl Future<Output = T>) -> T {
+pub(crate) fn block_on<T>(body: impl Future<Output = T>) -> T {
     match pin!(body).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => unreachable!("a blocking wait never suspends"),

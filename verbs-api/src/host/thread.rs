@@ -24,9 +24,9 @@ pub struct JoinHandle<T> {
 
 /// Sets the flag when dropped. That happens however the thread ends, even if the backend drops the
 /// thread's body without running it.
-struct Ending(Arc<dyn Flag>);
+struct SetOnDrop(Arc<dyn Flag>);
 
-impl Drop for Ending {
+impl Drop for SetOnDrop {
     fn drop(&mut self) {
         self.0.set(true);
     }
@@ -40,9 +40,9 @@ impl<T: Send + 'static> JoinHandle<T> {
     ) -> Result<Self> {
         let ended = host.provider().flag(&format!("the end of thread {name}"))?;
         let outcome = Arc::new(Outcome::default());
-        let (ending, joiner) = (Ending(ended.clone()), Arc::downgrade(&outcome));
+        let (set_ended, joiner) = (SetOnDrop(ended.clone()), Arc::downgrade(&outcome));
         let run = move || {
-            let _ending = ending;
+            let _set_ended = set_ended;
             match (panic::catch_unwind(AssertUnwindSafe(body)), joiner.upgrade()) {
                 (result, Some(outcome)) => *outcome.lock() = Some(result),
                 // The handle is gone and nobody will join, so the backend gets the panic.

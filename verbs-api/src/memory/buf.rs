@@ -163,13 +163,13 @@ impl Buf {
     /// Sets the length to as many of `len` received bytes as fit, and returns how many are left for
     /// the next buffer.
     #[inline]
-    pub(super) fn received(&mut self, len: u32) -> u32 {
+    pub(super) fn set_received_len(&mut self, len: u32) -> u32 {
         self.len = len.min(self.capacity);
         len - self.len
     }
 
     #[inline]
-    pub(super) fn place(&self) -> (&Region, usize) {
+    pub(super) fn location(&self) -> (&Region, usize) {
         (&self.pool.region, self.offset)
     }
 

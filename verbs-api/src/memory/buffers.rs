@@ -6,7 +6,7 @@ use std::{mem, slice, vec};
 use smallvec::SmallVec;
 
 use super::region::Region;
-use super::{Buf, FrozenBuf, SharedRegion, aside};
+use super::{Buf, FrozenBuf, SharedRegion};
 use crate::raw::Sge;
 use crate::{Context, Result};
 
@@ -15,7 +15,7 @@ pub(crate) type Sges = SmallVec<[Sge; 128]>;
 
 /// The way in which a request uses its buffers.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Use {
+pub(crate) enum BufferUse {
     Source,
     /// A read or atomic fills each buffer up to its length.
     Fill,
@@ -82,46 +82,27 @@ impl<T: Writable + Into<Buffer>, const N: usize> Writable for [T; N] {}
 impl Buffer {
     /// Returns the buffer's region, its offset in that region, and the length that a request may
     /// use. Returns `None` if the buffer does not allow `usage`.
-    #[inline(always)]
-    fn extent(&self, usage: Use) -> Option<((&Region, usize), usize)> {
+    #[inline]
+    fn extent(&self, usage: BufferUse) -> Option<((&Region, usize), usize)> {
         match self {
-            Self::Unique(buf) if usage == Use::Receive => Some((buf.place(), buf.capacity())),
-            Self::Unique(buf) => Some((buf.place(), buf.len())),
-            Self::Frozen(buf) => (usage == Use::Source).then(|| (buf.place(), buf.len())),
-            Self::Shared(shared) => Some((shared.place(), shared.len())),
+            Self::Unique(buf) if usage == BufferUse::Receive => {
+                Some((buf.location(), buf.capacity()))
+            }
+            Self::Unique(buf) => Some((buf.location(), buf.len())),
+            Self::Frozen(buf) => (usage == BufferUse::Source).then(|| (buf.location(), buf.len())),
+            Self::Shared(shared) => Some((shared.location(), shared.len())),
         }
     }
 }
 
 impl Buffers {
     /// Returns the [`Buf`] if the list holds exactly one buffer, and that is a `Buf`.
-    #[inline(always)]
-    pub(crate) fn into_lone_buf(self) -> Option<Buf> {
+    #[inline]
+    pub(crate) fn into_single_buf(self) -> Option<Buf> {
         match self.0 {
             List::One(Buffer::Unique(buf)) => Some(buf),
-            other => {
-                drop(aside(other));
-                None
-            }
+            _ => None,
         }
-    }
-
-    /// Returns whether the list might hold a buffer that the program can write while it is in
-    /// flight.
-    #[inline(always)]
-    pub(crate) fn may_change(&self) -> bool {
-        matches!(self.0, List::One(Buffer::Shared(_)) | List::Many(_))
-    }
-
-    /// The entry of the usual request, which has one buffer and nothing wrong with it. Any other
-    /// goes through [`describe`](Self::describe).
-    #[inline(always)]
-    pub(crate) fn lone_sge(&self, context: &Context, usage: Use) -> Option<Sge> {
-        let List::One(buffer) = &self.0 else { return None };
-        let ((region, offset), len) = buffer.extent(usage)?;
-        let length =
-            u32::try_from(len).ok().filter(|len| *len > 0 && region.pd.context() == context)?;
-        Some(Sge { addr: region.addr(offset), length, lkey: region.info.lkey })
     }
 
     /// Removes and returns the last buffer, or `None` if the list is empty.
@@ -142,13 +123,18 @@ impl Buffers {
     /// `sges`. An empty buffer gets no entry, because some devices interpret a length of 0 as 2
     /// GiB.
     #[inline]
-    pub(crate) fn describe(&self, context: &Context, usage: Use, sges: &mut Sges) -> Result<()> {
-        let verb = if usage == Use::Receive { "post_recv" } else { "post_send" };
+    pub(crate) fn append_sges(
+        &self,
+        context: &Context,
+        usage: BufferUse,
+        sges: &mut Sges,
+    ) -> Result<()> {
+        let verb = if usage == BufferUse::Receive { "post_recv" } else { "post_send" };
         for buffer in self.iter() {
             let Some(((region, offset), len)) = buffer.extent(usage) else {
                 return Err(invalid!(verb, "a frozen buffer cannot be filled"));
             };
-            context.owns(region.pd.context(), "buffer", verb)?;
+            context.check_same(region.pd.context(), "buffer", verb)?;
             if len > 0 {
                 sges.push(region.sge(offset, len)?);
             }
@@ -157,12 +143,14 @@ impl Buffers {
     }
 
     /// Sets the lengths of the [`Buf`]s after a receive has scattered `len` bytes over the list.
-    #[inline(always)]
-    pub(crate) fn received(&mut self, len: u32) {
-        match &mut self.0 {
-            List::One(Buffer::Unique(buf)) => _ = buf.received(len),
-            List::Many(buffers) => deal(buffers, len),
-            _ => {}
+    #[inline]
+    pub(crate) fn set_received_len(&mut self, mut len: u32) {
+        for buffer in self.iter_mut() {
+            match buffer {
+                Buffer::Unique(buf) => len = buf.set_received_len(len),
+                Buffer::Shared(shared) => len = len.saturating_sub(shared.len() as u32),
+                Buffer::Frozen(_) => {}
+            }
         }
     }
 
@@ -180,16 +168,6 @@ impl Buffers {
             out = &mut out[len..];
         }
         Ok(out.is_empty())
-    }
-}
-
-fn deal(buffers: &mut [Buffer], mut len: u32) {
-    for buffer in buffers {
-        match buffer {
-            Buffer::Unique(buf) => len = buf.received(len),
-            Buffer::Shared(shared) => len = len.saturating_sub(shared.len() as u32),
-            Buffer::Frozen(_) => {}
-        }
     }
 }
 

@@ -56,7 +56,7 @@ impl DeviceMemory {
         access: Access,
     ) -> Result<SharedRegion> {
         let Inner { context, handle, len } = &*self.0;
-        context.owns(pd.context(), "PD", "reg_dm_mr")?;
+        context.check_same(pd.context(), "PD", "reg_dm_mr")?;
         let range = within(range, *len).map_err(|error| error.in_verb("reg_dm_mr"))?;
         let (start, len, access) = (range.start, range.len(), access | Access::ZERO_BASED);
         let info = context.raw().reg_dm_mr(pd.handle(), *handle, start as u64, len, access)?;

@@ -71,8 +71,8 @@ impl FrozenBuf {
     }
 
     #[inline]
-    pub(super) fn place(&self) -> (&Region, usize) {
-        let (region, offset) = self.buf.place();
+    pub(super) fn location(&self) -> (&Region, usize) {
+        let (region, offset) = self.buf.location();
         (region, offset + self.start as usize)
     }
 }

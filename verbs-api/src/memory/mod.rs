@@ -16,7 +16,7 @@ use std::ops::{Bound, Range, RangeBounds};
 
 pub use buf::{Buf, BufPool};
 pub use buffers::{Buffer, Buffers, Writable};
-pub(crate) use buffers::{Sges, Use};
+pub(crate) use buffers::{BufferUse, Sges};
 pub use device::DeviceMemory;
 pub use foreign::ForeignRegion;
 pub use frozen::FrozenBuf;
@@ -40,13 +40,4 @@ fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
         return Err(invalid!("", "the range {start}..{end} is not within {len} bytes"));
     }
     Ok(start as usize..end as usize)
-}
-
-/// Moves `value` to a new place, for a rare path that passes it by address. The usual path can then
-/// keep it in registers.
-#[inline(always)]
-pub(crate) fn aside<T>(value: T) -> T {
-    let value = std::mem::ManuallyDrop::new(value);
-    // SAFETY: the original is never used or dropped.
-    unsafe { std::ptr::read(&*value) }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::region::{Backing, Pages, Region};
 use super::within;
-use crate::raw::{Iova, MrChange, MrHandle, words};
+use crate::raw::{Iova, MrChange, MrHandle, atomic_copy};
 use crate::{Access, Advice, Error, ErrorKind, Pd, RemoteAddr, Result};
 
 /// Registered memory that peers may read and write at any time, or a range of such memory.
@@ -110,7 +110,7 @@ impl SharedRegion {
         self.pd().context().host().relax();
         match &*self.region.backing {
             Backing::Device(memory, start) => memory.read(start + at, out)?,
-            _ => words::load(self.words()?, at, out),
+            _ => atomic_copy::load(self.words()?, at, out),
         }
         Ok(())
     }
@@ -127,7 +127,7 @@ impl SharedRegion {
         let at = self.locate(offset, data.len())?;
         match &*self.region.backing {
             Backing::Device(memory, start) => memory.write(start + at, data)?,
-            _ => words::store(self.words()?, at, data),
+            _ => atomic_copy::store(self.words()?, at, data),
         }
         Ok(())
     }
@@ -173,7 +173,7 @@ impl SharedRegion {
             let why = "a clone, slice, request or window still has the region";
             Error::new(ErrorKind::Busy, why).in_verb("rereg_mr")
         })?;
-        region.pd.context().owns(pd.context(), "PD", "rereg_mr")?;
+        region.pd.context().check_same(pd.context(), "PD", "rereg_mr")?;
         let mut change = MrChange::default().access(access);
         change.pd = (*pd != region.pd).then(|| pd.handle());
         // SAFETY: the memory does not change, and a shared region is sound with any access rights.
@@ -195,18 +195,18 @@ impl SharedRegion {
 
     /// Returns a hash of the bytes, or `None` for device memory. Unlike `read`, this does not
     /// advance simulated time.
-    pub(crate) fn digest(&self) -> Option<u64> {
+    pub(crate) fn hash_bytes(&self) -> Option<u64> {
         let (words, mut hasher, mut chunk) = (self.words().ok()?, DefaultHasher::new(), [0; 512]);
         for start in (0..self.len).step_by(chunk.len()) {
             let part = &mut chunk[..(self.len - start).min(512)];
-            words::load(words, self.offset + start, part);
+            atomic_copy::load(words, self.offset + start, part);
             hasher.write(part);
         }
         Some(hasher.finish())
     }
 
     #[inline]
-    pub(super) fn place(&self) -> (&Region, usize) {
+    pub(super) fn location(&self) -> (&Region, usize) {
         (&self.region, self.offset)
     }
 

@@ -35,13 +35,13 @@ impl OwnQp {
 
     /// Returns whether `remote` comes from the QP's own vendor. Options of other vendors are
     /// meaningless to the QP.
-    fn understands(&self, remote: &Ece) -> bool {
+    fn same_vendor(&self, remote: &Ece) -> bool {
         self.verbs.query_ece(self.handle).is_ok_and(|own| own.vendor_id == remote.vendor_id)
     }
 
     /// Offers the peer's ECE options to the QP, if there are any and they come from its vendor.
-    fn offer(&self, remote: Option<Ece>) -> Result<()> {
-        let remote = remote.filter(|ece| self.understands(ece));
+    fn offer_ece(&self, remote: Option<Ece>) -> Result<()> {
+        let remote = remote.filter(|ece| self.same_vendor(ece));
         remote.map_or(Ok(()), |ece| optional(self.verbs.set_ece(self.handle, ece)).map(drop))
     }
 }
@@ -67,7 +67,7 @@ pub struct ManagedId {
     qp_type: QpType,
     qp: Option<OwnQp>,
     /// The responder resources and initiator depth that the peer's request asks for.
-    asked: (u8, u8),
+    requested_depths: (u8, u8),
     /// Whether `CONNECT_ERROR` was reported. After that, `REJECTED` and `DISCONNECTED` are
     /// suppressed.
     connect_failed: bool,
@@ -79,14 +79,27 @@ impl ManagedId {
     /// Creates the state for an id that [`Cm::create_id`] has just returned.
     pub fn new(cm: Arc<dyn Cm>, id: CmIdHandle, port_space: PortSpace, qp_type: QpType) -> Self {
         let (qp, groups, addrinfo) = (None, Vec::new(), None);
-        let asked = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
-        Self { cm, id, port_space, qp_type, qp, asked, connect_failed: false, groups, addrinfo }
+        let requested_depths = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
+        Self {
+            cm,
+            id,
+            port_space,
+            qp_type,
+            qp,
+            requested_depths,
+            connect_failed: false,
+            groups,
+            addrinfo,
+        }
     }
 
     /// Creates the state for the new id in a `CONNECT_REQUEST` that this listener received.
     pub fn child(&self, request: &CmEvent) -> Self {
-        let asked = (request.param.responder_resources, request.param.initiator_depth);
-        Self { asked, ..Self::new(self.cm.clone(), request.id, self.port_space, self.qp_type) }
+        let requested_depths = (request.param.responder_resources, request.param.initiator_depth);
+        Self {
+            requested_depths,
+            ..Self::new(self.cm.clone(), request.id, self.port_space, self.qp_type)
+        }
     }
 
     /// Returns the id's transport type.
@@ -102,8 +115,8 @@ impl ManagedId {
     /// Takes a new QP as the id's own, and moves it to INIT. A UD QP is moved on to RTS.
     #[doc(alias = "rdma_create_qp")]
     pub fn adopt_qp(&mut self, qp: OwnQp) -> Result<()> {
-        self.lacks_qp("create_qp")?;
-        qp.offer(self.peer_ece())?;
+        self.require_no_qp("create_qp")?;
+        qp.offer_ece(self.peer_ece())?;
         qp.modify(&self.cm.init_qp_attr(self.id, QpState::Init)?)?;
         if self.qp_type == QpType::Ud {
             qp.modify(&QpAttr::to(QpState::Rtr))?;
@@ -128,7 +141,8 @@ impl ManagedId {
     /// Sends a connect request. `device` may be any context of the id's device.
     pub fn connect(&mut self, device: &dyn Verbs, param: Option<&ConnParam>) -> Result<()> {
         let most = (ConnParam::MAX_DEPTH, ConnParam::MAX_DEPTH);
-        let param = self.settle(device, param, most).map_err(|error| error.in_verb("connect"))?;
+        let param =
+            self.resolve_param(device, param, most).map_err(|error| error.in_verb("connect"))?;
         self.connect_failed = false;
         self.announce_ece()?;
         self.cm.connect(self.id, &param)
@@ -137,39 +151,41 @@ impl ManagedId {
     /// Moves the id's own QP to RTS, and accepts the connect request. `device` may be any context
     /// of the id's device.
     pub fn accept(&mut self, device: &dyn Verbs, param: Option<&ConnParam>) -> Result<()> {
-        let param = self.settle(device, param, self.asked).map_err(|e| e.in_verb("accept"))?;
+        let param = self
+            .resolve_param(device, param, self.requested_depths)
+            .map_err(|e| e.in_verb("accept"))?;
         if self.qp_type != QpType::Ud {
-            self.ready_qp(Some(&param))?;
+            self.move_qp_to_rts(Some(&param))?;
         }
         // librdmacm fails the connection if the reply carries another vendor's ECE options.
         let shared =
-            self.qp.as_ref().zip(self.peer_ece()).is_some_and(|(qp, ece)| qp.understands(&ece));
+            self.qp.as_ref().zip(self.peer_ece()).is_some_and(|(qp, ece)| qp.same_vendor(&ece));
         let announced = if shared { self.announce_ece() } else { Ok(()) };
         let accepted = announced.and_then(|()| self.cm.accept(self.id, &param));
-        accepted.inspect_err(|_| drop(self.fail_qp()))
+        accepted.inspect_err(|_| drop(self.move_qp_to_error()))
     }
 
     /// Completes the connection of an id that has no QP of its own.
     pub fn establish(&self) -> Result<()> {
-        self.lacks_qp("establish")?;
+        self.require_no_qp("establish")?;
         self.cm.establish(self.id)
     }
 
     /// Moves the id's own QP to the error state, which flushes it, and disconnects.
     pub fn disconnect(&self) -> Result<()> {
-        self.fail_qp()?;
+        self.move_qp_to_error()?;
         self.cm.disconnect(self.id)
     }
 
     /// Sets the ECE options to send, for an id that has no QP of its own.
     pub fn set_local_ece(&self, ece: Ece) -> Result<()> {
-        self.lacks_qp("set_local_ece")?;
+        self.require_no_qp("set_local_ece")?;
         self.cm.set_local_ece(self.id, ece)
     }
 
     /// Returns the peer's ECE options, for an id that has no QP of its own.
     pub fn get_remote_ece(&self) -> Result<Ece> {
-        self.lacks_qp("get_remote_ece")?;
+        self.require_no_qp("get_remote_ece")?;
         self.cm.get_remote_ece(self.id)
     }
 
@@ -226,7 +242,7 @@ impl ManagedId {
             CmEventKind::CONNECT_RESPONSE if self.qp.is_some() => match self.on_response() {
                 Ok(()) => event.kind = CmEventKind::ESTABLISHED,
                 Err(error) => {
-                    let _ = self.fail_qp();
+                    let _ = self.move_qp_to_error();
                     self.connect_failed = true;
                     event.fail(CmEventKind::CONNECT_ERROR, &error);
                 }
@@ -234,7 +250,7 @@ impl ManagedId {
             CmEventKind::REJECTED | CmEventKind::DISCONNECTED if self.connect_failed => {
                 return None;
             }
-            CmEventKind::REJECTED => drop(self.fail_qp()),
+            CmEventKind::REJECTED => drop(self.move_qp_to_error()),
             CmEventKind::MULTICAST_JOIN => {
                 if let Err(error) = self.on_join(&event) {
                     event.fail(CmEventKind::MULTICAST_ERROR, &error);
@@ -246,8 +262,8 @@ impl ManagedId {
     }
 
     fn on_response(&self) -> Result<()> {
-        self.qp.iter().try_for_each(|qp| qp.offer(self.peer_ece()))?;
-        self.ready_qp(None)?;
+        self.qp.iter().try_for_each(|qp| qp.offer_ece(self.peer_ece()))?;
+        self.move_qp_to_rts(None)?;
         self.cm.establish(self.id)
     }
 
@@ -267,7 +283,7 @@ impl ManagedId {
     /// Returns the parameters to send to the peer. They are the caller's `param` with the id's own
     /// QP filled in, and with each `MAX_DEPTH` replaced by the smaller of the device's limit and
     /// `most`.
-    fn settle(
+    fn resolve_param(
         &self,
         device: &dyn Verbs,
         param: Option<&ConnParam>,
@@ -302,7 +318,7 @@ impl ManagedId {
 
     /// Moves the id's own QP to RTS. The read depths come from `accepting` if it is given, and are
     /// otherwise the negotiated ones.
-    fn ready_qp(&self, accepting: Option<&ConnParam>) -> Result<()> {
+    fn move_qp_to_rts(&self, accepting: Option<&ConnParam>) -> Result<()> {
         let Some(qp) = &self.qp else { return Ok(()) };
         // The INIT step is repeated because the access flags depend on the peer's parameters.
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
@@ -317,7 +333,7 @@ impl ManagedId {
         Ok(())
     }
 
-    fn fail_qp(&self) -> Result<()> {
+    fn move_qp_to_error(&self) -> Result<()> {
         self.qp.iter().try_for_each(|qp| qp.modify(&QpAttr::to(QpState::Error)))
     }
 
@@ -334,7 +350,7 @@ impl ManagedId {
         }
     }
 
-    fn lacks_qp(&self, verb: &'static str) -> Result<()> {
+    fn require_no_qp(&self, verb: &'static str) -> Result<()> {
         let why = "the id has a QP of its own, and this call is for an id that has none";
         let refuse = |_| Err(Error::new(ErrorKind::InvalidInput, why).in_verb(verb));
         self.qp.as_ref().map_or(Ok(()), refuse)

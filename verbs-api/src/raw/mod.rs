@@ -9,6 +9,7 @@
 //! A backend validates every handle, and fails with `EINVAL` if it is stale or belongs to another
 //! context. Only the calls that give the device access to memory are therefore `unsafe`.
 
+pub mod atomic_copy;
 mod cm;
 mod desc;
 mod handle;
@@ -16,7 +17,6 @@ mod managed;
 mod provider;
 mod reply;
 mod verbs;
-pub mod words;
 mod work;
 
 pub use cm::*;
@@ -29,6 +29,11 @@ pub use provider::*;
 pub use reply::reply_address;
 pub use verbs::*;
 pub use work::*;
+
+/// Another name for [`atomic_copy`].
+pub mod words {
+    pub use super::atomic_copy::{load, store};
+}
 
 use crate::{Error, ErrorKind, Result};
 

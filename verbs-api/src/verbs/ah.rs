@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::book::Rider;
+use super::wr_table::KeepAlive;
 use super::{Completion, Pd, destroyed};
 use crate::raw::{AhHandle, reply_address};
 use crate::{AhAttr, GRH_LEN, Result};
@@ -47,7 +47,7 @@ impl Ah {
     }
 }
 
-impl Rider for Inner {}
+impl KeepAlive for Inner {}
 
 impl Drop for Inner {
     fn drop(&mut self) {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{Context, Cq, cq, destroyed};
 use crate::Result;
-use crate::host::{Deadline, block};
+use crate::host::{Deadline, block_on};
 use crate::raw::{CompChannelHandle, CqHandle, Waitable};
 
 /// A completion channel. It reports which of its armed CQs has a completion, so that one thread can
@@ -60,11 +60,11 @@ impl CompChannel {
     /// first; `None` waits indefinitely.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Cq> {
-        block(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
+        block_on(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
     }
 
     pub(crate) async fn next(&self, mut deadline: Deadline<'_>) -> Result<Cq> {
-        deadline.find(&*self.0.ready, "a completion event", || self.poll()).await
+        deadline.poll_until(&*self.0.ready, "a completion event", || self.poll()).await
     }
 
     /// Returns the context that the channel was created in.

@@ -1,11 +1,7 @@
 //! Work completions, which report how a request ended and return its buffers.
 
-use std::mem::ManuallyDrop;
-use std::sync::Arc;
-
 use super::Context;
-use super::book::{Entry, Held, Rider};
-use crate::memory::aside;
+use super::wr_table::Entry;
 use crate::raw::Wc;
 use crate::{Buf, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
 
@@ -47,27 +43,18 @@ pub struct Success {
 }
 
 impl Completion {
-    /// The end of the request of `wc`, which has just left its ledger.
-    ///
-    /// What an unwinding call would drop must lie in memory, so `ManuallyDrop` keeps the buffers in
-    /// registers. A panic meanwhile leaks them.
-    #[inline(always)]
-    pub(super) fn new(
-        context: &Context,
-        wc: &Wc,
-        timestamps: bool,
-        entry: ManuallyDrop<Entry>,
-    ) -> Self {
-        let Entry { tag, buffers, held } = ManuallyDrop::into_inner(entry);
-        let (mut buffers, mut error) = (ManuallyDrop::new(buffers), None);
-        if wc.status != WcStatus::SUCCESS {
-            error = Some(failure(context, wc, held));
-        } else if let Some(rider) = held {
-            release(rider);
-        } else if wc.opcode.is_recv() {
-            buffers.received(if wc.opcode == WcOpcode::RECV { wc.byte_len } else { 0 });
+    /// Builds the completion from `wc` and the table entry of its request.
+    #[inline]
+    pub(super) fn new(context: &Context, wc: &Wc, timestamps: bool, entry: Entry) -> Self {
+        let Entry { tag, mut buffers, keep_alive } = entry;
+        let error = (wc.status != WcStatus::SUCCESS).then(|| failure(context, wc));
+        if error.is_none() {
+            if let Some(keep_alive) = keep_alive {
+                keep_alive.succeeded();
+            } else if wc.opcode.is_recv() {
+                buffers.set_received_len(if wc.opcode == WcOpcode::RECV { wc.byte_len } else { 0 });
+            }
         }
-        let buffers = ManuallyDrop::into_inner(buffers);
         Self { wc: Wc { wr_id: tag, ..*wc }, timestamps, error, buffers }
     }
 
@@ -138,34 +125,16 @@ impl Completion {
     ///
     /// Fails with the error of [`result`](Self::result) if the request failed, and with
     /// `InvalidInput` if its buffers were anything other than one `Buf`.
-    #[inline(always)]
+    #[inline]
     pub fn into_buf(self) -> Result<Buf> {
-        let Self { error, buffers, .. } = self;
-        match (error, buffers.into_lone_buf()) {
-            (None, Some(buf)) => Ok(buf),
-            (None, None) => Err(no_buf()),
-            (Some(error), buf) => {
-                drop(aside(buf));
-                Err(error)
-            }
-        }
+        self.error.map_or(Ok(()), Err)?;
+        let why = "the request did not hold just one Buf";
+        self.buffers.into_single_buf().ok_or_else(|| Error::new(ErrorKind::InvalidInput, why))
     }
 }
 
 #[cold]
-fn no_buf() -> Error {
-    Error::new(ErrorKind::InvalidInput, "the request did not hold just one Buf")
-}
-
-/// Lets go of what rode with a send that has succeeded.
-#[inline(never)]
-fn release(rider: Arc<dyn Rider>) {
-    rider.succeeded();
-}
-
-#[cold]
-#[inline(never)]
-fn failure(context: &Context, wc: &Wc, _held: Held) -> Error {
+fn failure(context: &Context, wc: &Wc) -> Error {
     let kind = ErrorKind::Completion(wc.status);
     match context.raw().explain(wc) {
         Some(cause) => Error::new(kind, cause),

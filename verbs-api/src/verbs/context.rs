@@ -1,10 +1,9 @@
 //! Device contexts.
 
 use std::net::IpAddr;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::ledger::Ledgers;
+use super::shared_wr_table::WrTableRegistry;
 use crate::raw::{Provider, Verbs, Waitable};
 use crate::{DeviceAttr, Error, ErrorKind, GidEntry, GidType, Host, PortAttr, PortState, Result};
 
@@ -16,18 +15,10 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     host: Host,
     name: String,
-    verbs: Device,
+    verbs: Arc<dyn Verbs>,
     events: Arc<dyn Waitable>,
-    ledgers: Ledgers,
+    wr_tables: WrTableRegistry,
 }
-
-/// The backend's device, with the address that an `Arc<dyn _>` would work out anew for each call.
-struct Device(Arc<dyn Verbs>, NonNull<dyn Verbs>);
-
-// SAFETY: the pointer stands for a reference to what the `Arc` has, which is `Send` and `Sync`.
-unsafe impl Send for Device {}
-// SAFETY: as above.
-unsafe impl Sync for Device {}
 
 object!(Context: name);
 
@@ -37,8 +28,13 @@ impl Host {
     pub fn open(&self, name: &str) -> Result<Context> {
         let verbs = self.provider().open(name)?;
         let (host, name, events) = (self.clone(), name.to_owned(), verbs.async_waitable()?);
-        let verbs = Device(verbs.clone(), NonNull::from(&*verbs));
-        Ok(Context(Arc::new(Inner { host, name, verbs, events, ledgers: Ledgers::default() })))
+        Ok(Context(Arc::new(Inner {
+            host,
+            name,
+            verbs,
+            events,
+            wr_tables: WrTableRegistry::default(),
+        })))
     }
 
     /// Opens the first device that has an active port. Fails with `NotFound` if there is none.
@@ -134,17 +130,16 @@ impl Context {
     /// You must not destroy, re-register, reset, post to or poll any object that the safe API
     /// created. Requests that you post must complete on CQs that you created yourself.
     pub unsafe fn verbs(&self) -> &Arc<dyn Verbs> {
-        &self.0.verbs.0
+        &self.0.verbs
     }
 
     #[inline]
     pub(crate) fn raw(&self) -> &dyn Verbs {
-        // SAFETY: the `Arc` beside it keeps the device alive.
-        unsafe { self.0.verbs.1.as_ref() }
+        &*self.0.verbs
     }
 
     pub(crate) fn shared_raw(&self) -> Arc<dyn Verbs> {
-        self.0.verbs.0.clone()
+        self.0.verbs.clone()
     }
 
     pub(crate) fn provider(&self) -> &dyn Provider {
@@ -156,19 +151,19 @@ impl Context {
     }
 
     #[inline]
-    pub(super) fn ledgers(&self) -> &Ledgers {
-        &self.0.ledgers
+    pub(super) fn wr_tables(&self) -> &WrTableRegistry {
+        &self.0.wr_tables
     }
 
     /// Fails if `other` is a different context. The handles and keys of its objects could refer to
     /// something else in this one.
     #[inline]
-    pub(crate) fn owns(&self, other: &Self, what: &str, verb: &'static str) -> Result<()> {
-        if self == other { Ok(()) } else { Err(self.foreign(other, what, verb)) }
+    pub(crate) fn check_same(&self, other: &Self, what: &str, verb: &'static str) -> Result<()> {
+        if self == other { Ok(()) } else { Err(self.wrong_context(other, what, verb)) }
     }
 
     #[cold]
-    fn foreign(&self, other: &Self, what: &str, verb: &'static str) -> Error {
+    fn wrong_context(&self, other: &Self, what: &str, verb: &'static str) -> Error {
         let (theirs, ours) = (other.name(), self.name());
         invalid!(
             verb,

@@ -1,15 +1,14 @@
 //! Completion queues.
 
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::ledger::Recent;
+use super::shared_wr_table::WrTableCache;
 use super::{CompChannel, Completion, Context, Pd, destroyed};
-use crate::host::{Baton, Deadline, Mode, block};
+use crate::host::{Deadline, Mode, Notify, block_on};
 use crate::raw::{CqDesc, CqHandle, Waitable, Wc};
 use crate::{Error, Result};
 
@@ -69,11 +68,11 @@ pub(super) struct Inner {
     init: CqInit,
     /// The lock is held from polling the device until the completions' requests have left their
     /// tables, because that must happen in the CQ's order.
-    order: Mutex<Recent>,
+    tables: Mutex<WrTableCache>,
     /// Whether the backend runs one thread at a time. An empty poll may then switch threads, so
     /// `tables` must not be locked during the poll.
     takes_turns: bool,
-    baton: Baton,
+    notify: Notify,
 }
 
 object!(Cq: handle, entries);
@@ -84,11 +83,11 @@ impl Context {
     pub fn create_cq(&self, init: impl Into<CqInit>) -> Result<Cq> {
         let init = init.into();
         let channel = init.channel.clone().map_or_else(|| self.create_comp_channel(), Ok)?;
-        self.owns(&channel.0.context, "completion channel", "create_cq")?;
+        self.check_same(&channel.0.context, "completion channel", "create_cq")?;
         let desc = CqDesc::new(init.entries).channel(channel.0.handle);
         let mut desc = desc.comp_vector(init.comp_vector).timestamps(init.timestamps);
         if let Some(pd) = &init.parent_domain {
-            self.owns(pd.context(), "parent domain", "create_cq")?;
+            self.check_same(pd.context(), "parent domain", "create_cq")?;
             desc.parent_domain = Some(pd.handle());
         }
         let info = self.raw().create_cq(&desc)?;
@@ -98,9 +97,9 @@ impl Context {
             entries: info.entries.into(),
             channel,
             init,
-            order: Mutex::default(),
+            tables: Mutex::default(),
             takes_turns: self.provider().takes_turns(),
-            baton: Baton::default(),
+            notify: Notify::default(),
         });
         cq.channel.0.cqs.lock().insert(info.handle, Arc::downgrade(&cq));
         Ok(Cq(cq))
@@ -110,24 +109,16 @@ impl Context {
 impl Cq {
     /// Returns the next completion without blocking, or `None` if the CQ is empty.
     #[doc(alias = "ibv_poll_cq", alias = "ibv_start_poll")]
-    #[inline(always)]
+    #[inline]
     pub fn poll(&self) -> Result<Option<Completion>> {
         let (cq, mut wcs) = (&*self.0, [Wc::default()]);
         loop {
-            let Some((_, mut order)) = cq.take(&mut wcs)? else { return Ok(None) };
-            let ([wc], ticket) = (&wcs, wcs[0].wr_id);
-            let Some(mut book) = order.book(&cq.context, ticket) else { continue };
-            let Some(entry) = book.retire(ticket).map(ManuallyDrop::new) else { continue };
-            drop(book);
-            drop(order);
-            return Ok(Some(Completion::new(&cq.context, wc, cq.init.timestamps, entry)));
+            let Some((_, mut tables)) = cq.take(&mut wcs)? else { return Ok(None) };
+            if let Some(entry) = tables.complete(&cq.context, wcs[0].wr_id) {
+                drop(tables);
+                return Ok(Some(Completion::new(&cq.context, &wcs[0], cq.init.timestamps, entry)));
+            }
         }
-    }
-
-    /// [`poll`](Self::poll), where a call is better than a copy of it.
-    #[inline(never)]
-    pub(crate) fn look(&self) -> Result<Option<Completion>> {
-        self.poll()
     }
 
     /// Appends up to `max` completions to `out` without blocking, and returns how many it appended.
@@ -135,9 +126,9 @@ impl Cq {
         let (cq, mut wcs, before) = (&*self.0, [Wc::default(); BATCH], out.len());
         loop {
             let wanted = BATCH.min(max - (out.len() - before));
-            let Some((taken, mut order)) = cq.take(&mut wcs[..wanted])? else { break };
+            let Some((taken, mut tables)) = cq.take(&mut wcs[..wanted])? else { break };
             out.extend(wcs[..taken].iter().filter_map(|wc| {
-                let entry = ManuallyDrop::new(order.book(&cq.context, wc.wr_id)?.retire(wc.wr_id)?);
+                let entry = tables.complete(&cq.context, wc.wr_id)?;
                 Some(Completion::new(&cq.context, wc, cq.init.timestamps, entry))
             }));
             if taken < wanted || out.len() - before == max {
@@ -154,14 +145,14 @@ impl Cq {
     /// the CQ was created on a shared channel, because it would consume the events of the other
     /// CQs. Use [`CompChannel::wait`] in that case.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-        block(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
+        block_on(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
     }
 
     pub(crate) async fn next(&self, deadline: Deadline<'_>) -> Result<Completion> {
         if self.0.init.channel.is_some() {
             return Err(invalid!("poll_cq", "the CQ shares its channel: wait on the channel"));
         }
-        let outcome = self.wait_until(deadline, None, "a completion", |_| self.look()).await;
+        let outcome = self.wait_until(deadline, None, "a completion", |_| self.poll()).await;
         outcome.map_err(|error| self.explain(error))
     }
 
@@ -183,32 +174,32 @@ impl Cq {
         mut deadline: Deadline<'_>,
         also: Option<&dyn Waitable>,
         awaited: &str,
-        mut look: impl FnMut(bool) -> Result<Option<T>>,
+        mut check: impl FnMut(bool) -> Result<Option<T>>,
     ) -> Result<T> {
         let (cq, provider) = (&*self.0, self.0.context.provider());
         let spins = !cq.takes_turns && deadline.mode() == Mode::Blocking;
         let mut spin = Deadline::new(provider, Some(SPIN));
         loop {
-            if let Some(found) = look(false)? {
+            if let Some(found) = check(false)? {
                 return Ok(found);
             }
-            if !spins || spin.is_over() || deadline.is_over() {
+            if !spins || spin.is_expired() || deadline.is_expired() {
                 break;
             }
         }
-        let sleeper = cq.baton.enter(provider)?;
-        let on = [&*cq.channel.0.ready, sleeper.flag(), also.unwrap_or(sleeper.flag())];
+        let waiter = cq.notify.register(provider)?;
+        let on = [&*cq.channel.0.ready, waiter.flag(), also.unwrap_or(waiter.flag())];
         loop {
-            sleeper.take();
+            waiter.clear();
             while cq.context.raw().get_cq_event(cq.channel.0.handle)?.is_some() {}
             // A completion that arrived before the CQ was armed raises no event, so the check must
             // come after arming.
             self.arm(false)?;
-            if let Some(found) = look(true)? {
+            if let Some(found) = check(true)? {
                 return Ok(found);
             }
-            deadline.pause(&on[..2 + usize::from(also.is_some())], awaited).await?;
-            if let Some(found) = look(false)? {
+            deadline.sleep(&on[..2 + usize::from(also.is_some())], awaited).await?;
+            if let Some(found) = check(false)? {
                 return Ok(found);
             }
         }
@@ -253,15 +244,15 @@ impl Cq {
 impl Inner {
     /// Polls the device. If there are completions, returns their number and the lock under which to
     /// look up their requests.
-    #[inline(always)]
-    fn take(&self, wcs: &mut [Wc]) -> Result<Option<(usize, MutexGuard<'_, Recent>)>> {
+    #[inline]
+    fn take(&self, wcs: &mut [Wc]) -> Result<Option<(usize, MutexGuard<'_, WrTableCache>)>> {
         let mut poll = || self.context.raw().poll_cq(self.handle, wcs);
         if self.takes_turns {
             let taken = poll()?;
-            Ok((taken > 0).then(|| (taken, self.order.lock())))
+            Ok((taken > 0).then(|| (taken, self.tables.lock())))
         } else {
-            let (order, taken) = (self.order.lock(), poll()?);
-            Ok((taken > 0).then_some((taken, order)))
+            let (tables, taken) = (self.tables.lock(), poll()?);
+            Ok((taken > 0).then_some((taken, tables)))
         }
     }
 }

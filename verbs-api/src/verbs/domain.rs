@@ -52,7 +52,7 @@ impl Pd {
         let (context, mut desc) = (self.context(), ParentDomainDesc::new(self.handle()));
         desc.allocator = init.allocator;
         if let Some(td) = &init.thread_domain {
-            context.owns(&td.0.context, "thread domain", "alloc_parent_domain")?;
+            context.check_same(&td.0.context, "thread domain", "alloc_parent_domain")?;
             desc.td = Some(td.0.handle);
         }
         let handle = context.raw().alloc_parent_domain(&desc)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Context, Cq, Qp, Srq};
 use crate::Result;
-use crate::host::{Deadline, block};
+use crate::host::{Deadline, block_on};
 use crate::raw::{AsyncEvent, Element};
 
 impl Context {
@@ -19,11 +19,11 @@ impl Context {
     /// expires first; `None` waits indefinitely.
     #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
     pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<AsyncEvent> {
-        block(self.next_event(Deadline::new(self.provider(), timeout.into())))
+        block_on(self.next_event(Deadline::new(self.provider(), timeout.into())))
     }
 
     pub(crate) async fn next_event(&self, mut deadline: Deadline<'_>) -> Result<AsyncEvent> {
-        deadline.find(self.events(), "an asynchronous event", || self.poll_event()).await
+        deadline.poll_until(self.events(), "an asynchronous event", || self.poll_event()).await
     }
 
     /// Returns a file descriptor that is readable while an asynchronous event is queued, or `None`

@@ -5,7 +5,6 @@
 //! refuses to destroy it, any memory that the device might still access is leaked.
 
 mod ah;
-mod book;
 mod comp_channel;
 mod completion;
 mod context;
@@ -14,14 +13,15 @@ mod domain;
 mod endpoint;
 mod event;
 mod flow;
-mod ledger;
 mod pd;
 mod post;
 mod qp;
 mod request;
+mod shared_wr_table;
+mod source_check;
 mod srq;
-mod watch;
 mod window;
+mod wr_table;
 mod xrc;
 
 pub use ah::Ah;

@@ -1,23 +1,20 @@
-//! Posting: from requests to the device, and into the ledger.
+//! Posting of work requests.
 //!
-//! A request enters the ledger before the device sees it, and is withdrawn if that refuses it. So a
-//! post that panics, as when the emulator calls a `tracing` subscriber that does, frees nothing that
-//! the device may have. The ledger stays locked meanwhile, which keeps it in the device's order.
-//!
-//! The usual request, with one buffer, is posted by code that is inlined into the caller. Any other
-//! goes the way of a list.
+//! A request is inserted into its queue's [`SharedWrTable`] before the device sees it, and is
+//! removed again if the device refuses it. So if the post panics, for example in a `tracing`
+//! subscriber that the emulator calls, no buffer that the device may be using is freed. The table
+//! stays locked during the post, which keeps its entries in the same order as the device's queue.
 
-use std::fmt;
-use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+use std::{fmt, mem};
 
-use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::book::{Book, Entry, Held};
-use super::ledger::Ledger;
 use super::request::Request;
+use super::shared_wr_table::SharedWrTable;
+use super::wr_table::{Entry, KeepAlive};
 use super::{Context, Qp, SendRequest};
-use crate::memory::{Sges, Use, aside};
+use crate::memory::Sges;
 use crate::raw::{BadWr, RecvWr, SendWr, Sge};
 use crate::{Buffers, Error, Result, Writable};
 
@@ -72,100 +69,92 @@ impl<T> From<PostError<T>> for Error {
     }
 }
 
-fn first(error: Error) -> BadWr {
+fn none_posted(error: Error) -> BadWr {
     BadWr { index: 0, error }
 }
 
-/// What the device needs to know of a list besides the requests.
-#[derive(Default)]
-struct Described {
-    /// The scatter/gather entries, back to back.
+/// The `wr_id`s and scatter/gather entries of a list of requests.
+struct PreparedList {
+    /// The scatter/gather entries of all the requests, one after another.
     sges: Sges,
-    /// Each request's ticket, and where its entries end.
+    /// Each request's `wr_id`, and the index in `sges` at which its entries end.
     requests: SmallVec<[(u64, usize); LIST]>,
 }
 
-impl Described {
+impl PreparedList {
     fn iter(&self) -> impl Iterator<Item = (u64, &[Sge])> {
         let mut start = 0;
         let with_entries =
-            move |&(ticket, end)| (ticket, &self.sges[mem::replace(&mut start, end)..end]);
+            move |&(wr_id, end)| (wr_id, &self.sges[mem::replace(&mut start, end)..end]);
         self.requests.iter().map(with_entries)
     }
 }
 
-impl Ledger {
-    /// Posts a request with one buffer, if `post` takes it under the ticket it is given. If not,
-    /// `rebuild` makes what the caller gets back.
-    #[inline(always)]
-    fn post_one<R>(
+impl SharedWrTable {
+    /// Posts one request through `post`, and moves its buffers into the table if that succeeds.
+    ///
+    /// [`post_all`](Self::post_all) could do the same, but would make a small message on the
+    /// in-process links over 10% slower.
+    #[inline]
+    fn post_one<R: Request>(
         &self,
-        entry: Entry,
-        post: impl FnOnce(u64) -> Result<(), BadWr>,
-        rebuild: impl FnOnce(Buffers) -> R,
-    ) -> Result<(), PostError<R>> {
-        let (mut entry, mut book) = (ManuallyDrop::new(entry), self.lock());
-        // SAFETY: it is taken once: by `enter` if that succeeds, and else below.
-        let mut take = || unsafe { ManuallyDrop::take(&mut entry) };
-        let (bad, buffers) = match book.enter(&mut take) {
-            Ok(ticket) => match post(ticket) {
-                Ok(()) => return Ok(()),
-                Err(bad) => (bad, book.withdraw(ticket)),
-            },
-            Err(error) => (first(error), take().buffers),
-        };
-        Err(refuse(book, bad, rebuild(buffers)))
+        context: &Context,
+        request: &mut R,
+        post: impl FnOnce(&R, u64, &[Sge]) -> Result<(), BadWr>,
+    ) -> Result<(), BadWr> {
+        let mut sges = Sges::new();
+        request.append_sges(context, &mut sges).map_err(none_posted)?;
+        let mut table = self.lock();
+        let wr_id = table.insert(|| request.take_entry(context)).map_err(none_posted)?;
+        post(request, wr_id, &sges)
+            .inspect_err(|_| *request.buffers_mut() = table.remove_newest(wr_id))
     }
 
-    /// Records a request with no buffers of ours, if `post` takes it under the ticket it is given.
+    /// Records a request that owns no buffers, and calls `post` with its `wr_id`. The entry is
+    /// removed again if `post` fails.
     pub(super) fn record<T>(
         &self,
         tag: u64,
-        held: Held,
+        keep_alive: Option<Arc<dyn KeepAlive>>,
         post: impl FnOnce(u64) -> Result<T>,
     ) -> Result<T> {
-        let mut book = self.lock();
-        let ticket = book.enter(|| Entry { tag, buffers: Buffers::default(), held })?;
-        post(ticket).inspect_err(|_| drop(book.withdraw(ticket)))
+        let mut table = self.lock();
+        let wr_id = table.insert(|| Entry { tag, buffers: Buffers::default(), keep_alive })?;
+        post(wr_id).inspect_err(|_| drop(table.remove_newest(wr_id)))
     }
 
-    /// Posts `list` through `post`. The requests that are posted lose their buffers to the ledger.
+    /// Posts `list` through `post`. The buffers of the requests that are posted move into the
+    /// table.
     fn post_all<R: Request>(
         &self,
         context: &Context,
         list: &mut [R],
-        post: impl FnOnce(&[R], &Described) -> Result<(), BadWr>,
+        post: impl FnOnce(&[R], &PreparedList) -> Result<(), BadWr>,
     ) -> Result<(), BadWr> {
-        let (mut described, mut book) = (Described::default(), self.lock());
+        let mut table = self.lock();
+        let mut prepared = PreparedList { sges: Sges::new(), requests: SmallVec::new() };
         let several = list.len() > 1;
-        let entered = list.iter_mut().enumerate().try_for_each(|(index, request)| {
-            let checked = request.describe(context, &mut described.sges);
-            let ticket = checked.and_then(|()| book.enter(|| request.take_entry(context)));
-            let ticket =
-                ticket.map_err(|error| if several { blame(index, error) } else { error })?;
-            described.requests.push((ticket, described.sges.len()));
+        let inserted = list.iter_mut().enumerate().try_for_each(|(index, request)| {
+            let checked = request.append_sges(context, &mut prepared.sges);
+            let wr_id = checked.and_then(|()| table.insert(|| request.take_entry(context)));
+            let wr_id =
+                wr_id.map_err(|error| if several { name_request(index, error) } else { error })?;
+            prepared.requests.push((wr_id, prepared.sges.len()));
             Ok(())
         });
-        entered.map_err(first).and_then(|()| post(list, &described)).inspect_err(|bad| {
-            for (request, (ticket, _)) in
-                list.iter_mut().zip(&described.requests).skip(bad.index).rev()
+        inserted.map_err(none_posted).and_then(|()| post(list, &prepared)).inspect_err(|bad| {
+            for (request, (wr_id, _)) in
+                list.iter_mut().zip(&prepared.requests).skip(bad.index).rev()
             {
-                *request.buffers_mut() = book.withdraw(*ticket);
+                *request.buffers_mut() = table.remove_newest(*wr_id);
             }
         })
     }
 }
 
-/// Takes the lock too, so that a post that succeeds shares no code with one that fails.
-#[cold]
-#[inline(never)]
-fn refuse<R>(_book: MutexGuard<'_, Book>, bad: BadWr, returned: R) -> PostError<R> {
-    PostError::new(bad, returned)
-}
-
 /// Rewords the error of the request at `index`, which prevented the whole list from being posted.
 #[cold]
-fn blame(index: usize, error: Error) -> Error {
+fn name_request(index: usize, error: Error) -> Error {
     let why = format!("none was posted, for in request {index} {}", error.explanation());
     error.explained(why)
 }
@@ -188,27 +177,21 @@ fn drain_posted<R>(
 
 /// The posting code that a QP's receive queue and an SRQ share.
 pub(super) trait RecvQueue {
-    fn parts(&self) -> (&Context, &Ledger);
+    fn parts(&self) -> (&Context, &SharedWrTable);
 
     /// # Safety
     ///
     /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
     unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr>;
 
-    #[inline(always)]
+    #[inline]
     fn receive(&self, tag: u64, buffers: Buffers) -> Result<(), PostError<Buffers>> {
-        let (context, ledger) = self.parts();
-        let Some(sge) = buffers.lone_sge(context, Use::Receive) else {
-            return self.receive_as_list((tag, aside(buffers)));
-        };
-        // SAFETY: the buffer is unique or shared, and the ledger owns it.
-        let post = |ticket| unsafe { self.submit(&[RecvWr::new(ticket, &[sge])]) };
-        ledger.post_one(Entry { tag, buffers, held: None }, post, |buffers| buffers)
-    }
-
-    #[inline(never)]
-    fn receive_as_list(&self, mut request: (u64, Buffers)) -> Result<(), PostError<Buffers>> {
-        let posted = self.receive_all(std::slice::from_mut(&mut request));
+        let mut request = (tag, buffers);
+        let (context, table) = self.parts();
+        let posted = table.post_one(context, &mut request, |_, wr_id, sges| {
+            // SAFETY: the table owns the buffers, and each is either a `Buf` or a `SharedRegion`.
+            unsafe { self.submit(&[RecvWr::new(wr_id, sges)]) }
+        });
         posted.map_err(|bad| PostError::new(bad, request.1))
     }
 
@@ -217,11 +200,11 @@ pub(super) trait RecvQueue {
     }
 
     fn receive_all(&self, list: &mut [(u64, Buffers)]) -> Result<(), BadWr> {
-        let (context, ledger) = self.parts();
-        ledger.post_all(context, list, |_, described| {
+        let (context, table) = self.parts();
+        table.post_all(context, list, |_, prepared| {
             let mut wrs = SmallVec::<[_; LIST]>::new();
-            wrs.extend(described.iter().map(|(ticket, sges)| RecvWr::new(ticket, sges)));
-            // SAFETY: the buffers are unique or shared, and the ledger owns them.
+            wrs.extend(prepared.iter().map(|(wr_id, sges)| RecvWr::new(wr_id, sges)));
+            // SAFETY: the table owns the buffers, and each is either a `Buf` or a `SharedRegion`.
             unsafe { self.submit(&wrs) }
         })
     }
@@ -230,21 +213,21 @@ pub(super) trait RecvQueue {
     ///
     /// The requirements of [`submit`](Self::submit) apply.
     unsafe fn receive_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let post = |ticket| Ok(unsafe { self.submit(&[RecvWr::new(ticket, wr.sges)]) }?);
+        // SAFETY: the caller upholds the contract of the raw post.
+        let post = |wr_id| Ok(unsafe { self.submit(&[RecvWr::new(wr_id, wr.sges)]) }?);
         self.parts().1.record(wr.wr_id, None, post)
     }
 }
 
 impl RecvQueue for Qp {
     #[inline]
-    fn parts(&self) -> (&Context, &Ledger) {
+    fn parts(&self) -> (&Context, &SharedWrTable) {
         (self.context(), &self.0.receives)
     }
 
     #[inline]
     unsafe fn submit(&self, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the contract of the raw post.
         unsafe { self.context().raw().post_recv(self.handle(), wrs) }
     }
 }
@@ -252,32 +235,17 @@ impl RecvQueue for Qp {
 impl Qp {
     /// Posts a request to the send queue. If the post fails, the error holds the request.
     #[doc(alias = "ibv_post_send", alias = "ibv_wr_complete")]
-    #[inline(always)]
+    #[inline]
     pub fn post_send<'a>(
-        &self,
-        request: SendRequest<'a>,
-    ) -> Result<(), PostError<SendRequest<'a>>> {
-        let Some(sge) = request.lone_sge(self.context()) else {
-            return self.send_as_list(aside(request));
-        };
-        let SendRequest { work, buffers, ah } = request;
-        mem::forget(ah); // There is none.
-        let sges = [sge];
-        // SAFETY: the ledger owns the buffer, one that the request fills is not frozen, and inline
-        // data is borrowed for the call.
-        let post = |ticket| unsafe {
-            self.context().raw().post_send(self.handle(), &[work.to_raw(ticket, &sges)])
-        };
-        let rebuild = |buffers| SendRequest { work, buffers, ah: None };
-        self.0.sends.post_one(work.entry(buffers), post, rebuild)
-    }
-
-    #[inline(never)]
-    fn send_as_list<'a>(
         &self,
         mut request: SendRequest<'a>,
     ) -> Result<(), PostError<SendRequest<'a>>> {
-        let posted = self.send_all(std::slice::from_mut(&mut request));
+        let context = self.context();
+        let posted = self.0.sends.post_one(context, &mut request, |request, wr_id, sges| {
+            // SAFETY: the table owns the buffers, the request writes into no frozen one, and inline
+            // data is borrowed for the duration of the call.
+            unsafe { context.raw().post_send(self.handle(), &[request.to_raw(wr_id, sges)]) }
+        });
         posted.map_err(|bad| PostError::new(bad, request))
     }
 
@@ -288,12 +256,12 @@ impl Qp {
     }
 
     fn send_all(&self, list: &mut [SendRequest<'_>]) -> Result<(), BadWr> {
-        self.0.sends.post_all(self.context(), list, |list, described| {
-            let (mut wrs, pairs) =
-                (SmallVec::<[_; LIST]>::new(), list.iter().zip(described.iter()));
-            wrs.extend(pairs.map(|(request, (ticket, sges))| request.work.to_raw(ticket, sges)));
-            // SAFETY: the ledger owns the buffers, one that a request fills is not frozen, and
-            // inline data is borrowed for the call.
+        self.0.sends.post_all(self.context(), list, |list, prepared| {
+            let mut wrs = SmallVec::<[_; LIST]>::new();
+            let pairs = list.iter().zip(prepared.iter());
+            wrs.extend(pairs.map(|(request, (wr_id, sges))| request.to_raw(wr_id, sges)));
+            // SAFETY: the table owns the buffers, no request writes into a frozen one, and inline
+            // data is borrowed for the duration of the call.
             unsafe { self.context().raw().post_send(self.handle(), &wrs) }
         })
     }
@@ -304,7 +272,7 @@ impl Qp {
     /// The receive can fill the whole capacity of a [`Buf`](crate::Buf), regardless of its length.
     /// Pass an array or `Vec` of buffers to scatter the message over them.
     #[doc(alias = "ibv_post_recv")]
-    #[inline(always)]
+    #[inline]
     pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
         self.receive(tag, into.into())
     }
@@ -323,7 +291,7 @@ impl Qp {
     /// The requirements of [`Verbs::post_send`](crate::raw::Verbs::post_send) apply.
     pub unsafe fn post_send_raw(&self, wr: &SendWr<'_>) -> Result<()> {
         let verbs = self.context().raw();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the contract of the raw post.
         let post =
             |wr_id| Ok(unsafe { verbs.post_send(self.handle(), &[SendWr { wr_id, ..*wr }]) }?);
         self.0.sends.record(wr.wr_id, None, post)
@@ -336,7 +304,7 @@ impl Qp {
     ///
     /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
     pub unsafe fn post_recv_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the contract of the raw post.
         unsafe { self.receive_raw(wr) }
     }
 }

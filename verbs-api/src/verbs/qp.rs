@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::book::Book;
-use super::ledger::Ledger;
+use super::shared_wr_table::SharedWrTable;
+use super::wr_table::WrTable;
 use super::{Context, Cq, Pd, Srq, destroyed};
 use crate::raw::{QpDesc, QpHandle, QpInfo};
 use crate::{Buffers, Ece, Error, ErrorKind, Gid, QpAttr, QpCap, QpState, QpType, Result};
@@ -58,8 +58,8 @@ pub(super) struct Inner {
     context: Context,
     info: QpInfo,
     qp_type: QpType,
-    pub sends: Ledger,
-    pub receives: Ledger,
+    pub sends: SharedWrTable,
+    pub receives: SharedWrTable,
     /// The multicast groups that the QP must be detached from before it can be destroyed.
     groups: Mutex<Vec<(Gid, u16)>>,
     _parents: Box<dyn Send + Sync>,
@@ -73,14 +73,14 @@ impl Pd {
     #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
     pub fn create_qp(&self, init: &QpInit) -> Result<Qp> {
         let (context, recv_cq) = (self.context(), init.recv_cq.as_ref().unwrap_or(&init.send_cq));
-        context.owns(init.send_cq.context(), "send CQ", "create_qp")?;
-        context.owns(recv_cq.context(), "receive CQ", "create_qp")?;
+        context.check_same(init.send_cq.context(), "send CQ", "create_qp")?;
+        context.check_same(recv_cq.context(), "receive CQ", "create_qp")?;
         let desc = QpDesc::new(init.qp_type, init.cap).pd(self.handle());
         let mut desc = desc.send_cq(init.send_cq.handle()).sq_sig_all(init.signal_all);
         desc.recv_cq = (init.qp_type != QpType::XrcSend).then(|| recv_cq.handle());
         desc.send_ops = init.send_ops;
         if let Some(srq) = &init.srq {
-            context.owns(srq.context(), "SRQ", "create_qp")?;
+            context.check_same(srq.context(), "SRQ", "create_qp")?;
             desc.srq = Some(srq.handle());
         }
         let info = context.raw().create_qp(&desc)?;
@@ -99,8 +99,8 @@ impl Qp {
             context: context.clone(),
             info,
             qp_type,
-            sends: Ledger::new(context, Book::ordered(info.cap.max_send_wr)),
-            receives: Ledger::new(context, Book::loose(info.cap.max_recv_wr)),
+            sends: SharedWrTable::new(context, WrTable::ordered(info.cap.max_send_wr)),
+            receives: SharedWrTable::new(context, WrTable::unordered(info.cap.max_recv_wr)),
             groups: Mutex::default(),
             _parents: parents,
         }))
@@ -141,9 +141,9 @@ impl Qp {
 
     /// Queries the QP's current state.
     pub fn state(&self) -> Result<QpState> {
-        let silent =
+        let no_state =
             || Error::new(ErrorKind::Other, "the device gave no state").in_verb("query_qp");
-        self.query()?.state.ok_or_else(silent)
+        self.query()?.state.ok_or_else(no_state)
     }
 
     /// Changes the QP's state and attributes. If the call fails, nothing is changed.
@@ -153,7 +153,7 @@ impl Qp {
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attr: &QpAttr) -> Result<()> {
         if attr.state == Some(QpState::Reset) {
-            return self.restart(attr).map(drop);
+            return self.reset_with(attr).map(drop);
         }
         self.context().raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))
     }
@@ -164,15 +164,15 @@ impl Qp {
     /// The sends come first, in the order in which they were posted, and then the receives. None of
     /// these requests will complete.
     pub fn reset(&self) -> Result<Vec<(u64, Buffers)>> {
-        self.restart(&QpAttr::to(QpState::Reset))
+        self.reset_with(&QpAttr::to(QpState::Reset))
     }
 
-    fn restart(&self, attr: &QpAttr) -> Result<Vec<(u64, Buffers)>> {
+    fn reset_with(&self, attr: &QpAttr) -> Result<Vec<(u64, Buffers)>> {
         let qp = &*self.0;
         let (mut sends, mut receives) = (qp.sends.lock(), qp.receives.lock());
         qp.context.raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))?;
-        let mut entries = qp.sends.restart(&qp.context, &mut sends);
-        entries.extend(qp.receives.restart(&qp.context, &mut receives));
+        let mut entries = qp.sends.reset(&qp.context, &mut sends);
+        entries.extend(qp.receives.reset(&qp.context, &mut receives));
         Ok(entries.into_iter().map(|entry| (entry.tag, entry.buffers)).collect())
     }
 
@@ -183,7 +183,7 @@ impl Qp {
             return error;
         };
         match transition::check(self.qp_type(), from, attr.state.unwrap_or(from), attr.mask()) {
-            Err(objection) => error.explained(objection.explanation().to_owned()),
+            Err(violation) => error.explained(violation.explanation().to_owned()),
             Ok(()) => error,
         }
     }

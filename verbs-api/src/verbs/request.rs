@@ -1,11 +1,11 @@
-//! Send-queue requests, and what a list needs of those and of receives.
+//! Send work requests, and the trait that lets sends and receives share the posting code.
 
 use std::mem;
 
-use super::book::Entry;
-use super::watch::Watch;
+use super::source_check::SourceCheck;
+use super::wr_table::Entry;
 use super::{Ah, Context};
-use crate::memory::{Sges, Use};
+use crate::memory::{BufferUse, Sges};
 use crate::raw::{SendOp, SendWr, Sge, Target};
 use crate::{Buffers, RemoteAddr, Result, SendFlags, Writable};
 
@@ -17,14 +17,8 @@ use crate::{Buffers, RemoteAddr, Result, SendFlags, Writable};
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
 pub struct SendRequest<'a> {
-    pub(super) work: Work<'a>,
-    pub(super) buffers: Buffers,
-    pub(super) ah: Option<Ah>,
-}
-
-/// The parts of a send request that own no resources.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Work<'a> {
+    buffers: Buffers,
+    ah: Option<Ah>,
     op: SendOp,
     inline: &'a [u8],
     tag: u64,
@@ -32,27 +26,33 @@ pub(super) struct Work<'a> {
     target: Target,
     /// Whether the request was given immediate data or an rkey to invalidate that its operation
     /// cannot carry. The post reports this as an error.
-    overloaded: bool,
+    unsupported_modifier: bool,
 }
 
 impl<'a> SendRequest<'a> {
     #[inline]
     fn new(op: SendOp, buffers: Buffers) -> Self {
         let (flags, target) = (SendFlags::SIGNALED, Target::Connected);
-        let work = Work { op, inline: &[], tag: 0, flags, target, overloaded: false };
-        Self { work, buffers, ah: None }
+        Self {
+            buffers,
+            ah: None,
+            op,
+            inline: &[],
+            tag: 0,
+            flags,
+            target,
+            unsupported_modifier: false,
+        }
     }
 
     #[inline]
     fn inlined(op: SendOp, inline: &'a [u8]) -> Self {
-        let mut this = Self::new(op, Buffers::default());
-        this.work.inline = inline;
-        this.with(SendFlags::INLINE)
+        Self { inline, ..Self::new(op, Buffers::default()) }.with(SendFlags::INLINE)
     }
 
     #[inline]
     fn with(mut self, flag: SendFlags) -> Self {
-        self.work.flags |= flag;
+        self.flags |= flag;
         self
     }
 
@@ -115,7 +115,7 @@ impl<'a> SendRequest<'a> {
     #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(mut self, tag: u64) -> Self {
-        self.work.tag = tag;
+        self.tag = tag;
         self
     }
 
@@ -126,10 +126,10 @@ impl<'a> SendRequest<'a> {
     /// to invalidate.
     #[inline]
     pub fn imm(mut self, value: u32) -> Self {
-        match self.work.op {
-            SendOp::Send => self.work.op = SendOp::SendWithImm(value),
-            SendOp::Write(to) => self.work.op = SendOp::WriteWithImm(to, value),
-            _ => self.work.overloaded = true,
+        match self.op {
+            SendOp::Send => self.op = SendOp::SendWithImm(value),
+            SendOp::Write(to) => self.op = SendOp::WriteWithImm(to, value),
+            _ => self.unsupported_modifier = true,
         }
         self
     }
@@ -140,9 +140,9 @@ impl<'a> SendRequest<'a> {
     /// invalidate.
     #[inline]
     pub fn invalidate(mut self, rkey: u32) -> Self {
-        match self.work.op {
-            SendOp::Send => self.work.op = SendOp::SendWithInv(rkey),
-            _ => self.work.overloaded = true,
+        match self.op {
+            SendOp::Send => self.op = SendOp::SendWithInv(rkey),
+            _ => self.unsupported_modifier = true,
         }
         self
     }
@@ -154,7 +154,7 @@ impl<'a> SendRequest<'a> {
     /// queue is polled. Its buffers are dropped at that point, which returns them to their pool.
     #[inline]
     pub fn signaled(mut self, signaled: bool) -> Self {
-        self.work.flags.set(SendFlags::SIGNALED, signaled);
+        self.flags.set(SendFlags::SIGNALED, signaled);
         self
     }
 
@@ -174,7 +174,7 @@ impl<'a> SendRequest<'a> {
     /// Sets the destination of a UD send.
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn to(mut self, ah: &Ah, qp_num: u32, qkey: u32) -> Self {
-        self.work.target = Target::Ud { ah: ah.handle(), qp_num, qkey };
+        self.target = Target::Ud { ah: ah.handle(), qp_num, qkey };
         self.ah = Some(ah.clone());
         self
     }
@@ -182,7 +182,7 @@ impl<'a> SendRequest<'a> {
     /// Sets the number of the remote SRQ that an XRC request targets.
     #[doc(alias = "ibv_wr_set_xrc_srqn")]
     pub fn to_srq(mut self, srq_num: u32) -> Self {
-        self.work.target = Target::XrcSrq(srq_num);
+        self.target = Target::XrcSrq(srq_num);
         self
     }
 
@@ -190,32 +190,14 @@ impl<'a> SendRequest<'a> {
     pub fn into_buffers(self) -> Buffers {
         self.buffers
     }
-
-    /// As [`Buffers::lone_sge`], for a request that needs no other check and no rider.
-    #[inline(always)]
-    pub(super) fn lone_sge(&self, context: &Context) -> Option<Sge> {
-        let plain = !self.work.overloaded && self.ah.is_none() && !self.is_watched(context);
-        match self.work.inline {
-            _ if !plain => None,
-            [] => self.buffers.lone_sge(context, self.work.usage()),
-            _ => self.work.inline_sge(),
-        }
-    }
-
-    #[inline(always)]
-    fn is_watched(&self, context: &Context) -> bool {
-        self.work.usage() == Use::Source
-            && self.buffers.may_change()
-            && context.host().watches_send_buffers()
-    }
 }
 
-/// A send or a receive, as a member of a list.
+/// A send or receive request, as the posting code sees it.
 pub(super) trait Request {
-    /// Checks what the device cannot, and appends its scatter/gather entries.
-    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()>;
+    /// Makes the checks that the device cannot, and appends the request's scatter/gather entries.
+    fn append_sges(&self, context: &Context, sges: &mut Sges) -> Result<()>;
 
-    /// Moves its buffers into an entry for the ledger.
+    /// Moves the request's buffers into a new entry for the work queue's table.
     fn take_entry(&mut self, context: &Context) -> Entry;
 
     fn buffers_mut(&mut self) -> &mut Buffers;
@@ -223,30 +205,34 @@ pub(super) trait Request {
 
 impl Request for SendRequest<'_> {
     #[inline]
-    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
-        if self.work.overloaded {
+    fn append_sges(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        if self.unsupported_modifier {
             let why = "only a send carries an rkey to invalidate, and only a send or a write an \
                        immediate; none carries two";
             return Err(invalid!("post_send", "{why}"));
         }
         if let Some(ah) = &self.ah {
-            context.owns(ah.0.pd.context(), "address handle", "post_send")?;
+            context.check_same(ah.0.pd.context(), "address handle", "post_send")?;
         }
-        if !self.work.inline.is_empty() {
-            let len = self.work.inline.len();
-            let too_long = || invalid!("post_send", "no device takes {len} B inline");
-            sges.push(self.work.inline_sge().ok_or_else(too_long)?);
+        if !self.inline.is_empty() {
+            let len = self.inline.len();
+            // Drivers count inline bytes in a C `int`, so a greater length could overflow and pass
+            // their size check.
+            let length = i32::try_from(len)
+                .map_err(|_| invalid!("post_send", "no device takes {len} B inline"))?;
+            let addr = self.inline.as_ptr().expose_provenance() as u64;
+            sges.push(Sge { addr, length: length as u32, lkey: 0 });
         }
-        self.buffers.describe(context, self.work.usage(), sges)
+        self.buffers.append_sges(context, self.usage(), sges)
     }
 
     #[inline]
     fn take_entry(&mut self, context: &Context) -> Entry {
-        let mut held = self.ah.clone().map(|ah| ah.0 as _);
-        if self.is_watched(context) {
-            held = Watch::around(self.work.tag, &self.buffers, held);
+        let mut keep_alive = self.ah.clone().map(|ah| ah.0 as _);
+        if context.host().checks_sources() && self.usage() == BufferUse::Source {
+            keep_alive = SourceCheck::wrap(self.tag, &self.buffers, keep_alive);
         }
-        Entry { held, ..self.work.entry(mem::take(&mut self.buffers)) }
+        Entry { tag: self.tag, buffers: mem::take(&mut self.buffers), keep_alive }
     }
 
     fn buffers_mut(&mut self) -> &mut Buffers {
@@ -256,13 +242,13 @@ impl Request for SendRequest<'_> {
 
 impl Request for (u64, Buffers) {
     #[inline]
-    fn describe(&self, context: &Context, sges: &mut Sges) -> Result<()> {
-        self.1.describe(context, Use::Receive, sges)
+    fn append_sges(&self, context: &Context, sges: &mut Sges) -> Result<()> {
+        self.1.append_sges(context, BufferUse::Receive, sges)
     }
 
     #[inline]
     fn take_entry(&mut self, _: &Context) -> Entry {
-        Entry { tag: self.0, buffers: mem::take(&mut self.1), held: None }
+        Entry { tag: self.0, buffers: mem::take(&mut self.1), keep_alive: None }
     }
 
     fn buffers_mut(&mut self) -> &mut Buffers {
@@ -270,30 +256,18 @@ impl Request for (u64, Buffers) {
     }
 }
 
-impl Work<'_> {
-    #[inline(always)]
-    fn inline_sge(&self) -> Option<Sge> {
-        // Drivers count inline bytes in a C `int`, so a greater length could overflow and pass
-        // their size check.
-        let length = i32::try_from(self.inline.len()).ok()? as u32;
-        Some(Sge { addr: self.inline.as_ptr().expose_provenance() as u64, length, lkey: 0 })
+impl SendRequest<'_> {
+    /// Returns the request in the form that the device takes.
+    #[inline]
+    pub(super) fn to_raw<'a>(&self, wr_id: u64, sges: &'a [Sge]) -> SendWr<'a> {
+        SendWr { wr_id, op: self.op, sges, flags: self.flags, target: self.target }
     }
 
-    #[inline(always)]
-    fn usage(&self) -> Use {
+    #[inline]
+    fn usage(&self) -> BufferUse {
         match self.op {
-            SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..) => Use::Fill,
-            _ => Use::Source,
+            SendOp::Read(_) | SendOp::CompareSwap { .. } | SendOp::FetchAdd(..) => BufferUse::Fill,
+            _ => BufferUse::Source,
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn to_raw(self, ticket: u64, sges: &[Sge]) -> SendWr<'_> {
-        SendWr { wr_id: ticket, op: self.op, sges, flags: self.flags, target: self.target }
-    }
-
-    #[inline(always)]
-    pub(super) fn entry(&self, buffers: Buffers) -> Entry {
-        Entry { tag: self.tag, buffers, held: None }
     }
 }

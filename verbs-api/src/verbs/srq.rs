@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::book::Book;
-use super::ledger::Ledger;
 use super::post::RecvQueue;
+use super::shared_wr_table::SharedWrTable;
+use super::wr_table::WrTable;
 use super::{Context, Cq, Pd, PostError, Xrcd, destroyed};
 use crate::raw::{BadWr, RecvWr, SrqDesc, SrqHandle, SrqInfo};
 use crate::{Buffers, Result, SrqAttr, Writable};
@@ -23,7 +23,7 @@ pub struct Srq(Arc<Inner>);
 struct Inner {
     pd: Pd,
     info: SrqInfo,
-    ledger: Ledger,
+    table: SharedWrTable,
     _xrc: Option<(Xrcd, Cq)>,
 }
 
@@ -42,13 +42,13 @@ impl Srq {
         let mut desc = SrqDesc::new(pd.handle(), attr);
         desc.xrc = xrc.as_ref().map(|(xrcd, cq)| (xrcd.handle(), cq.handle()));
         let info = pd.context().raw().create_srq(&desc)?;
-        let ledger = Ledger::new(pd.context(), Book::loose(info.attr.max_wr));
-        Ok(Self(Arc::new(Inner { pd: pd.clone(), info, ledger, _xrc: xrc })))
+        let table = SharedWrTable::new(pd.context(), WrTable::unordered(info.attr.max_wr));
+        Ok(Self(Arc::new(Inner { pd: pd.clone(), info, table, _xrc: xrc })))
     }
 
     /// Posts a receive, in the same way as [`Qp::post_recv`](super::Qp::post_recv).
     #[doc(alias = "ibv_post_srq_recv")]
-    #[inline(always)]
+    #[inline]
     pub fn post_recv(&self, tag: u64, into: impl Writable) -> Result<(), PostError<Buffers>> {
         self.receive(tag, into.into())
     }
@@ -110,8 +110,8 @@ impl Srq {
 
 impl RecvQueue for Srq {
     #[inline]
-    fn parts(&self) -> (&Context, &Ledger) {
-        (self.context(), &self.0.ledger)
+    fn parts(&self) -> (&Context, &SharedWrTable) {
+        (self.context(), &self.0.table)
     }
 
     #[inline]
@@ -124,6 +124,6 @@ impl RecvQueue for Srq {
 impl Drop for Inner {
     fn drop(&mut self) {
         let context = self.pd.context();
-        self.ledger.close(context, destroyed(context.raw().destroy_srq(self.info.handle)));
+        self.table.close(context, destroyed(context.raw().destroy_srq(self.info.handle)));
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::book::Rider;
+use super::wr_table::KeepAlive;
 use super::{Pd, Qp, destroyed};
 use crate::raw::{MwBind, MwHandle, SendOp, SendWr};
 use crate::{Access, MwType, RemoteAddr, Result, SendFlags, SharedRegion};
@@ -31,13 +31,13 @@ struct Inner {
 }
 
 /// A bind or unbind in flight.
-struct Change {
+struct PendingBind {
     window: Window,
     number: u64,
     _region: Option<SharedRegion>,
 }
 
-impl Rider for Change {
+impl KeepAlive for PendingBind {
     fn succeeded(&self) {
         self.window.0.regions.lock().retain(|(number, _)| *number >= self.number);
     }
@@ -64,7 +64,7 @@ impl Window {
     /// first.
     #[doc(alias = "ibv_bind_mw", alias = "ibv_wr_bind_mw")]
     pub fn bind(&self, qp: &Qp, tag: u64, to: &SharedRegion, access: Access) -> Result<RemoteAddr> {
-        self.0.pd.context().owns(to.pd().context(), "region", "bind_mw")?;
+        self.0.pd.context().check_same(to.pd().context(), "region", "bind_mw")?;
         let (addr, length) = (to.remote().addr, to.len() as u64);
         let bind = MwBind { mr: Some(to.handle()), addr, length, access };
         let rkey = self.post(qp, tag, Some(to), bind)?;
@@ -80,24 +80,25 @@ impl Window {
     }
 
     fn post(&self, qp: &Qp, tag: u64, region: Option<&SharedRegion>, bind: MwBind) -> Result<u32> {
-        qp.context().owns(self.0.pd.context(), "window", "bind_mw")?;
+        qp.context().check_same(self.0.pd.context(), "window", "bind_mw")?;
         let (verbs, mw, mut last) = (qp.context().raw(), self.0.handle, self.0.last.lock());
         let (old, number) = (last.0, last.1 + 1);
-        let change = Arc::new(Change { window: self.clone(), number, _region: region.cloned() });
-        let rkey = qp.0.sends.record(tag, Some(change), |ticket| {
+        let pending =
+            Arc::new(PendingBind { window: self.clone(), number, _region: region.cloned() });
+        let rkey = qp.0.sends.record(tag, Some(pending), |wr_id| {
             let next = old & !0xff | old.wrapping_add(1) & 0xff;
             let (op, rkey) = match (self.0.mw_type, region) {
                 (MwType::Type1, _) => {
                     // SAFETY: no reference covers the bytes of a shared region.
                     return unsafe {
-                        verbs.bind_mw(qp.handle(), mw, ticket, SendFlags::SIGNALED, &bind)
+                        verbs.bind_mw(qp.handle(), mw, wr_id, SendFlags::SIGNALED, &bind)
                     };
                 }
                 (MwType::Type2, Some(_)) => (SendOp::BindMw { mw, rkey: next, bind }, next),
                 (MwType::Type2, None) => (SendOp::LocalInv(old), old),
             };
             // SAFETY: the request has no buffer, and no reference covers a shared region.
-            unsafe { verbs.post_send(qp.handle(), &[SendWr::new(ticket, op, &[])]) }?;
+            unsafe { verbs.post_send(qp.handle(), &[SendWr::new(wr_id, op, &[])]) }?;
             Ok(rkey)
         })?;
         *last = (rkey, number);

@@ -52,8 +52,8 @@ impl Xrcd {
     /// `cq`.
     #[doc(alias = "ibv_create_srq_ex")]
     pub fn create_srq(&self, pd: &Pd, cq: &Cq, attr: SrqAttr) -> Result<Srq> {
-        self.0.context.owns(pd.context(), "PD", "create_srq")?;
-        self.0.context.owns(cq.context(), "CQ", "create_srq")?;
+        self.0.context.check_same(pd.context(), "PD", "create_srq")?;
+        self.0.context.check_same(cq.context(), "CQ", "create_srq")?;
         Srq::new(pd, attr, Some((self.clone(), cq.clone())))
     }
 

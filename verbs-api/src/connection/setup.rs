@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::Connection;
 use crate::cm::{CmId, Event, RESOLVE_TIMEOUT};
-use crate::host::{Mode, Turnstile};
+use crate::host::{AsyncMutex, Mode};
 use crate::{CmEventKind, ConnOptions, ConnParam, Error, Host, PortSpace, QpAttr, QpCap, QpInit};
 use crate::{ErrorKind, QpState, QpType, RejectReason, Result};
 
@@ -14,7 +14,7 @@ use crate::{ErrorKind, QpState, QpType, RejectReason, Result};
 const RNR_TIMER: u8 = 12;
 
 /// The maximum size of the private data in an accept.
-const MAX_ANSWER: usize = 196;
+const MAX_ACCEPT_DATA: usize = 196;
 
 impl Connection {
     pub(crate) async fn connect(
@@ -23,7 +23,7 @@ impl Connection {
         addr: SocketAddr,
         options: &ConnOptions,
     ) -> Result<Self> {
-        Self::dial(host, mode, addr, options).await.map_err(|error| {
+        Self::handshake(host, mode, addr, options).await.map_err(|error| {
             let why = match error.explanation() {
                 why if why.contains(&addr.to_string()) => why.to_owned(),
                 why => format!("to {addr}: {why}"),
@@ -32,7 +32,7 @@ impl Connection {
         })
     }
 
-    async fn dial(
+    async fn handshake(
         host: &Host,
         mode: Mode,
         addr: SocketAddr,
@@ -48,21 +48,23 @@ impl Connection {
         events.wait_until(deadline, AWAITED).await?.require(CmEventKind::ROUTE_RESOLVED)?;
         let mut connection = Self::prepare(&id, options)?;
         id.connect(&ConnParam::new().private_data(&options.private_data))?;
-        let answer = events.wait_until(deadline, AWAITED).await?;
-        connection.private_data = answer.private_data().to_vec();
-        answer.require(CmEventKind::ESTABLISHED).map_err(|e| quote(e, &connection.private_data))?;
-        connection.start();
+        let reply = events.wait_until(deadline, AWAITED).await?;
+        connection.private_data = reply.private_data().to_vec();
+        reply
+            .require(CmEventKind::ESTABLISHED)
+            .map_err(|e| append_reject_text(e, &connection.private_data))?;
+        connection.shorten_rnr_timer();
         Ok(connection)
     }
 
     /// Accepts `request`, whose id must have a private channel. Call
     /// [`wait_established`](Self::wait_established) next.
-    pub(crate) fn answer(request: &Event, options: &ConnOptions) -> Result<Self> {
+    pub(crate) fn send_accept(request: &Event, options: &ConnOptions) -> Result<Self> {
         let (id, param) = (request.id(), ConnParam::new().private_data(&options.private_data));
         // No event reports that a peer gave up before it was accepted. The calls just fail with
-        // `EINVAL`, which is blamed on the peer unless our own arguments could be the cause.
-        let gone = |error: Error, blameless: bool| match error.kind() {
-            ErrorKind::InvalidInput if blameless => {
+        // `EINVAL`, so that error is attributed to the peer unless it could have a local cause.
+        let gone = |error: Error, peer_to_blame: bool| match error.kind() {
+            ErrorKind::InvalidInput if peer_to_blame => {
                 let why = format!("the peer gave up first ({})", error.explanation());
                 Error::new(ErrorKind::Rejected(RejectReason::TIMEOUT), why).in_verb("accept")
             }
@@ -70,13 +72,14 @@ impl Connection {
         };
         let mut connection = Self::prepare(id, options)
             .map_err(|error| gone(error, id.init_qp_attr(QpState::Rtr).is_err()))?;
-        id.accept(&param).map_err(|error| gone(error, param.private_data.len() <= MAX_ANSWER))?;
+        id.accept(&param)
+            .map_err(|error| gone(error, param.private_data.len() <= MAX_ACCEPT_DATA))?;
         connection.private_data = request.private_data().to_vec();
         Ok(connection)
     }
 
     /// Waits for the peer to confirm the reply of [`send_accept`](Self::send_accept).
-    pub(crate) async fn established(&self, mode: Mode) -> Result<()> {
+    pub(crate) async fn wait_established(&self, mode: Mode) -> Result<()> {
         let deadline = &mut mode.deadline(self.pd.context().provider(), Some(self.timeout));
         let event = self.events.wait_until(deadline, "the peer to confirm").await;
         let event = event.map_err(|error| error.in_verb("accept"))?;
@@ -87,7 +90,7 @@ impl Connection {
             return Ok(());
         }
         event.require(CmEventKind::ESTABLISHED).map_err(|error| error.in_verb("accept"))?;
-        self.start();
+        self.shorten_rnr_timer();
         Ok(())
     }
 
@@ -111,17 +114,17 @@ impl Connection {
             pd,
             sends,
             receives,
-            turnstile: Turnstile::default(),
+            send_lock: AsyncMutex::default(),
             in_flight: false.into(),
             max_message,
             timeout,
             addrs: (id.local_addr()?, id.peer_addr()?),
             private_data: Vec::new(),
-            ended: Mutex::default(),
+            close_reason: Mutex::default(),
         })
     }
 
-    fn start(&self) {
+    fn shorten_rnr_timer(&self) {
         // This fails only if the peer has already put the QP into the error state, which the first
         // call on the connection will report.
         let _ = self.qp.modify(&QpAttr::default().min_rnr_timer(RNR_TIMER));
@@ -129,7 +132,7 @@ impl Connection {
 }
 
 /// Appends the private data of a rejection to the error's explanation, if the data is text.
-fn quote(error: Error, private_data: &[u8]) -> Error {
+fn append_reject_text(error: Error, private_data: &[u8]) -> Error {
     let text = str::from_utf8(private_data).unwrap_or_default().trim_end_matches('\0');
     if text.is_empty() || text.contains(char::is_control) {
         return error;

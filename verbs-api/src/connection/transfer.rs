@@ -21,11 +21,11 @@ impl Connection {
 
     pub(crate) async fn recv_in(&self, mode: Mode, timeout: Option<Duration>) -> Result<Vec<u8>> {
         let deadline = mode.deadline(self.pd.context().provider(), timeout);
-        let done = self.finish(&self.receives, deadline, "a message").await;
+        let done = self.wait_for_success(&self.receives, deadline, "a message").await;
         let buf = done.and_then(Completion::into_buf).map_err(|error| error.in_verb("recv"))?;
         let message = buf.to_vec();
         if let Err(refused) = self.qp.post_recv(0, buf) {
-            self.end(refused.error().to_string());
+            self.close(refused.error().to_string());
         }
         Ok(message)
     }
@@ -114,69 +114,74 @@ impl Connection {
         let provider = self.pd.context().provider();
         let mut deadline = mode.deadline(provider, Some(self.timeout));
         let outcome = async {
-            let _turn = self.turnstile.enter(provider, &mut deadline).await?;
+            let _guard = self.send_lock.lock(provider, &mut deadline).await?;
             if self.in_flight.load(Relaxed) {
                 // A cancelled call left this request behind. If it fails, the connection is closed,
                 // and `check_open` reports that.
-                let _ = self.settle(deadline).await;
+                let _ = self.wait_for_send(deadline).await;
             }
-            self.alive()?;
+            self.check_open()?;
             self.qp.post_send(request()?.signaled(true))?;
             self.in_flight.store(true, Relaxed);
-            then(self.settle(deadline).await?)
+            then(self.wait_for_send(deadline).await?)
         };
         outcome.await.map_err(|error| error.in_verb(verb))
     }
 
     /// Waits for the outstanding send work request. The caller must hold `send_lock`.
-    async fn settle(&self, deadline: Deadline<'_>) -> Result<Completion> {
-        let done = self.finish(&self.sends, deadline, "the peer to take a request").await;
+    async fn wait_for_send(&self, deadline: Deadline<'_>) -> Result<Completion> {
+        let done = self.wait_for_success(&self.sends, deadline, "the peer to take a request").await;
         self.in_flight.store(false, Relaxed);
         // A request that timed out may still take effect, so no other request may follow it.
-        done.inspect_err(|error| self.end(error.to_string()))
+        done.inspect_err(|error| self.close(error.to_string()))
     }
 
     /// Waits for a successful completion on `cq`. Fails if the connection is closed first.
-    async fn finish(&self, cq: &Cq, deadline: Deadline<'_>, awaited: &str) -> Result<Completion> {
+    async fn wait_for_success(
+        &self,
+        cq: &Cq,
+        deadline: Deadline<'_>,
+        awaited: &str,
+    ) -> Result<Completion> {
         let done = cq
-            .wait_until(deadline, Some(self.events.ready()), awaited, |thorough| {
-                while thorough && let Some(event) = self.events.poll()? {
+            .wait_until(deadline, Some(self.events.ready()), awaited, |drain_events| {
+                while drain_events && let Some(event) = self.events.poll()? {
                     self.on_event(&event);
                 }
                 // The state is read before the poll. If the connection was closed by then, every
                 // successful completion is already in the CQ.
-                let alive = self.alive();
-                cq.look()?.map_or(alive.map(|()| None), |done| Ok(Some(done)))
+                let open = self.check_open();
+                cq.poll()?.map_or(open.map(|()| None), |done| Ok(Some(done)))
             })
             .await?;
         let Err(error) = done.result() else { return Ok(done) };
-        self.end(error.to_string());
+        self.close(error.to_string());
         match error.kind() {
-            ErrorKind::Completion(WcStatus::WR_FLUSH_ERR) => self.alive().and(Err(error)),
+            ErrorKind::Completion(WcStatus::WR_FLUSH_ERR) => self.check_open().and(Err(error)),
             _ => Err(error),
         }
     }
 
     pub(super) fn on_event(&self, event: &Event) {
         match event.kind() {
-            CmEventKind::DISCONNECTED => self.end("the peer disconnected".into()),
+            CmEventKind::DISCONNECTED => self.close("the peer disconnected".into()),
             CmEventKind::ESTABLISHED | CmEventKind::ADDR_CHANGE | CmEventKind::TIMEWAIT_EXIT => {}
-            kind => self.end(event.error().map_or(kind.to_string(), |error| error.to_string())),
+            kind => self.close(event.error().map_or(kind.to_string(), |error| error.to_string())),
         }
     }
 
     /// Closes the connection, which flushes the QP and tells the peer. Only the first reason is
     /// kept.
-    pub(super) fn end(&self, why: String) {
-        self.ended.lock().get_or_insert_with(|| {
+    pub(super) fn close(&self, why: String) {
+        self.close_reason.lock().get_or_insert_with(|| {
             // This fails only if there is no connection left to close.
             let _ = self.id.disconnect();
             why
         });
     }
 
-    fn alive(&self) -> Result<()> {
-        self.ended.lock().as_ref().map_or(Ok(()), |why| {
+    fn check_open(&self) -> Result<()> {
+        self.close_reason.lock().as_ref().map_or(Ok(()), |why| {
             let why = format!("the connection with {} has ended: {why}", self.addrs.1);
             Err(Error::new(ErrorKind::Disconnected, why))
         })

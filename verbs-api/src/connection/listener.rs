@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{ConnOptions, Connection};
 use crate::cm::{CmId, Event};
-use crate::host::{Baton, Deadline, Mode, block};
+use crate::host::{Deadline, Mode, Notify, block_on};
 use crate::{CmEventKind, ErrorKind, Host, Pd, PortSpace, Result};
 
 /// A listener that accepts [`Connection`]s on one address. It is created by [`Host::listen`].
@@ -22,19 +22,19 @@ pub struct Listener {
     /// Connections whose accept was cancelled after it had replied to the peer. Those peers may
     /// already have sent messages, so later accepts return these first. There is at most one for
     /// each accept that ran concurrently.
-    answered: Mutex<VecDeque<Connection>>,
+    half_open: Mutex<VecDeque<Connection>>,
     closed: AtomicBool,
-    baton: Baton,
+    notify: Notify,
 }
 
 /// A guard that returns its connection to the listener's queue if the accept is cancelled.
-struct Answered<'a>(&'a Listener, Option<Connection>);
+struct RequeueOnCancel<'a>(&'a Listener, Option<Connection>);
 
-impl Drop for Answered<'_> {
+impl Drop for RequeueOnCancel<'_> {
     fn drop(&mut self) {
         if let Some(connection) = self.1.take() {
-            self.0.answered.lock().push_back(connection);
-            self.0.baton.pass();
+            self.0.half_open.lock().push_back(connection);
+            self.0.notify.notify_waiters();
         }
     }
 }
@@ -63,15 +63,15 @@ impl Host {
         let id = self.create_event_channel()?.create_id(PortSpace::Tcp)?;
         id.bind_addr(addr)?;
         id.listen(0)?;
-        let (answered, closed, baton) = Default::default();
+        let (half_open, closed, notify) = Default::default();
         Ok(Listener {
             host: self.clone(),
             addr: id.local_addr()?,
             id,
             options,
-            answered,
+            half_open,
             closed,
-            baton,
+            notify,
         })
     }
 }
@@ -89,20 +89,20 @@ impl Listener {
     /// [`ConnOptions::timeout`](field@ConnOptions::timeout). To serve other peers meanwhile, call
     /// [`request`](Self::request) and accept each request on its own thread.
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
-        block(self.accept_in(Mode::Blocking, timeout.into()))
+        block_on(self.accept_in(Mode::Blocking, timeout.into()))
     }
 
     /// Waits for the next connect request and returns it, so that you can inspect it before
     /// accepting or rejecting. `timeout` works as in [`accept`](Self::accept).
     pub fn request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnRequest> {
-        block(self.request_in(Mode::Blocking, timeout.into()))
+        block_on(self.request_in(Mode::Blocking, timeout.into()))
     }
 
     /// Closes the listener. Calls that are waiting on it, and all later calls, fail with
     /// `Disconnected`. The address is released when the listener is dropped.
     pub fn close(&self) {
         self.closed.store(true, Ordering::Release);
-        self.baton.pass();
+        self.notify.notify_waiters();
     }
 
     /// Returns the host that the listener belongs to.
@@ -118,7 +118,7 @@ impl Listener {
         use ErrorKind::{Rejected, TimedOut, Unreachable};
         let mut deadline = mode.deadline(&**self.host.provider(), timeout);
         loop {
-            let outcome = match self.find(&mut deadline, || self.next_answer()).await? {
+            let outcome = match self.poll_until(&mut deadline, || self.next_half_open()).await? {
                 Ok(connection) => self.confirm(mode, connection).await,
                 Err(error) => Err(error),
             };
@@ -137,35 +137,35 @@ impl Listener {
         timeout: Option<Duration>,
     ) -> Result<ConnRequest> {
         let mut deadline = mode.deadline(&**self.host.provider(), timeout);
-        self.find(&mut deadline, || self.poll()).await
+        self.poll_until(&mut deadline, || self.poll()).await
     }
 
     /// Returns the next connection whose peer has been sent an accept. The outer error is a failure
     /// of the listener, and the inner one concerns only that peer.
-    fn next_answer(&self) -> Result<Option<Result<Connection>>> {
-        if let Some(connection) = self.answered.lock().pop_front() {
+    fn next_half_open(&self) -> Result<Option<Result<Connection>>> {
+        if let Some(connection) = self.half_open.lock().pop_front() {
             return Ok(Some(Ok(connection)));
         }
-        Ok(self.poll()?.map(|request| Connection::answer(&request.event, &self.options)))
+        Ok(self.poll()?.map(|request| Connection::send_accept(&request.event, &self.options)))
     }
 
     async fn confirm(&self, mode: Mode, connection: Connection) -> Result<Connection> {
-        let mut answered = Answered(self, None);
-        let outcome = answered.1.insert(connection).established(mode).await;
-        let connection = answered.1.take().expect("it was put there above");
+        let mut guard = RequeueOnCancel(self, None);
+        let outcome = guard.1.insert(connection).wait_established(mode).await;
+        let connection = guard.1.take().expect("it was put there above");
         outcome.map(|()| connection)
     }
 
     /// Calls `take` until it returns a value. Between attempts, sleeps until the listener has an
     /// event or is notified.
-    async fn find<T>(
+    async fn poll_until<T>(
         &self,
         deadline: &mut Deadline<'_>,
         take: impl Fn() -> Result<Option<T>>,
     ) -> Result<T> {
-        let (channel, sleeper) = (self.id.channel(), self.baton.enter(&**self.host.provider())?);
+        let (channel, waiter) = (self.id.channel(), self.notify.register(&**self.host.provider())?);
         loop {
-            sleeper.take();
+            waiter.clear();
             if self.closed.load(Ordering::Acquire) {
                 let why = "the listener was closed";
                 return Err(crate::Error::new(ErrorKind::Disconnected, why).in_verb("accept"));
@@ -173,7 +173,7 @@ impl Listener {
             if let Some(found) = take()? {
                 return Ok(found);
             }
-            deadline.pause(&[channel.ready(), sleeper.flag()], "a peer to connect").await?;
+            deadline.sleep(&[channel.ready(), waiter.flag()], "a peer to connect").await?;
         }
     }
 
@@ -222,12 +222,13 @@ impl ConnRequest {
     /// Accepts the request, and waits until the connection is established. `private_data` goes to
     /// the peer, and is limited to 196 bytes.
     pub fn accept(self, private_data: impl AsRef<[u8]>) -> Result<Connection> {
-        block(self.accept_in(Mode::Blocking, private_data.as_ref()))
+        block_on(self.accept_in(Mode::Blocking, private_data.as_ref()))
     }
 
     pub(crate) async fn accept_in(self, mode: Mode, private_data: &[u8]) -> Result<Connection> {
-        let connection = Connection::answer(&self.event, &self.options.private_data(private_data))?;
-        connection.established(mode).await.map(|()| connection)
+        let connection =
+            Connection::send_accept(&self.event, &self.options.private_data(private_data))?;
+        connection.wait_established(mode).await.map(|()| connection)
     }
 
     #[cfg(feature = "tokio")]

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use crate::Pd;
 
-/// The settings of a [`Connection`](super::Connection), for
-/// [`Host::connect_with`](crate::Host::connect_with) and [`Host::listen_with`](crate::Host::listen_with).
+/// The settings of a [`Connection`](super::Connection). Pass them to
+/// [`Host::connect_with`](crate::Host::connect_with) or
+/// [`Host::listen_with`](crate::Host::listen_with).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnOptions {

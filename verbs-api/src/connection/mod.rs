@@ -1,6 +1,8 @@
 //! A socket-like API on top of the CM and the verbs: listen, connect, send, receive, read and
 //! write.
 
+mod listener;
+mod options;
 mod setup;
 mod transfer;
 
@@ -10,9 +12,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::ConnOptions;
+pub use listener::{ConnRequest, Listener};
+pub use options::ConnOptions;
+
 use crate::cm::{CmId, EventChannel};
-use crate::host::{Mode, Turnstile, block};
+use crate::host::{AsyncMutex, Mode, block_on};
 use crate::{BufPool, Completion, Cq, Host, Pd, Qp, RemoteAddr, Result, SendRequest};
 
 /// An RC connection with blocking calls, created by [`Host::connect`] or a [`Listener`].
@@ -36,7 +40,7 @@ pub struct Connection {
     receives: Cq,
     /// The single buffer for send work requests. Only the holder of `send_lock` may use it.
     staging: BufPool,
-    turnstile: Turnstile,
+    send_lock: AsyncMutex,
     /// Whether a send work request is outstanding. This stays true if its call is cancelled.
     in_flight: AtomicBool,
     max_message: usize,
@@ -44,7 +48,7 @@ pub struct Connection {
     addrs: (SocketAddr, SocketAddr),
     private_data: Vec<u8>,
     /// The reason why the connection was closed, or `None` while it is open.
-    ended: Mutex<Option<String>>,
+    close_reason: Mutex<Option<String>>,
 }
 
 impl Host {
@@ -60,7 +64,7 @@ impl Host {
         addr: impl Into<SocketAddr>,
         options: ConnOptions,
     ) -> Result<Connection> {
-        block(Connection::connect(self, Mode::Blocking, addr.into(), &options))
+        block_on(Connection::connect(self, Mode::Blocking, addr.into(), &options))
     }
 }
 
@@ -69,41 +73,41 @@ impl Connection {
     /// returns once it is in one of the peer's receive buffers. The call blocks while all of those
     /// buffers are full.
     pub fn send(&self, message: impl AsRef<[u8]>) -> Result<()> {
-        block(self.send_in(Mode::Blocking, message.as_ref()))
+        block_on(self.send_in(Mode::Blocking, message.as_ref()))
     }
 
     /// Waits for the next message and returns it. Fails with `TimedOut` if `timeout` expires first;
     /// `None` waits indefinitely.
     pub fn recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<u8>> {
-        block(self.recv_in(Mode::Blocking, timeout.into()))
+        block_on(self.recv_in(Mode::Blocking, timeout.into()))
     }
 
     /// Writes `data` to the peer's memory with RDMA writes. `data` may have any length.
     pub fn write(&self, data: impl AsRef<[u8]>, to: RemoteAddr) -> Result<()> {
-        block(self.write_in(Mode::Blocking, data.as_ref(), to))
+        block_on(self.write_in(Mode::Blocking, data.as_ref(), to))
     }
 
     /// Fills `into` from the peer's memory with RDMA reads. `into` may have any length.
     pub fn read(&self, into: &mut [u8], from: RemoteAddr) -> Result<()> {
-        block(self.read_in(Mode::Blocking, into, from))
+        block_on(self.read_in(Mode::Blocking, into, from))
     }
 
     /// Atomically adds `add` to the aligned `u64` at `at` in the peer's memory, and returns the
     /// previous value.
     pub fn fetch_add(&self, at: RemoteAddr, add: u64) -> Result<u64> {
-        block(self.fetch_add_in(Mode::Blocking, at, add))
+        block_on(self.fetch_add_in(Mode::Blocking, at, add))
     }
 
     /// Atomically replaces the aligned `u64` at `at` in the peer's memory with `swap` if it equals
     /// `compare`. Returns the previous value.
     pub fn compare_swap(&self, at: RemoteAddr, compare: u64, swap: u64) -> Result<u64> {
-        block(self.compare_swap_in(Mode::Blocking, at, compare, swap))
+        block_on(self.compare_swap_in(Mode::Blocking, at, compare, swap))
     }
 
     /// Posts `request`, waits for it to succeed, and returns its completion. The request may have
     /// at most one buffer, which must be registered in [`pd`](Self::pd).
     pub fn execute(&self, request: SendRequest<'_>) -> Result<Completion> {
-        block(self.execute_in(Mode::Blocking, request))
+        block_on(self.execute_in(Mode::Blocking, request))
     }
 
     /// Returns the connection's PD. Register here any memory that the connection's requests or its
@@ -130,7 +134,7 @@ impl Connection {
 
     /// Closes the connection immediately, and wakes any threads that are blocked on it.
     pub fn disconnect(&self) {
-        self.end("this side disconnected".into());
+        self.close("this side disconnected".into());
     }
 }
 

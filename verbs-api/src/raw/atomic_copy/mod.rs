@@ -1,9 +1,10 @@
-//! Byte copies in and out of memory that the CPU and an emulated device use at the same time.
+//! Byte copies to and from memory that the CPU and an emulated device access at the same time.
 //!
-//! A plain copy would be a data race, and so would atomics of mixed sizes. So both sides use only
-//! aligned 64-bit atomics, or wider moves that act as those. A store writes its last byte last and
-//! with release ordering, and a load ends with an acquire fence: who sees the end of a message sees
-//! all of it.
+//! A plain copy would be a data race, and so would atomic accesses of mixed sizes. Both sides
+//! therefore use only aligned 64-bit atomics, or wider moves that behave like them.
+//!
+//! [`store`] writes the last byte last, with release ordering, and [`load`] ends with an acquire
+//! fence. A reader that sees the end of a message therefore sees all of it.
 
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(miri)))]
 mod blocks;
@@ -22,11 +23,11 @@ mod blocks {
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-/// Copies the bytes at `offset` of `words` into `out`.
+/// Copies the bytes that start at byte `offset` of `words` into `out`.
 ///
 /// # Panics
 ///
-/// If the range passes the end of `words`.
+/// Panics if the range extends past the end of `words`.
 pub fn load(words: &[AtomicU64], offset: usize, out: &mut [u8]) {
     let bytes = |word: &AtomicU64| word.load(Ordering::Relaxed).to_ne_bytes();
     let (head, rest) = out.split_at_mut(head_len(offset, out.len()));
@@ -45,11 +46,11 @@ pub fn load(words: &[AtomicU64], offset: usize, out: &mut [u8]) {
     fence(Ordering::Acquire);
 }
 
-/// Copies `data` to the bytes at `offset` of `words`, and changes no byte beside them.
+/// Copies `data` into `words`, starting at byte `offset`. No other byte is changed.
 ///
 /// # Panics
 ///
-/// If the range passes the end of `words`.
+/// Panics if the range extends past the end of `words`.
 pub fn store(words: &[AtomicU64], offset: usize, data: &[u8]) {
     let (head, rest) = data.split_at(head_len(offset, data.len()));
     if !head.is_empty() {
@@ -69,7 +70,7 @@ pub fn store(words: &[AtomicU64], offset: usize, data: &[u8]) {
     }
 }
 
-/// How many of `len` bytes at `offset` lie before the first word boundary.
+/// Returns how many of the `len` bytes at `offset` lie before the first word boundary.
 fn head_len(offset: usize, len: usize) -> usize {
     (offset.wrapping_neg() % 8).min(len)
 }
