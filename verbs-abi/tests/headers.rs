@@ -1,13 +1,13 @@
-//! Has the C compiler confirm every layout and constant against the system's headers.
+//! Checks every layout and constant against the system's headers, with the C compiler.
 //!
-//! Needs `cc`, libibverbs-dev and librdmacm-dev.
+//! It needs `cc`, libibverbs-dev and librdmacm-dev.
 
 use std::path::Path;
 use std::process::Command;
 
-/// Compiles one static assertion per fact; the error holds the compiler's complaints.
+/// Compiles one static assertion for each fact. The error holds the compiler's messages.
 fn confirm(name: &str, facts: &[(String, i128)]) -> Result<(), String> {
-    let mut source = String::from("#include <rdma/rdma_cma.h>\n");
+    let mut source = String::from("#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n");
     for (expression, value) in facts {
         let claim = format!("({expression}) == {value}");
         source += &format!("_Static_assert({claim}, \"Rust says {claim}\");\n");
@@ -26,8 +26,8 @@ fn confirm(name: &str, facts: &[(String, i128)]) -> Result<(), String> {
 fn every_declaration_matches_the_headers() {
     let facts = softverbs_abi::c::facts();
     assert!(facts.len() > 1500, "only {} facts were collected", facts.len());
-    if let Err(complaints) = confirm("declared.c", &facts) {
-        panic!("{complaints}");
+    if let Err(messages) = confirm("declared.c", &facts) {
+        panic!("{messages}");
     }
     println!("{} facts confirmed", facts.len());
 }
@@ -35,18 +35,18 @@ fn every_declaration_matches_the_headers() {
 #[test]
 fn a_wrong_offset_is_caught() {
     let wrong = [("offsetof(struct ibv_sge, lkey)".to_owned(), 8)];
-    let complaints = confirm("wrong.c", &wrong).unwrap_err();
-    assert!(complaints.contains("Rust says"), "{complaints}");
+    let messages = confirm("wrong.c", &wrong).unwrap_err();
+    assert!(messages.contains("Rust says"), "{messages}");
 }
 
-/// The named values of an open enumeration, under their C prefix.
+/// Returns the named values of an open enumeration, under their C prefix.
 macro_rules! codes {
     ($prefix:literal, $ty:ident, $range:expr) => {
         $range.filter_map(|n| Some((format!("{}{}", $prefix, $ty(n).name()?), n.into())))
     };
 }
 
-/// The named bits of a set of flags, under their C prefix.
+/// Returns the named bits of a set of flags, under their C prefix.
 macro_rules! bits {
     ($prefix:literal, $ty:ident) => {
         $ty::all().iter_names().map(|(name, bit)| (format!("{}{name}", $prefix), bit.bits().into()))
@@ -79,7 +79,7 @@ fn the_apis_codes_and_flags_cross_to_c_unconverted() {
         (name.replace("FETCH_ADD", "ATOMIC_FETCH_AND_ADD"), bit)
     }));
     assert!(facts.len() > 140, "only {} facts were collected", facts.len());
-    if let Err(complaints) = confirm("api.c", &facts) {
-        panic!("{complaints}");
+    if let Err(messages) = confirm("api.c", &facts) {
+        panic!("{messages}");
     }
 }

@@ -1,6 +1,6 @@
-//! The macro that declares a C item together with its check, so that none goes unchecked.
+//! Macros that declare each C item together with its check against the system's headers.
 
-/// The type of a slot that holds a C function or null.
+/// Expands to the type of a field that holds a C function or null.
 macro_rules! op {
     (($($arg:ty),*) $(-> $ret:ty)?) => { Option<unsafe extern "C" fn($($arg),*) $(-> $ret)?> };
 }
@@ -14,7 +14,7 @@ macro_rules! abi {
         $(declare!($(#[$meta])* $kind $name { $($body)* });)*
 
         #[cfg(feature = "header-check")]
-        pub(super) fn area_facts() -> Vec<(String, i128)> {
+        pub(super) fn module_facts() -> Vec<(String, i128)> {
             [$(facts!($kind $name [$($outer $($member)+)?] { $($body)* })),*].concat()
         }
     };
@@ -66,7 +66,7 @@ macro_rules! facts {
     };
 }
 
-/// The facts about one type, given the C name, offset and size of each member.
+/// Returns the facts about one type, given the C name, offset and size of each member.
 #[cfg(feature = "header-check")]
 pub(super) fn layout_facts(
     c_type: &str,

@@ -1,4 +1,4 @@
-//! What a device reports about itself.
+//! The attributes and capabilities of a device.
 
 use super::*;
 

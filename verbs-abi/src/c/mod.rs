@@ -13,16 +13,16 @@ use libc::{pthread_cond_t, pthread_mutex_t, sockaddr, sockaddr_storage, socklen_
 #[macro_use]
 mod declare;
 
-/// Declares the files, each of which holds one `abi!` block.
-macro_rules! areas {
-    ($($area:ident),*) => {
-        $(pub use $area::*;)*
+/// Re-exports the modules, each of which holds one `abi!` block.
+macro_rules! modules {
+    ($($module:ident),*) => {
+        $(pub use $module::*;)*
 
-        /// Every size, alignment, offset and constant declared here, each as a C expression with
-        /// the value that Rust gives it.
+        /// Returns every size, alignment, offset and constant declared here, each as a C expression
+        /// with the value that Rust gives it.
         #[cfg(feature = "header-check")]
         pub fn facts() -> Vec<(String, i128)> {
-            [$($area::area_facts()),*].concat()
+            [$($module::module_facts()),*].concat()
         }
     };
 }
@@ -33,12 +33,13 @@ mod cq;
 mod device;
 mod flow;
 mod memory;
+mod mlx5;
 mod port;
 mod qp;
 mod srq;
 mod wr;
 
-areas!(cm, context, cq, device, flow, memory, port, qp, srq, wr);
+modules!(cm, context, cq, device, flow, memory, mlx5, port, qp, srq, wr);
 
 /// Sixteen bits in network byte order.
 pub type Be16 = u16;
@@ -50,5 +51,5 @@ pub type Be64 = u64;
 /// The `abi_compat` of a context that is the last member of a [`verbs_context`].
 pub const VERBS_ABI_IS_EXTENDED: *mut c_void = std::ptr::without_provenance_mut(usize::MAX);
 
-/// What a parent domain's allocator returns to leave an allocation to the driver.
+/// A parent domain's allocator returns this to leave an allocation to the driver.
 pub const IBV_ALLOCATOR_USE_DEFAULT: *mut c_void = std::ptr::without_provenance_mut(usize::MAX);

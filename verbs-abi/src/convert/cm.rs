@@ -1,4 +1,4 @@
-//! The parameters, events and routes of connection management.
+//! Converts the parameters, events and routes of connection management.
 
 use std::ffi::c_void;
 
@@ -9,7 +9,7 @@ use super::field::Field;
 use super::{invalid, sockaddr_from_storage, sockaddr_to_c};
 use crate::c::*;
 
-// The private data beside these is in the event's `param`.
+// A datagram's private data is converted with the event, into its `param`.
 paired! {
     UdParam = UdParam::default(), rdma_ud_param {
         ah_attr: ah_attr,
@@ -18,14 +18,14 @@ paired! {
     }
 }
 
-/// The port space with this `rdma_port_space`.
+/// Returns the port space with this `rdma_port_space`.
 pub fn port_space_from_c(code: u32) -> Result<PortSpace> {
     let known = [PortSpace::Tcp, PortSpace::Udp, PortSpace::Ib];
     let found = known.into_iter().find(|space| *space as u32 == code);
     found.ok_or_else(|| invalid(format!("{code:#x} is not the TCP, UDP or IB port space")))
 }
 
-/// Private data as C passes it: null when empty, and at most 255 bytes.
+/// Returns private data as C passes it. The pointer is null if it is empty. The limit is 255 bytes.
 pub fn private_data_to_c(data: &[u8]) -> Result<(*const c_void, u8)> {
     match u8::try_from(data.len()) {
         Ok(0) => Ok((std::ptr::null(), 0)),
@@ -34,7 +34,7 @@ pub fn private_data_to_c(data: &[u8]) -> Result<(*const c_void, u8)> {
     }
 }
 
-/// A copy of private data.
+/// Returns a copy of private data.
 ///
 /// # Safety
 ///
@@ -43,11 +43,11 @@ pub unsafe fn private_data_from_c(data: *const c_void, len: u8) -> Vec<u8> {
     if data.is_null() || len == 0 {
         return Vec::new();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid.
     unsafe { std::slice::from_raw_parts(data.cast(), len.into()) }.to_vec()
 }
 
-/// The C form of `param`, which points to its private data.
+/// Returns the C form of `param`, which points to its private data.
 pub fn conn_param_to_c(param: &ConnParam) -> Result<rdma_conn_param> {
     let (private_data, private_data_len) = private_data_to_c(&param.private_data)?;
     Ok(rdma_conn_param {
@@ -63,11 +63,11 @@ pub fn conn_param_to_c(param: &ConnParam) -> Result<rdma_conn_param> {
     })
 }
 
-/// A copy of connection parameters.
+/// Returns a copy of connection parameters.
 ///
 /// # Safety
 ///
-/// The private data is as [`private_data_from_c`] needs it.
+/// The private data meets the contract of [`private_data_from_c`].
 pub unsafe fn conn_param_from_c(c: &rdma_conn_param) -> ConnParam {
     let mut param = ConnParam::new()
         .responder_resources(c.responder_resources)
@@ -77,18 +77,18 @@ pub unsafe fn conn_param_from_c(c: &rdma_conn_param) -> ConnParam {
         .rnr_retry_count(c.rnr_retry_count)
         .srq(c.srq != 0)
         .qp_num(c.qp_num);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid.
     param.private_data = unsafe { private_data_from_c(c.private_data, c.private_data_len) };
     param
 }
 
-/// Whether an event holds `param.ud` rather than `param.conn`.
+/// Returns whether an event holds `param.ud` rather than `param.conn`.
 fn is_datagram(kind: CmEventKind, qp_type: QpType) -> bool {
     qp_type == QpType::Ud
         || matches!(kind, CmEventKind::MULTICAST_JOIN | CmEventKind::MULTICAST_ERROR)
 }
 
-/// The C form of an event of an id of `qp_type`, which points to the event's private data.
+/// Returns the C form of an event, whose id is of `qp_type`. It points to the event's private data.
 ///
 /// The caller fills in the ids and, as the private data of a multicast event, the join's context.
 pub fn cm_event_to_c(event: &CmEvent, qp_type: QpType) -> Result<rdma_cm_event> {
@@ -103,11 +103,11 @@ pub fn cm_event_to_c(event: &CmEvent, qp_type: QpType) -> Result<rdma_cm_event> 
     Ok(c)
 }
 
-/// A copy of an event of `id`, an id of `qp_type`. The caller fills in the listener and the group.
+/// Copies an event of `id`, which is of `qp_type`. The caller fills in the listener and the group.
 ///
 /// # Safety
 ///
-/// The event is as `rdma_get_cm_event` gave it, and not yet acknowledged.
+/// The event came from `rdma_get_cm_event`, and is not yet acknowledged.
 pub unsafe fn cm_event_from_c(c: &rdma_cm_event, id: CmIdHandle, qp_type: QpType) -> CmEvent {
     let mut event = CmEvent::new(CmEventKind(c.event), id);
     event.status = c.status;

@@ -1,4 +1,4 @@
-//! Devices, ports and addresses.
+//! Converts the attributes of devices, ports and addresses.
 
 use softverbs_api::*;
 
@@ -97,7 +97,7 @@ paired! {
     }
     |rust, c| {
         c.flags = u8::from(rust.grh_required) * IBV_QPF_GRH_REQUIRED;
-        // The code for one data lane; 0 is no valid code.
+        // This code means one data lane. 0 is not a valid code.
         c.max_vl_num = 1;
     },
     |c, rust| rust.grh_required = c.flags & IBV_QPF_GRH_REQUIRED != 0,

@@ -1,4 +1,4 @@
-//! How one field converts, and the macro that pairs the fields of two structures.
+//! Converts single fields, and has the macro that pairs the fields of two structures.
 
 use std::ffi::{c_char, c_int};
 
@@ -33,7 +33,7 @@ macro_rules! fields {
 
 /// Implements `From` both ways, and [`Field`], from one list of `rust_field: c_field` pairs.
 ///
-/// The closures convert what is not a plain pair.
+/// The two closures convert the fields that are not plain pairs.
 macro_rules! paired {
     ($rust:ty = $blank:expr, $c:ty { $($field:ident: $($member:ident).+,)* } $($to:expr, $from:expr,)?) => {
         impl From<&$rust> for $c {
@@ -102,13 +102,13 @@ impl From<&ibv_gid> for Gid {
     }
 }
 
-/// The text in a C character array, up to its NUL or its end.
+/// Returns the text in a C character array, up to its NUL or its end.
 pub fn read_text(chars: &[c_char]) -> String {
     let bytes = chars.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
 }
 
-/// `text` as a C character array, cut to leave room for a NUL.
+/// Returns `text` as a C character array, cut to leave room for a NUL.
 pub fn write_text<const N: usize>(text: &str) -> [c_char; N] {
     let mut chars = [0; N];
     for (c, byte) in chars.iter_mut().take(N.saturating_sub(1)).zip(text.bytes()) {

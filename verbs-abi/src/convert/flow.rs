@@ -1,4 +1,4 @@
-//! Flow steering rules.
+//! Converts flow steering rules.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -45,7 +45,7 @@ fn masked<C, T: Header<C>>(value: C, mask: C) -> Masked<T> {
 pub struct FlowRule(Vec<u32>);
 
 impl FlowRule {
-    /// The rule, for `ibv_create_flow`.
+    /// Returns the rule, for `ibv_create_flow`.
     pub fn as_mut_ptr(&mut self) -> *mut ibv_flow_attr {
         self.0.as_mut_ptr().cast()
     }
@@ -73,7 +73,7 @@ unsafe fn read_sized<C>(at: *const u8, size: u16) -> Result<C> {
     if usize::from(size) < size_of::<C>() {
         return Err(invalid(format!("a specification has {size} of its {} bytes", size_of::<C>())));
     }
-    // SAFETY: the caller's promise, and the check above.
+    // SAFETY: the caller guarantees `size` bytes, and the check above shows that they hold a `C`.
     Ok(unsafe { at.cast::<C>().read_unaligned() })
 }
 
@@ -93,18 +93,20 @@ macro_rules! specs {
             Ok(())
         }
 
+        /// Converts one specification from C.
+        ///
         /// # Safety
         ///
-        /// `header` is that of a whole specification at `at`.
+        /// `header` belongs to a complete specification at `at`.
         unsafe fn read_spec(at: *const u8, header: ibv_flow_spec_hdr) -> Result<FlowSpec> {
             match header.type_ {
                 $($code => {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller guarantees that the pointer is valid.
                     let c: $c = unsafe { read_sized(at, header.size) }?;
                     Ok(FlowSpec::$variant { $($field: masked(c.val.$member, c.mask.$member)),* })
                 })*
                 IBV_FLOW_SPEC_IPV4 => {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller guarantees that the pointer is valid.
                     let c: ibv_flow_spec_ipv4 = unsafe { read_sized(at, header.size) }?;
                     let src = masked(c.val.src_ip, c.mask.src_ip);
                     let dst = masked(c.val.dst_ip, c.mask.dst_ip);
@@ -132,7 +134,7 @@ specs! {
     Udp = IBV_FLOW_SPEC_UDP, ibv_flow_spec_tcp_udp { src_port: src_port, dst_port: dst_port }
 }
 
-/// The C form of a rule of at most 255 specifications.
+/// Returns the C form of a rule of at most 255 specifications.
 pub fn flow_to_c(attr: &FlowAttr) -> Result<FlowRule> {
     let count = u8::try_from(attr.specs.len())
         .map_err(|_| invalid(format!("{} specifications are more than 255", attr.specs.len())))?;
@@ -149,13 +151,13 @@ pub fn flow_to_c(attr: &FlowAttr) -> Result<FlowRule> {
     Ok(rule)
 }
 
-/// A copy of a C rule.
+/// Returns a copy of a C rule.
 ///
 /// # Safety
 ///
 /// `attr` points to a head with as many whole specifications behind it as it says.
 pub unsafe fn flow_from_c(attr: *const ibv_flow_attr) -> Result<FlowAttr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid.
     let c = unsafe { attr.read_unaligned() };
     if c.type_ != IBV_FLOW_ATTR_NORMAL || c.flags & !IBV_FLOW_ATTR_FLAGS_DONT_TRAP != 0 {
         let why = format!("rules of type {} with flags {:#x} are not supported", c.type_, c.flags);
@@ -164,7 +166,7 @@ pub unsafe fn flow_from_c(attr: *const ibv_flow_attr) -> Result<FlowAttr> {
     let mut at = attr.wrapping_add(1).cast::<u8>();
     let mut specs = Vec::new();
     for _ in 0..c.num_of_specs {
-        // SAFETY: the caller's promise; each specification starts with a header.
+        // SAFETY: the caller guarantees the specifications, and each starts with a header.
         unsafe {
             let header = at.cast::<ibv_flow_spec_hdr>().read_unaligned();
             specs.push(read_spec(at, header)?);

@@ -2,8 +2,8 @@
 //!
 //! Plain values convert with `From` on a reference: `ibv_ah_attr::from(&attr)` and
 //! `AhAttr::from(&c_attr)`, and likewise for device, port and SRQ attributes, GIDs and their
-//! entries, QP capacities, ECE options, UD parameters and completions. What follows pointers or can
-//! fail is a function here.
+//! entries, QP capacities, ECE options, UD parameters and completions. A conversion that follows
+//! pointers or can fail is a function of this module.
 
 #[macro_use]
 mod field;

@@ -1,4 +1,4 @@
-//! The attributes of queue pairs and shared receive queues.
+//! Converts the attributes of queue pairs and shared receive queues.
 
 use softverbs_api::*;
 
@@ -31,7 +31,7 @@ paired! {
     }
 }
 
-/// The transport with this `ibv_qp_type`.
+/// Returns the transport with this `ibv_qp_type`.
 pub fn qp_type_from_c(code: u32) -> Result<QpType> {
     use QpType::*;
     match [Rc, Uc, Ud, RawPacket, XrcSend, XrcRecv].into_iter().find(|t| *t as u32 == code) {
@@ -41,7 +41,7 @@ pub fn qp_type_from_c(code: u32) -> Result<QpType> {
     }
 }
 
-/// The state with this `ibv_qp_state`.
+/// Returns the state with this `ibv_qp_state`.
 pub fn qp_state_from_c(code: u32) -> Result<QpState> {
     QpState::ALL
         .get(code as usize)
@@ -52,7 +52,7 @@ pub fn qp_state_from_c(code: u32) -> Result<QpState> {
 /// Declares both conversions of [`QpAttr`] from one list of its plain fields.
 macro_rules! qp_attr {
     ($($flag:ident $field:ident: $member:ident,)*) => {
-        /// The C structure and the mask of the attributes that are set.
+        /// Returns the C structure and the mask of the attributes that are set.
         pub fn qp_attr_to_c(attr: &QpAttr) -> (ibv_qp_attr, u32) {
             let mut c = ibv_qp_attr::default();
             $(c.$member = attr.$field.as_ref().map(Field::to_c).unwrap_or_default();)*
@@ -65,7 +65,7 @@ macro_rules! qp_attr {
             (c, attr.mask().bits())
         }
 
-        /// The attributes that `mask` selects; `EINVAL` for an unknown bit, state or MTU.
+        /// Returns the attributes that `mask` selects. An unknown bit, state or MTU is `EINVAL`.
         pub fn qp_attr_from_c(c: &ibv_qp_attr, mask: u32) -> Result<QpAttr> {
             let mask = QpAttrMask::from_bits(mask)
                 .ok_or_else(|| invalid(format!("the mask {mask:#x} has a bit that is no attribute")))?;

@@ -1,12 +1,12 @@
-//! Socket addresses.
+//! Converts socket addresses.
 
 use std::net::{SocketAddr, SocketAddrV6};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 
-/// The C form of a socket address, and its length. `None` is all zeros, of length 0.
+/// Returns the C form of a socket address, and its length. `None` gives zeros and a length of 0.
 pub fn sockaddr_to_c(addr: impl Into<Option<SocketAddr>>) -> (sockaddr_storage, socklen_t) {
-    // SAFETY: it is all integers.
+    // SAFETY: the storage holds only integers.
     let mut storage: sockaddr_storage = unsafe { std::mem::zeroed() };
     let len = match addr.into() {
         None => 0,
@@ -18,7 +18,7 @@ pub fn sockaddr_to_c(addr: impl Into<Option<SocketAddr>>) -> (sockaddr_storage, 
             size_of_val(c)
         }
         Some(SocketAddr::V6(v6)) => {
-            // SAFETY: as above.
+            // SAFETY: the storage has the size and alignment of any address.
             let c = unsafe { &mut *(&raw mut storage).cast::<sockaddr_in6>() };
             (c.sin6_family, c.sin6_port) = (libc::AF_INET6 as _, v6.port().to_be());
             (c.sin6_flowinfo, c.sin6_scope_id) = (v6.flowinfo(), v6.scope_id());
@@ -29,7 +29,7 @@ pub fn sockaddr_to_c(addr: impl Into<Option<SocketAddr>>) -> (sockaddr_storage, 
     (storage, len as socklen_t)
 }
 
-/// The IPv4 or IPv6 address at `addr`; `None` if it is null or of another family.
+/// Returns the IPv4 or IPv6 address at `addr`, or `None` if it is null or of another family.
 ///
 /// # Safety
 ///
@@ -38,7 +38,8 @@ pub unsafe fn sockaddr_from_c(addr: *const sockaddr) -> Option<SocketAddr> {
     if addr.is_null() {
         return None;
     }
-    // SAFETY: the caller's promise. A `sockaddr` may be less aligned than the address in it.
+    // SAFETY: the caller guarantees the address. The reads are unaligned, since a `sockaddr` may
+    // be less aligned than the address in it.
     unsafe {
         match (&raw const (*addr).sa_family).read_unaligned().into() {
             libc::AF_INET => {
@@ -55,7 +56,7 @@ pub unsafe fn sockaddr_from_c(addr: *const sockaddr) -> Option<SocketAddr> {
     }
 }
 
-/// The IPv4 or IPv6 address in `storage`, if it holds one.
+/// Returns the IPv4 or IPv6 address in `storage`, if it holds one.
 pub fn sockaddr_from_storage(storage: &sockaddr_storage) -> Option<SocketAddr> {
     // SAFETY: the storage is as large as any address.
     unsafe { sockaddr_from_c(std::ptr::from_ref(storage).cast()) }

@@ -1,4 +1,4 @@
-//! Work requests and completions. Nothing here allocates, except to report an error.
+//! Converts work requests and completions. Nothing here allocates, except to report an error.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -10,7 +10,7 @@ use super::field::Field;
 use super::{invalid, unsupported};
 use crate::c::*;
 
-// Scatter/gather lists cross the boundary without a copy.
+// Scatter/gather lists pass to and from C without a copy.
 const _: () = {
     use std::mem::offset_of;
     assert!(size_of::<Sge>() == size_of::<ibv_sge>() && align_of::<Sge>() == align_of::<ibv_sge>());
@@ -46,42 +46,46 @@ fn swap_if_immediate(flags: WcFlags, value: u32) -> u32 {
 
 /// Finds the C objects behind the handles in a request.
 pub trait Pointers {
-    /// An address handle.
+    /// Returns the C object of an address handle.
     fn ah(&mut self, ah: AhHandle) -> Result<*mut ibv_ah>;
-    /// A memory window.
+    /// Returns the C object of a memory window.
     fn mw(&mut self, mw: MwHandle) -> Result<*mut ibv_mw>;
-    /// A memory region, or what stands for none.
+    /// Returns the C object of a memory region, or the pointer to pass for a bind that has none.
+    /// For a bind request, [`mw`](Self::mw) is called first.
     fn mr(&mut self, mr: Option<MrHandle>) -> Result<*mut ibv_mr>;
 }
 
 /// Finds the handles behind the C objects in a request. No pointer that it is given is null.
 pub trait Handles {
-    /// An address handle.
+    /// Returns the handle of an `ibv_ah`.
     ///
     /// # Safety
     ///
-    /// The pointer is to a live object of the implementor's, as for each method here.
+    /// The pointer is to a live object that the implementor created.
     unsafe fn ah(&self, ah: *mut ibv_ah) -> AhHandle;
-    /// A memory window.
+    /// Returns the handle of an `ibv_mw`.
     ///
     /// # Safety
     ///
-    /// As for [`ah`](Self::ah).
+    /// The contract is that of [`ah`](Self::ah).
     unsafe fn mw(&self, mw: *mut ibv_mw) -> MwHandle;
-    /// A memory region.
+    /// Returns the handle of an `ibv_mr`.
     ///
     /// # Safety
     ///
-    /// As for [`ah`](Self::ah).
+    /// The contract is that of [`ah`](Self::ah).
     unsafe fn mr(&self, mr: *mut ibv_mr) -> MrHandle;
 }
 
 #[inline]
 fn sges_to_c(sges: &[Sge]) -> (*mut ibv_sge, c_int) {
-    (sges.as_ptr().cast_mut().cast(), sges.len().try_into().unwrap_or(c_int::MAX))
+    // irdma reads the first entry even of an empty list (`irdma_uk_post_receive`).
+    static EMPTY: Sge = Sge { addr: 0, length: 0, lkey: 0 };
+    let list = if sges.is_empty() { &raw const EMPTY } else { sges.as_ptr() };
+    (list.cast_mut().cast(), sges.len().try_into().unwrap_or(c_int::MAX))
 }
 
-/// A C scatter/gather list as a slice.
+/// Returns a C scatter/gather list as a slice.
 ///
 /// # Safety
 ///
@@ -90,31 +94,31 @@ fn sges_to_c(sges: &[Sge]) -> (*mut ibv_sge, c_int) {
 pub unsafe fn sges_from_c<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
     match usize::try_from(count) {
         Ok(0) => Ok(&[]),
-        // SAFETY: the caller vouches for the entries, and the two layouts are the same.
+        // SAFETY: the caller guarantees the entries, and the two layouts are the same.
         Ok(len) if !list.is_null() => Ok(unsafe { std::slice::from_raw_parts(list.cast(), len) }),
         _ => Err(invalid("the scatter/gather list is null, or its length negative")),
     }
 }
 
-/// The C form of a receive, which points to the request's own entries.
+/// Returns the C form of a receive, which points to the request's own entries.
 #[inline]
 pub fn recv_wr_to_c(wr: &RecvWr<'_>) -> ibv_recv_wr {
     let (sg_list, num_sge) = sges_to_c(wr.sges);
     ibv_recv_wr { wr_id: wr.wr_id, next: null_mut(), sg_list, num_sge }
 }
 
-/// One receive of a C list.
+/// Converts one receive of a C list.
 ///
 /// # Safety
 ///
-/// Its entries are as [`sges_from_c`] needs them.
+/// Its entries meet the contract of [`sges_from_c`].
 #[inline]
 pub unsafe fn recv_wr_from_c(c: &ibv_recv_wr) -> Result<RecvWr<'_>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid.
     Ok(RecvWr::new(c.wr_id, unsafe { sges_from_c(c.sg_list, c.num_sge) }?))
 }
 
-/// The C form of a window's range and rights.
+/// Returns the C form of a window's range and rights.
 pub fn mw_bind_to_c(bind: &MwBind, pointers: &mut impl Pointers) -> Result<ibv_mw_bind_info> {
     let MwBind { mr, addr, length, access } = *bind;
     if mr.is_none() && (addr, length) != (0, 0) {
@@ -123,20 +127,20 @@ pub fn mw_bind_to_c(bind: &MwBind, pointers: &mut impl Pointers) -> Result<ibv_m
     Ok(ibv_mw_bind_info { mr: pointers.mr(mr)?, addr, length, mw_access_flags: access.bits() })
 }
 
-/// A window's range and rights.
+/// Converts a window's range and rights from C.
 ///
 /// # Safety
 ///
 /// The region is null or live.
 pub unsafe fn mw_bind_from_c(c: &ibv_mw_bind_info, handles: &impl Handles) -> MwBind {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid.
     let mr = (!c.mr.is_null()).then(|| unsafe { handles.mr(c.mr) });
     MwBind { mr, addr: c.addr, length: c.length, access: Field::from_c(&c.mw_access_flags) }
 }
 
-/// The C form of a request for a QP of `qp_type`. It points to the request's own entries.
+/// Returns the C form of a request for a QP of `qp_type`. It points to the request's own entries.
 ///
-/// An atomic write comes out without its value, for which `ibv_send_wr` has no place.
+/// The value of an atomic write is left out, since `ibv_send_wr` has no field for it.
 #[inline]
 pub fn send_wr_to_c(
     wr: &SendWr<'_>,
@@ -190,12 +194,12 @@ pub fn send_wr_to_c(
 
 const NO_ADDRESS: &str = "a request on a UD QP needs an address handle";
 
-/// One request of a C list that is posted to a QP of `qp_type`.
+/// Converts one request of a C list that is posted to a QP of `qp_type`.
 ///
 /// # Safety
 ///
-/// Its entries are as [`sges_from_c`] needs them, the members that its opcode and the QP's type
-/// call for are set, and the objects in those are null or live.
+/// Its entries meet the contract of [`sges_from_c`]. The members that its opcode and the QP's type
+/// need are set, and the objects in those members are null or live.
 #[inline]
 pub unsafe fn send_wr_from_c<'a>(
     c: &'a ibv_send_wr,
