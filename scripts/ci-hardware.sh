@@ -1,10 +1,10 @@
 #!/bin/bash
-# The hardware backend on Soft-RoCE: its own tests, the async tests, the examples, and what it says
-# when the machine lacks a part of the RDMA stack.
+# Tests the hardware backend on Soft-RoCE. It runs the backend's own tests, the async tests and the
+# examples, and checks the errors for a machine that lacks a part of the RDMA stack.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# fails_with TEXT [COMMAND...]: pingpong fails and says TEXT, after COMMAND has hidden something from it.
+# fails_with TEXT [COMMAND...]: checks that pingpong fails with TEXT after COMMAND has run.
 fails_with() {
     local text=$1 output
     shift
@@ -34,6 +34,9 @@ if [[ ${1:-} == --in-guest ]]; then
     fails_with 'this machine has no RDMA device'
     exit
 fi
+
+# This test needs the installed drivers, but no device.
+timeout 300 cargo test -q --locked -p softverbs-hw --lib -- --ignored
 
 # With --workspace the features, and so the artefacts, are those of the test step.
 timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example pingpong --example kv

@@ -1,64 +1,116 @@
-//! The verbs that C reaches inline, through function pointers that the driver fills in.
+//! Finds out which user-space driver serves a device.
+//!
+//! Comments in this crate name driver functions as they are in rdma-core 56 and Linux 6.12.
 
-use softverbs_abi::c::{VERBS_ABI_IS_EXTENDED, ibv_context, verbs_context};
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-/// The extended verb `$name` of the open context `$context`, if its driver has it.
-macro_rules! extended {
-    ($context:expr, $name:ident) => {{
-        use softverbs_abi::c::verbs_context;
-        let slot = std::mem::offset_of!(verbs_context, $name);
-        $crate::driver::extension($context, slot).and_then(|table| (*table).$name)
-    }};
+use softverbs_abi::c::*;
+use softverbs_api::{Error, ErrorKind, Result};
+
+use crate::failure::Verb;
+
+/// The type of `mlx5dv_create_qp`.
+pub(crate) type Mlx5CreateQp = unsafe extern "C" fn(
+    *mut ibv_context,
+    *mut ibv_qp_init_attr_ex,
+    *mut mlx5dv_qp_init_attr,
+) -> *mut ibv_qp;
+
+/// The type of [`Driver::identify`], which tests replace.
+pub(crate) type Identify = unsafe fn(*mut ibv_context) -> Result<Driver>;
+
+/// The drivers that the backend treats differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Mlx5,
+    Mlx4,
+    Irdma,
+    BnxtRe,
+    Efa,
+    Hns,
+    /// A driver that follows an SGE's address only to copy inline data.
+    Plain,
+    /// A driver whose source has not been read. It may follow the address of any SGE.
+    Unknown,
 }
 
-/// The table in front of `context`, if there is one and it reaches back to offset `slot`.
-///
-/// The table grows at its front, so an older library's lacks the first slots of ours.
-///
-/// # Safety
-///
-/// `context` is open.
-pub(crate) unsafe fn extension(
-    context: *mut ibv_context,
-    slot: usize,
-) -> Option<*mut verbs_context> {
-    let table = context.wrapping_byte_sub(std::mem::offset_of!(verbs_context, context));
-    let table = table.cast::<verbs_context>();
-    // SAFETY: the marker says that the context ends a table, and `sz` is next to the context.
-    let reaches = unsafe {
-        (*context).abi_compat == VERBS_ABI_IS_EXTENDED
-            && (*table).sz >= size_of::<verbs_context>() - slot
-    };
-    reaches.then_some(table)
+pub(crate) struct Driver {
+    pub name: String,
+    pub kind: Kind,
+    pub iwarp: bool,
+    /// On mlx5, the only call that can create a QP without scatter-to-CQE.
+    pub mlx5_create_qp: Option<Mlx5CreateQp>,
 }
 
-/// A pointer to an object of libibverbs or librdmacm.
-pub(crate) struct Ptr<T>(pub *mut T);
+impl Driver {
+    /// Identifies the driver by the shared library that holds its `poll_cq`. A device's name can
+    /// be changed, and its vendor may have several drivers.
+    ///
+    /// # Safety
+    ///
+    /// `context` is open.
+    pub unsafe fn identify(context: *mut ibv_context) -> Result<Self> {
+        // SAFETY: the caller guarantees that the context is open, and it keeps its device alive.
+        let (poll_cq, transport) =
+            unsafe { ((*context).ops.poll_cq, (*(*context).device).transport_type) };
+        let file = poll_cq.and_then(|poll_cq| library_of(poll_cq as _)).unwrap_or_default();
+        // SAFETY: the library is already loaded, so no initialiser runs, and libibverbs never
+        // unloads a driver. The type is the function's prototype in `mlx5dv.h`.
+        Self::new(&file, transport == IBV_TRANSPORT_IWARP, || unsafe {
+            libloading::Library::new(&file).ok()?.get(b"mlx5dv_create_qp").ok().map(|it| *it)
+        })
+    }
 
-// SAFETY: both libraries let any thread use their objects.
-unsafe impl<T> Send for Ptr<T> {}
-// SAFETY: as above; they take their own locks.
-unsafe impl<T> Sync for Ptr<T> {}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slot_in_front_of_a_short_table_is_absent() {
-        unsafe extern "C" fn close(_: *mut softverbs_abi::c::ibv_xrcd) -> i32 {
-            0
-        }
-        let mut table = verbs_context { close_xrcd: Some(close), ..Default::default() };
-        let needed = size_of::<verbs_context>() - std::mem::offset_of!(verbs_context, close_xrcd);
-        let mut has_it = |marker, sz| {
-            (table.context.abi_compat, table.sz) = (marker, sz);
-            let table = &raw mut table;
-            // SAFETY: the context is the end of a whole table.
-            unsafe { extended!(&raw mut (*table).context, close_xrcd) }.is_some()
+    /// Describes the driver in `file`, such as `libmlx5-rdmav34.so` or `libmlx5.so.1`.
+    pub fn new(
+        file: &Path,
+        iwarp: bool,
+        find_mlx5_create_qp: impl FnOnce() -> Option<Mlx5CreateQp>,
+    ) -> Result<Self> {
+        let stem = file.file_name().and_then(OsStr::to_str).and_then(|it| it.strip_prefix("lib"));
+        let name = stem.and_then(|stem| stem.split(['-', '.']).next()).unwrap_or("unknown");
+        let kind = match name {
+            "mlx5" => Kind::Mlx5,
+            "mlx4" => Kind::Mlx4,
+            "irdma" => Kind::Irdma,
+            "bnxt_re" => Kind::BnxtRe,
+            "efa" => Kind::Efa,
+            "hns" => Kind::Hns,
+            // "ibverbs" is the emulator's drop-in library.
+            "cxgb4" | "erdma" | "hfi1verbs" | "ibverbs" | "ipathverbs" | "mana" | "mthca"
+            | "ocrdma" | "qedr" | "rxe" | "siw" | "vmw_pvrdma" => Kind::Plain,
+            _ => Kind::Unknown,
         };
-        assert!(has_it(VERBS_ABI_IS_EXTENDED, needed));
-        assert!(!has_it(VERBS_ABI_IS_EXTENDED, needed - 1));
-        assert!(!has_it(std::ptr::without_provenance_mut(u32::MAX as usize), needed));
+        let mut driver = Self { name: name.to_owned(), kind, iwarp, mlx5_create_qp: None };
+        if kind == Kind::Mlx5 {
+            let refuse = |why| Error::new(ErrorKind::Unsupported, why).in_verb("open_device");
+            if std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1") {
+                let why = "MLX5_SINGLE_THREADED=1 turns off locks that safe code needs; unset it";
+                return Err(refuse(why));
+            }
+            let why = "libmlx5 lacks mlx5dv_create_qp, without which it writes small messages \
+                       through unchecked addresses; install rdma-core 32 or later";
+            driver.mlx5_create_qp = Some(find_mlx5_create_qp().ok_or_else(|| refuse(why))?);
+        }
+        Ok(driver)
+    }
+
+    /// Returns the error for a call that this driver cannot serve. `why` continues the sentence
+    /// "the mlx5 driver".
+    #[cold]
+    pub fn unsupported(&self, verb: Verb, why: &str) -> Error {
+        verb.unsupported(format!("the {} driver {why}", self.name))
+    }
+}
+
+/// Returns the path of the shared library that holds the code at `address`.
+fn library_of(address: *const c_void) -> Option<PathBuf> {
+    // SAFETY: `Dl_info` holds only pointers, and `dladdr` gives a C string or null as the name.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
+            .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
     }
 }

@@ -3,19 +3,20 @@
 use std::borrow::Cow;
 use std::ffi::c_int;
 
+use rustix::process::{Resource, getrlimit};
 use softverbs_api::{Error, ErrorKind, Result};
 
-/// A verb's name, and what its `EINVAL` usually means.
+/// Holds a verb's name, and what its `EINVAL` usually means.
 #[derive(Clone, Copy)]
 pub(crate) struct Verb(pub &'static str, pub &'static str);
 
 impl Verb {
-    /// A verb whose arguments leave little to get wrong.
+    /// Describes a verb whose `EINVAL` has no usual cause.
     pub const fn plain(name: &'static str) -> Self {
         Self(name, "the device refused the arguments")
     }
 
-    /// Checks a status: 0, an errno of either sign, or -1 with `errno` set.
+    /// Checks a status, which is 0, an errno of either sign, or -1 with `errno` set.
     #[inline]
     pub fn status(self, status: c_int) -> Result<()> {
         match status {
@@ -25,7 +26,8 @@ impl Verb {
         }
     }
 
-    /// Checks the status of a read from a non-blocking descriptor; `false` if nothing was queued.
+    /// Checks the status of a read from a non-blocking descriptor. Returns `false` if no event was
+    /// queued.
     pub fn took_event(self, status: c_int) -> Result<bool> {
         if status != 0 && errno() == libc::EAGAIN {
             return Ok(false);
@@ -33,9 +35,18 @@ impl Verb {
         self.status(status).map(|()| true)
     }
 
-    /// Checks a new object, which is null with `errno` set if there is none.
-    pub fn made<T>(self, object: *mut T) -> Result<*mut T> {
-        if object.is_null() { Err(self.last_error()) } else { Ok(object) }
+    /// Calls a constructor, which returns null if it fails.
+    pub fn create<T>(self, constructor: impl FnOnce() -> *mut T) -> Result<*mut T> {
+        // Some drivers refuse bad arguments without setting `errno` (`__bnxt_re_create_qp`), or set
+        // it to -1 (`irdma_ucreate_ah`).
+        // SAFETY: the pointer is to this thread's `errno`.
+        unsafe { *libc::__errno_location() = 0 };
+        let object = constructor();
+        match errno() {
+            _ if !object.is_null() => Ok(object),
+            ..=0 => Err(self.error(libc::EINVAL)),
+            errno => Err(self.error(errno)),
+        }
     }
 
     /// Checks that the driver has the verb.
@@ -44,14 +55,24 @@ impl Verb {
         function.ok_or_else(|| self.error(libc::EOPNOTSUPP))
     }
 
-    /// A call that is refused before it reaches the library.
+    /// Returns the error for arguments that the backend refuses itself.
     pub fn invalid(self, why: impl Into<Cow<'static, str>>) -> Error {
         Error::new(ErrorKind::InvalidInput, why).in_verb(self.0)
     }
 
-    /// Names this verb in an error.
-    pub fn blame(self) -> impl Fn(Error) -> Error {
+    /// Returns the error for a call that this kind of device cannot serve.
+    pub fn unsupported(self, why: impl Into<Cow<'static, str>>) -> Error {
+        Error::new(ErrorKind::Unsupported, why).in_verb(self.0)
+    }
+
+    /// Returns a function that adds this verb's name to an error.
+    pub fn annotate(self) -> impl Fn(Error) -> Error {
         move |error| error.in_verb(self.0)
+    }
+
+    /// Returns a function that converts the error of a system call.
+    pub fn os_error<E: Into<std::io::Error>>(self) -> impl Fn(E) -> Error {
+        move |error| self.error(error.into().raw_os_error().unwrap_or(0))
     }
 
     pub fn last_error(self) -> Error {
@@ -99,25 +120,23 @@ fn errno() -> c_int {
 }
 
 /// Explains the failure of a verb that pins about `bytes`, if the memlock limit accounts for it.
-pub(crate) fn blame_memlock(bytes: u64) -> impl Fn(Error) -> Error {
+pub(crate) fn explain_memlock(bytes: u64) -> impl Fn(Error) -> Error {
     move |error| {
         if !matches!(error.errno(), libc::ENOMEM | libc::EPERM) {
             return error;
         }
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: the argument is a whole `rlimit`.
-        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+        let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        match memlock_advice(limit.rlim_cur, &status, bytes) {
+        match memlock_advice(limit, &status, bytes) {
             Some(advice) => error.explained(advice),
             None => error,
         }
     }
 }
 
-/// What to do if pinning `bytes` more passes `limit`, given the text of `/proc/self/status`.
+/// Returns advice if pinning `bytes` more exceeds `limit`. `status` is `/proc/self/status`.
 fn memlock_advice(limit: u64, status: &str, bytes: u64) -> Option<String> {
-    /// Pinning rounds out to pages at both ends.
+    /// The kernel pins whole pages, so it may add up to one at each end.
     const ROUNDING: u64 = 8 << 10;
     const CAP_IPC_LOCK: u64 = 1 << 14;
     let field =
@@ -143,7 +162,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memlock_is_blamed_only_when_it_is_passed() {
+    fn memlock_is_named_only_when_it_is_exceeded() {
         let status = "VmLck:\t 0 kB\nVmPin:\t    40 kB\nCapEff:\t0000000000000000\n";
         let advice = memlock_advice(64 << 10, status, 32 << 10).unwrap();
         assert!(advice.contains("64 KiB is too low: 40 KiB are pinned"), "{advice}");

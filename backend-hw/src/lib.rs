@@ -1,20 +1,23 @@
 //! The softverbs backend for real RDMA devices, over libibverbs and librdmacm.
 //!
 //! Applications reach it through the `hw` feature of the `softverbs` crate. The two libraries are
-//! loaded when first needed, so one binary runs with or without them; the `rdma-sys` feature links
+//! loaded when first needed, so one binary runs with or without them. The `rdma-sys` feature links
 //! them instead.
 //!
-//! The backend adds no rules of its own to the device's. It checks only what C would crash on:
-//! stale handles, and calls that an object's type or state gives no meaning.
+//! The backend leaves the rules of verbs to the device. It refuses a call itself only if the handle
+//! is stale, or if the device's driver would crash, corrupt memory or give a misleading error.
 
 #[macro_use]
-mod driver;
+mod ffi;
 
 mod cm;
 mod device;
+mod driver;
 mod failure;
 mod library;
 mod provider;
+#[cfg(test)]
+mod tests;
 mod wait;
 
 pub use provider::provider;

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use libc::sockaddr;
 use softverbs_abi::c::*;
+use softverbs_api::{Error, ErrorKind, Result};
 
 /// Declares a table of functions, and `get`, which fills it once.
 macro_rules! entry_points {
@@ -19,10 +20,21 @@ macro_rules! entry_points {
         }
 
         impl $table {
-            /// The table, or a sentence on why the library cannot be used.
-            pub fn get() -> Result<&'static Self, &'static str> {
+            /// Returns the table, or `NotFound` with the reason why the library cannot be used.
+            pub fn get() -> Result<&'static Self> {
                 static TABLE: OnceLock<Result<$table, String>> = OnceLock::new();
-                TABLE.get_or_init(Self::fill).as_ref().map_err(String::as_str)
+                let table = TABLE.get_or_init(Self::fill).as_ref();
+                table.map_err(|why| Error::new(ErrorKind::NotFound, why.as_str()))
+            }
+
+            /// Returns a table whose functions all abort, for a test to fill in those that it
+            /// needs.
+            #[cfg(test)]
+            pub fn unimplemented() -> Self {
+                $(extern "C" fn $name($(_: $arg),*) $(-> $ret)? {
+                    unimplemented!(stringify!($name))
+                })*
+                Self { $($name,)* }
             }
 
             #[cfg(not(feature = "rdma-sys"))]
@@ -149,11 +161,13 @@ mod loaded {
             }
         }
 
+        /// Looks up a function.
+        ///
         /// # Safety
         ///
         /// `F` is the type of the function called `name`.
         pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {
-            // SAFETY: the caller vouches for the type, and the library is never unloaded.
+            // SAFETY: the caller guarantees the type, and the library is never unloaded.
             let found = unsafe { self.handle.get::<F>(name.as_bytes()) };
             found
                 .map(|function| *function)

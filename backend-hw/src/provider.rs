@@ -1,6 +1,6 @@
-//! The machine's devices.
+//! Lists and opens the machine's devices.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use softverbs_abi::c::ibv_device;
@@ -10,26 +10,26 @@ use softverbs_api::{DeviceInfo, Error, ErrorKind, Result};
 
 use crate::cm::KernelCm;
 use crate::device::Device;
+use crate::driver::{Driver, Identify};
 use crate::failure::Verb;
-use crate::library::Ibverbs;
+use crate::library::{Ibverbs, Rdmacm};
 use crate::wait;
 
-/// The machine's own RDMA stack.
+/// Returns the machine's own RDMA stack.
 ///
 /// # Errors
 ///
-/// `NotFound` if libibverbs cannot be loaded or the machine has no RDMA device. The message says
-/// which, and what to do.
+/// Fails with `NotFound` if libibverbs cannot be loaded or the machine has no RDMA device. The
+/// message says which, and what to do.
 pub fn provider() -> Result<Arc<dyn Provider>> {
-    let lib = Ibverbs::get().map_err(|why| Error::new(ErrorKind::NotFound, why))?;
-    let hardware = Hardware { lib, start: Instant::now(), cm: Arc::default() };
+    let hardware = Hardware::new(Ibverbs::get()?, Rdmacm::get, Driver::identify);
     if hardware.devices()?.is_empty() {
         return Err(Error::new(ErrorKind::NotFound, no_device()));
     }
     Ok(Arc::new(hardware))
 }
 
-/// Why libibverbs lists no device.
+/// Explains why libibverbs lists no device.
 fn no_device() -> &'static str {
     if std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut dir| dir.next().is_some()) {
         "the kernel has an RDMA device, but libibverbs cannot use it; install its user-space \
@@ -40,10 +40,12 @@ fn no_device() -> &'static str {
     }
 }
 
-struct Hardware {
+pub(crate) struct Hardware {
     lib: &'static Ibverbs,
+    load_rdmacm: fn() -> Result<&'static Rdmacm>,
+    identify: Identify,
     start: Instant,
-    cm: Arc<KernelCm>,
+    cm: OnceLock<Arc<KernelCm>>,
 }
 
 impl std::fmt::Debug for Hardware {
@@ -53,15 +55,28 @@ impl std::fmt::Debug for Hardware {
 }
 
 impl Hardware {
-    /// Lends `visit` each device with its name. The pointers are valid during the call.
+    pub fn new(
+        lib: &'static Ibverbs,
+        load_rdmacm: fn() -> Result<&'static Rdmacm>,
+        identify: Identify,
+    ) -> Self {
+        Self { lib, load_rdmacm, identify, start: Instant::now(), cm: OnceLock::new() }
+    }
+
+    fn kernel_cm(&self) -> Result<&Arc<KernelCm>> {
+        let lib = (self.load_rdmacm)()?;
+        Ok(self.cm.get_or_init(|| Arc::new(KernelCm::new(lib))))
+    }
+
+    /// Calls `visit` with each device and its name. The pointers are valid during the call.
     fn with_devices<T>(
         &self,
         visit: impl FnOnce(Vec<(String, *mut ibv_device)>) -> Result<T>,
     ) -> Result<T> {
         let mut count = 0;
-        // SAFETY: the argument is a place for the count.
-        let list = unsafe { (self.lib.ibv_get_device_list)(&mut count) };
-        let list = match Verb::plain("get_device_list").made(list) {
+        // SAFETY: the argument points to an integer.
+        let list = || unsafe { (self.lib.ibv_get_device_list)(&mut count) };
+        let list = match Verb::plain("get_device_list").create(list) {
             // The kernel has no RDMA support loaded.
             Err(error) if error.kind() == ErrorKind::Unsupported => return visit(Vec::new()),
             list => list?,
@@ -86,7 +101,7 @@ unsafe impl Provider for Hardware {
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let describe = |(name, device)| {
             let mut info = DeviceInfo::default();
-            // SAFETY: the device is of the list that is being lent.
+            // SAFETY: the device list is not freed during this call.
             info.guid = u64::from_be(unsafe { (self.lib.ibv_get_device_guid)(device) });
             info.name = name;
             info
@@ -97,8 +112,8 @@ unsafe impl Provider for Hardware {
     fn open(&self, name: &str) -> Result<Arc<dyn Verbs>> {
         self.with_devices(|devices| match devices.iter().find(|device| device.0 == name) {
             Some(&(_, device)) => {
-                // SAFETY: the device is of the list that is being lent.
-                Ok(Arc::new(unsafe { Device::open(self.lib, name, device) }?) as _)
+                // SAFETY: the device list is not freed during this call.
+                Ok(Arc::new(unsafe { Device::open(self.lib, name, device, self.identify) }?) as _)
             }
             None => {
                 let names: Vec<_> = devices.into_iter().map(|device| device.0).collect();
@@ -109,8 +124,7 @@ unsafe impl Provider for Hardware {
     }
 
     fn cm(&self) -> Result<Arc<dyn Cm>> {
-        crate::cm::library()?;
-        Ok(self.cm.clone())
+        Ok(self.kernel_cm()?.clone())
     }
 
     fn now(&self) -> Duration {

@@ -1,21 +1,20 @@
-//! Waiting, which on hardware is always for descriptors.
+//! Implements waiting. On hardware, everything that can be waited for is a descriptor.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::io::Errno;
+use softverbs_api::Result;
 use softverbs_api::raw::{Flag, Waitable};
-use softverbs_api::{Error, Result};
 
 use crate::failure::Verb;
 
-fn os_error(verb: Verb) -> impl Fn(io::Error) -> Error {
-    move |error| verb.error(error.raw_os_error().unwrap_or(0))
-}
-
-/// A descriptor of its own for a queue of events, so that it can outlive the queue.
+/// Owns a descriptor that is readable while a queue has events, so it may outlive the queue.
 #[derive(Debug)]
 pub(crate) struct EventQueue(pub OwnedFd);
 
@@ -25,39 +24,29 @@ impl Waitable for EventQueue {
     }
 }
 
-/// # Safety
-///
-/// `fd` is open.
-pub(crate) unsafe fn set_nonblocking(verb: Verb, fd: RawFd) -> Result<()> {
-    // SAFETY: the caller's promise.
-    verb.status(unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
-}
-
-/// Makes the descriptor of an event queue non-blocking, and gives what waits for it.
+/// Makes the descriptor of an event queue non-blocking, and returns a duplicate to wait on.
 ///
 /// # Safety
 ///
 /// `fd` is open.
 pub(crate) unsafe fn event_queue(verb: Verb, fd: RawFd) -> Result<Arc<dyn Waitable>> {
-    // SAFETY: the caller's promise.
-    let fd = unsafe {
-        set_nonblocking(verb, fd)?;
-        BorrowedFd::borrow_raw(fd)
-    };
-    Ok(Arc::new(EventQueue(fd.try_clone_to_owned().map_err(os_error(verb))?)))
+    // SAFETY: the caller guarantees that the descriptor is open.
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+    fcntl_setfl(fd, OFlags::NONBLOCK).map_err(verb.os_error())?;
+    Ok(Arc::new(EventQueue(fd.try_clone_to_owned().map_err(verb.os_error())?)))
 }
 
 /// A pipe that holds one byte while the flag is ready.
 #[derive(Debug)]
 pub(crate) struct PipeFlag {
     ready: Mutex<bool>,
-    reader: PipeReader,
+    pub reader: PipeReader,
     writer: PipeWriter,
 }
 
 impl PipeFlag {
     pub fn new() -> Result<Self> {
-        let (reader, writer) = io::pipe().map_err(os_error(Verb::plain("flag")))?;
+        let (reader, writer) = io::pipe().map_err(Verb::plain("flag").os_error())?;
         Ok(Self { ready: Mutex::new(false), reader, writer })
     }
 }
@@ -85,25 +74,18 @@ impl Flag for PipeFlag {
 /// Blocks until one of `on` is ready, or `timeout` has passed.
 pub(crate) fn wait(on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
     const VERB: Verb = Verb("wait", "there are more things to wait for than open descriptors");
-    let mut fds = smallvec::SmallVec::<[libc::pollfd; 8]>::new();
+    let mut fds = smallvec::SmallVec::<[_; 8]>::new();
     for waitable in on {
         let fd = waitable.fd().ok_or_else(|| VERB.invalid("it belongs to a simulated network"))?;
-        fds.push(libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 });
+        fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
     }
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     loop {
-        let left = deadline.map(|deadline| {
-            let left = deadline.saturating_duration_since(Instant::now());
-            libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() }
-        });
-        let left = left.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
-        // SAFETY: the array has that length, and the timeout is null or valid.
-        if unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, left, std::ptr::null()) } >= 0 {
-            return Ok(fds.iter().position(|fd| fd.revents != 0));
-        }
-        let error = VERB.last_error();
-        if error.errno() != libc::EINTR {
-            return Err(error);
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+            Ok(_) => return Ok(fds.iter().position(|fd| !fd.revents().is_empty())),
+            Err(Errno::INTR) => {}
+            Err(errno) => return Err(VERB.error(errno.raw_os_error())),
         }
     }
 }

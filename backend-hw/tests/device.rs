@@ -1,5 +1,6 @@
-//! What the conformance suite cannot see of this backend: its costs, its teardown, and its guards
-//! against calls that C would crash on. Needs a device; `scripts/ci-hardware.sh` supplies Soft-RoCE.
+//! Tests what the conformance suite cannot see of this backend: its costs, its teardown, and its
+//! guards against calls that C would crash on. These tests need a device, and
+//! `scripts/ci-hardware.sh` runs them on Soft-RoCE.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -19,12 +20,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: both methods have the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: both methods have the same contract.
         unsafe { System.dealloc(ptr, layout) }
     }
 }
@@ -36,7 +37,7 @@ const DEPTH: u32 = 128;
 const QKEY: u32 = 7;
 
 /// A context with a PD, a CQ and one registered page.
-struct Bench {
+struct Fixture {
     verbs: Arc<dyn Verbs>,
     pd: PdHandle,
     cq: CqHandle,
@@ -44,7 +45,7 @@ struct Bench {
     address: AhAttr,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let provider = softverbs_hw::provider().unwrap();
         let verbs = provider.open(&provider.devices().unwrap()[0].name).unwrap();
@@ -66,8 +67,8 @@ impl Bench {
         QpDesc::new(qp_type, QpCap::new(DEPTH, DEPTH)).pd(self.pd).cq(self.cq)
     }
 
-    /// A QP in RTS, and the target by which it sends to itself.
-    fn looped(&self, desc: &QpDesc) -> (QpHandle, Target) {
+    /// Returns a QP in RTS, and the target by which it sends to itself.
+    fn self_connected(&self, desc: &QpDesc) -> (QpHandle, Target) {
         let QpInfo { handle, qp_num, .. } = self.verbs.create_qp(desc).unwrap();
         let init = QpAttr::to(QpState::Init).port(1).pkey_index(0);
         let (rtr, rts) = (QpAttr::to(QpState::Rtr), QpAttr::to(QpState::Rts).sq_psn(0));
@@ -98,14 +99,14 @@ impl Bench {
     }
 }
 
-/// The number after `name` in a file of /proc.
+/// Returns the number after `name` in a file of /proc.
 fn proc_number(file: &str, name: &str) -> u64 {
     let text = std::fs::read_to_string(file).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// Whether this is a process of the test's own. If not, runs the test in one and checks it.
+/// Returns whether the test has this process to itself. If not, runs the test in one and checks it.
 fn in_own_process(test: &str) -> bool {
     if std::env::var_os("DEVICE_TEST_CHILD").is_some() {
         return true;
@@ -119,7 +120,7 @@ fn in_own_process(test: &str) -> bool {
 
 #[test]
 fn posting_and_polling_allocate_nothing_and_make_no_system_call_but_the_doorbell() {
-    /// More than one batch of the backend's.
+    /// The list is longer than one of the backend's batches.
     const LIST: usize = 40;
     const ROUNDS: u64 = 20;
     const RUNNING: u64 = u64::MAX;
@@ -130,15 +131,15 @@ fn posting_and_polling_allocate_nothing_and_make_no_system_call_but_the_doorbell
     ) {
         return;
     }
-    let bench = Bench::new();
-    let rc = bench.desc(QpType::Rc);
-    let qps =
-        [rc, rc.send_ops(SendOps::SEND), bench.desc(QpType::Ud)].map(|desc| bench.looped(&desc));
+    let fixture = Fixture::new();
+    let rc = fixture.desc(QpType::Rc);
+    let qps = [rc, rc.send_ops(SendOps::SEND), fixture.desc(QpType::Ud)]
+        .map(|desc| fixture.self_connected(&desc));
     let writes_before = proc_number("/proc/self/io", "syscw:");
     std::thread::spawn(move || {
-        let (small, large, before) = (bench.sge(8), bench.sge(64), ALLOCATIONS.get());
+        let (small, large, before) = (fixture.sge(8), fixture.sge(64), ALLOCATIONS.get());
         // SAFETY: nothing reads the page. Strict mode ends this thread at any system call but read,
-        // write and exit, so it leaves by the last, with nothing borrowed from it.
+        // write and exit, so it ends with the exit call. Nothing borrows from its stack.
         unsafe {
             assert_eq!(
                 libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_STRICT as libc::c_ulong),
@@ -146,11 +147,11 @@ fn posting_and_polling_allocate_nothing_and_make_no_system_call_but_the_doorbell
             );
             for (qp, target) in (0..ROUNDS).flat_map(|_| qps) {
                 let send = SendWr::new(1, SendOp::Send, &small).target(target);
-                bench.verbs.post_recv(qp, &[RecvWr::new(2, &large); LIST]).unwrap();
-                bench.verbs.post_send(qp, &[send; LIST]).unwrap();
+                fixture.verbs.post_recv(qp, &[RecvWr::new(2, &large); LIST]).unwrap();
+                fixture.verbs.post_send(qp, &[send; LIST]).unwrap();
                 let (mut wcs, mut got) = ([Wc::default(); 2 * LIST], 0);
                 while got < wcs.len() {
-                    got += bench.verbs.poll_cq(bench.cq, &mut wcs[got..]).unwrap();
+                    got += fixture.verbs.poll_cq(fixture.cq, &mut wcs[got..]).unwrap();
                 }
                 let succeeded = wcs.iter().filter(|wc| wc.status == WcStatus::SUCCESS).count();
                 SUCCEEDED.fetch_add(succeeded as u64, Ordering::Relaxed);
@@ -176,16 +177,19 @@ fn a_low_memlock_limit_is_named_with_its_cure() {
     if !in_own_process("a_low_memlock_limit_is_named_with_its_cure") {
         return;
     }
-    let (bench, mut memory) = (Bench::new(), vec![0_u8; 1 << 20]);
+    let (fixture, mut memory) = (Fixture::new(), vec![0_u8; 1 << 20]);
     // SAFETY: the limit is a whole `rlimit`, and the memory outlives any registration.
     let error = unsafe {
         let limit = libc::rlimit { rlim_cur: 64 << 10, rlim_max: 64 << 10 };
         assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
         // Root is exempt from the limit.
         assert!(libc::geteuid() != 0 || libc::seteuid(65534) == 0);
-        bench
+        fixture
             .verbs
-            .reg_mr(bench.pd, &MrDesc::new(memory.as_mut_ptr(), memory.len(), Access::LOCAL_WRITE))
+            .reg_mr(
+                fixture.pd,
+                &MrDesc::new(memory.as_mut_ptr(), memory.len(), Access::LOCAL_WRITE),
+            )
             .unwrap_err()
     };
     assert_eq!((error.verb(), error.kind()), ("reg_mr", ErrorKind::Exhausted), "{error}");
@@ -208,50 +212,50 @@ fn dropping_a_context_frees_all_that_is_left_in_it() {
         )
     };
     let before = held();
-    let bench = Bench::new();
-    let channel = bench.verbs.create_comp_channel().unwrap();
-    let cq = bench.verbs.create_cq(&CqDesc::new(1).channel(channel)).unwrap().handle;
-    let srq = bench.verbs.create_srq(&SrqDesc::new(bench.pd, SrqAttr::new(4, 1))).unwrap().handle;
-    bench.looped(&bench.desc(QpType::Ud).recv_cq(cq).srq(srq));
+    let fixture = Fixture::new();
+    let channel = fixture.verbs.create_comp_channel().unwrap();
+    let cq = fixture.verbs.create_cq(&CqDesc::new(1).channel(channel)).unwrap().handle;
+    let srq =
+        fixture.verbs.create_srq(&SrqDesc::new(fixture.pd, SrqAttr::new(4, 1))).unwrap().handle;
+    fixture.self_connected(&fixture.desc(QpType::Ud).recv_cq(cq).srq(srq));
     assert_ne!(held(), before);
-    drop(bench);
+    drop(fixture);
     assert_eq!(held(), before);
 }
 
 #[test]
 fn a_refused_list_names_its_first_unposted_request_in_any_batch() {
-    let bench = Bench::new();
-    let (qp, target) = bench.looped(&bench.desc(QpType::Ud));
-    let (fits, too_many) = (bench.sge(8), [bench.sge(8)[0]; 100]);
+    let fixture = Fixture::new();
+    let (qp, target) = fixture.self_connected(&fixture.desc(QpType::Ud));
+    let (fits, too_many) = (fixture.sge(8), [fixture.sge(8)[0]; 100]);
     let mut recvs = [RecvWr::new(0, &fits); 50];
     recvs[37].sges = &too_many;
     let mut sends = [SendWr::new(0, SendOp::Send, &[]).target(target); 50];
     sends[35].target = Target::Connected;
     // SAFETY: nothing reads the page.
     unsafe {
-        assert_eq!(bench.verbs.post_send(qp, &sends).unwrap_err().index, 35);
-        (0..35).for_each(|_| assert_eq!(bench.completion().opcode, WcOpcode::SEND));
-        assert_eq!(bench.verbs.post_recv(qp, &recvs).unwrap_err().index, 37);
+        assert_eq!(fixture.verbs.post_send(qp, &sends).unwrap_err().index, 35);
+        (0..35).for_each(|_| assert_eq!(fixture.completion().opcode, WcOpcode::SEND));
+        assert_eq!(fixture.verbs.post_recv(qp, &recvs).unwrap_err().index, 37);
     }
 }
 
 #[test]
 fn a_send_refused_before_rts_is_not_carried_out_later() {
-    let bench = Bench::new();
-    let (qp, target) = bench.looped(&bench.desc(QpType::Ud));
-    let modify = |attr: QpAttr| bench.verbs.modify_qp(qp, &attr).unwrap();
+    let fixture = Fixture::new();
+    let (qp, target) = fixture.self_connected(&fixture.desc(QpType::Ud));
+    let modify = |attr: QpAttr| fixture.verbs.modify_qp(qp, &attr).unwrap();
     // SAFETY: the request has no buffer.
     let send = |id| unsafe {
-        bench.verbs.post_send(qp, &[SendWr::new(id, SendOp::Send, &[]).target(target)])
+        fixture.verbs.post_send(qp, &[SendWr::new(id, SendOp::Send, &[]).target(target)])
     };
     modify(QpAttr::to(QpState::Reset));
     modify(QpAttr::to(QpState::Init).port(1).pkey_index(0).qkey(QKEY));
-    // Some NICs take a request in any state.
-    let first = if send(1).is_ok() { 1 } else { 2 };
+    send(1).unwrap_err();
     modify(QpAttr::to(QpState::Rtr));
     modify(QpAttr::to(QpState::Rts).sq_psn(0));
     send(2).unwrap();
-    assert_eq!(bench.completion().wr_id, first);
+    assert_eq!(fixture.completion().wr_id, 2);
 }
 
 #[test]
@@ -260,17 +264,23 @@ fn calls_that_c_would_crash_on_get_einval() {
         let error: Error = outcome.map_err(Into::into).unwrap_err();
         assert!(error.errno() == libc::EINVAL && error.explanation().contains(why), "{error}");
     }
-    let (bench, other) = (Bench::new(), Bench::new());
-    let verbs = &bench.verbs;
-    refused(verbs.create_qp(&QpDesc::new(QpType::Rc, QpCap::new(1, 1)).cq(bench.cq)), "needs a PD");
-    refused(verbs.create_qp(&QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(bench.pd)), "a send CQ");
-    refused(verbs.create_qp(&bench.desc(QpType::Rc).cq(other.cq)), "another context");
-    refused(verbs.destroy_qp(QpHandle(bench.cq.0)), "the QP is destroyed");
-    refused(verbs.create_ah(bench.pd, &AhAttr::new(0)), "no port 0");
+    let (fixture, other) = (Fixture::new(), Fixture::new());
+    let verbs = &fixture.verbs;
+    refused(
+        verbs.create_qp(&QpDesc::new(QpType::Rc, QpCap::new(1, 1)).cq(fixture.cq)),
+        "needs a PD",
+    );
+    refused(
+        verbs.create_qp(&QpDesc::new(QpType::Rc, QpCap::new(1, 1)).pd(fixture.pd)),
+        "a send CQ",
+    );
+    refused(verbs.create_qp(&fixture.desc(QpType::Rc).cq(other.cq)), "another context");
+    refused(verbs.destroy_qp(QpHandle(fixture.cq.0)), "the QP is destroyed");
+    refused(verbs.create_ah(fixture.pd, &AhAttr::new(0)), "no port 0");
 
-    let srq = verbs.create_srq(&SrqDesc::new(bench.pd, SrqAttr::new(4, 1))).unwrap().handle;
-    let (ud, target) = bench.looped(&bench.desc(QpType::Ud).srq(srq));
-    let (extended, _) = bench.looped(&bench.desc(QpType::Rc).send_ops(SendOps::WRITE));
+    let srq = verbs.create_srq(&SrqDesc::new(fixture.pd, SrqAttr::new(4, 1))).unwrap().handle;
+    let (ud, target) = fixture.self_connected(&fixture.desc(QpType::Ud).srq(srq));
+    let (extended, _) = fixture.self_connected(&fixture.desc(QpType::Rc).send_ops(SendOps::WRITE));
     let Target::Ud { ah, .. } = target else { unreachable!() };
     verbs.destroy_ah(ah).unwrap();
     let send = SendWr::new(0, SendOp::Send, &[]);
@@ -292,13 +302,13 @@ fn calls_that_c_would_crash_on_get_einval() {
 
 #[test]
 fn a_window_can_be_unbound_without_a_region() {
-    let bench = Bench::new();
-    let (qp, _) = bench.looped(&bench.desc(QpType::Rc));
-    let (mw, first_rkey) = bench.verbs.alloc_mw(bench.pd, MwType::Type1).unwrap();
+    let fixture = Fixture::new();
+    let (qp, _) = fixture.self_connected(&fixture.desc(QpType::Rc));
+    let (mw, first_rkey) = fixture.verbs.alloc_mw(fixture.pd, MwType::Type1).unwrap();
     let nothing = MwBind { mr: None, addr: 0, length: 0, access: Access::empty() };
     // SAFETY: the window opens no memory.
-    let rkey = unsafe { bench.verbs.bind_mw(qp, mw, 9, SendFlags::SIGNALED, &nothing) }.unwrap();
-    let wc = bench.completion();
+    let rkey = unsafe { fixture.verbs.bind_mw(qp, mw, 9, SendFlags::SIGNALED, &nothing) }.unwrap();
+    let wc = fixture.completion();
     assert_eq!((wc.wr_id, wc.status, wc.opcode), (9, WcStatus::SUCCESS, WcOpcode::BIND_MW));
     assert_ne!(rkey, first_rkey);
 }

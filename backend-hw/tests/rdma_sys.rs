@@ -1,4 +1,4 @@
-//! The structures that we pass to the functions of `rdma-sys` have the layouts that it gives them.
+//! Checks that our C structures have the same layouts as those of `rdma-sys`.
 
 use std::alloc::Layout;
 

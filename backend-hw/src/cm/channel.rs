@@ -1,81 +1,80 @@
-//! An event channel: the kernel's events, and those that user space writes, behind one descriptor.
+//! An event channel, which merges the kernel's events with those that user space queues.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::fs::{OFlags, fcntl_setfl};
 use softverbs_abi::c::rdma_event_channel;
-use softverbs_api::raw::{CmEvent, CmIdHandle, Flag, Waitable};
+use softverbs_api::raw::{CmEvent, CmIdHandle, Flag};
 use softverbs_api::{ErrorKind, Result};
 
-use crate::driver::Ptr;
 use crate::failure::Verb;
+use crate::ffi::Ptr;
 use crate::library::Rdmacm;
-use crate::wait::{EventQueue, PipeFlag, set_nonblocking};
+use crate::wait::{EventQueue, PipeFlag};
 
 const CREATE: Verb = Verb::plain("create_event_channel");
 const NO_KERNEL_CM: &str = "cannot open /dev/infiniband/rdma_cm; load rdma_ucm, and in a container pass /dev/infiniband in";
 
-/// The most written events that wait on one channel.
-const MAX_WRITTEN: usize = 4096;
+/// The limit on the events that user space has queued on one channel.
+const MAX_USER_EVENTS: usize = 4096;
 
-/// Must be dropped after its ids are destroyed.
+/// An event channel. It must be dropped after its ids are destroyed.
 pub(super) struct Channel {
     lib: &'static Rdmacm,
     pub raw: Ptr<rdma_event_channel>,
-    /// An epoll descriptor over the kernel's descriptor and `has_written`.
-    pub waitable: Arc<dyn Waitable>,
-    written: VecDeque<CmEvent>,
-    has_written: PipeFlag,
+    /// An epoll descriptor over the kernel's descriptor and `has_user_events`.
+    pub waitable: Arc<EventQueue>,
+    user_events: VecDeque<CmEvent>,
+    has_user_events: PipeFlag,
 }
 
 impl Channel {
     pub fn new(lib: &'static Rdmacm) -> Result<Self> {
-        let has_written = PipeFlag::new()?;
-        // SAFETY: the call takes only flags.
-        let epoll = unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) };
-        CREATE.status(epoll.min(0))?;
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let waitable = Arc::new(EventQueue(unsafe { OwnedFd::from_raw_fd(epoll) }));
-        // SAFETY: the call takes nothing.
-        let raw = match CREATE.made(unsafe { (lib.rdma_create_event_channel)() }) {
+        let has_user_events = PipeFlag::new()?;
+        let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(CREATE.os_error())?;
+        let waitable = Arc::new(EventQueue(epoll));
+        // SAFETY: the call has no arguments.
+        let raw = match CREATE.create(|| unsafe { (lib.rdma_create_event_channel)() }) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 return Err(error.explained(NO_KERNEL_CM));
             }
             raw => raw?,
         };
-        let channel = Self { lib, raw: Ptr(raw), waitable, written: VecDeque::new(), has_written };
-        // SAFETY: the channel is live, and keeps all three descriptors open.
-        unsafe {
-            set_nonblocking(CREATE, (*raw).fd)?;
-            for fd in channel.has_written.fd().iter().map(AsRawFd::as_raw_fd).chain([(*raw).fd]) {
-                let mut readable = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
-                CREATE.status(libc::epoll_ctl(epoll, libc::EPOLL_CTL_ADD, fd, &mut readable))?;
-            }
+        let channel =
+            Self { lib, raw: Ptr(raw), waitable, user_events: VecDeque::new(), has_user_events };
+        // SAFETY: the channel keeps its descriptor open.
+        let kernel = unsafe { BorrowedFd::borrow_raw((*raw).fd) };
+        fcntl_setfl(kernel, OFlags::NONBLOCK).map_err(CREATE.os_error())?;
+        for fd in [kernel, channel.has_user_events.reader.as_fd()] {
+            epoll::add(&channel.waitable.0, fd, EventData::new_u64(0), EventFlags::IN)
+                .map_err(CREATE.os_error())?;
         }
         Ok(channel)
     }
 
     pub fn is_full(&self) -> bool {
-        self.written.len() >= MAX_WRITTEN
+        self.user_events.len() >= MAX_USER_EVENTS
     }
 
-    pub fn write(&mut self, events: impl IntoIterator<Item = CmEvent>) {
-        self.written.extend(events);
-        self.has_written.set(!self.written.is_empty());
+    pub fn push_user_events(&mut self, events: impl IntoIterator<Item = CmEvent>) {
+        self.user_events.extend(events);
+        self.has_user_events.set(!self.user_events.is_empty());
     }
 
-    pub fn take_written(&mut self) -> Option<CmEvent> {
-        let event = self.written.pop_front();
-        self.has_written.set(!self.written.is_empty());
+    pub fn pop_user_event(&mut self) -> Option<CmEvent> {
+        let event = self.user_events.pop_front();
+        self.has_user_events.set(!self.user_events.is_empty());
         event
     }
 
-    /// Takes out the written events of one id.
-    pub fn withdraw(&mut self, id: CmIdHandle) -> VecDeque<CmEvent> {
+    /// Removes and returns the events that user space has queued for one id.
+    pub fn remove_user_events(&mut self, id: CmIdHandle) -> VecDeque<CmEvent> {
         let (its, others): (_, VecDeque<_>) =
-            self.written.drain(..).partition(|event| event.id == id);
-        self.write(others);
+            self.user_events.drain(..).partition(|event| event.id == id);
+        self.push_user_events(others);
         its
     }
 }

@@ -1,9 +1,9 @@
 //! The kernel's connection manager, through librdmacm.
 //!
-//! No id is ever given a QP, so the library moves none and does only the kernel's half. No call
-//! waits for a peer, so one lock serves all; it also keeps the library from filling in an id, as it
-//! does when it hands out an event, while another thread reads it. `SAFETY` comments call an id or
-//! a channel *held* when it was found under that lock.
+//! No id is ever given a QP, so librdmacm modifies no QP and only passes calls to the kernel. No
+//! call waits for a peer, so one lock serves all ids. The lock also keeps another thread from
+//! reading an id while librdmacm updates it for an event. `SAFETY` comments call an id or a channel
+//! *held* when it was found under that lock.
 
 mod channel;
 
@@ -22,8 +22,8 @@ use softverbs_api::*;
 
 use self::channel::Channel;
 use crate::device::next_serial;
-use crate::driver::Ptr;
 use crate::failure::Verb;
+use crate::ffi::Ptr;
 use crate::library::Rdmacm;
 
 const WRONG_STATE: &str = "the id's state does not allow it";
@@ -32,28 +32,26 @@ const BAD_PARAM: &str = "the id's state does not allow it, a depth passes the de
 const BAD_REJECT: &str =
     "the id has nothing to refuse, or the private data passes 148 bytes (136 for UD)";
 
-pub(crate) fn library() -> Result<&'static Rdmacm> {
-    Rdmacm::get().map_err(|why| Error::new(ErrorKind::NotFound, why))
-}
-
 struct Id {
-    /// Its `context` is its handle.
+    /// The C id, whose `context` holds the handle.
     raw: Ptr<rdma_cm_id>,
     channel: CmChannelHandle,
     qp_type: QpType,
-    /// Its groups, each with the context that the join's events carry.
+    /// The joined groups, each with the context that the join's events carry.
     groups: Vec<(IpAddr, u64)>,
 }
 
-/// Bounded by the process's descriptors and by the kernel's memory for ids.
+/// The channels and ids. The process's descriptors and the kernel's memory limit their number.
 #[derive(Default)]
 struct State {
     channels: HashMap<CmChannelHandle, Channel>,
     ids: HashMap<CmIdHandle, Id>,
 }
 
-#[derive(Default)]
-pub(crate) struct KernelCm(Mutex<State>);
+pub(crate) struct KernelCm {
+    lib: &'static Rdmacm,
+    state: Mutex<State>,
+}
 
 impl std::fmt::Debug for KernelCm {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -81,7 +79,7 @@ impl State {
         found.ok_or_else(|| verb.invalid("the id is destroyed, or is another provider's"))
     }
 
-    /// An id that has a device. For these verbs the library does not check that itself.
+    /// Returns an id that has a device. librdmacm dereferences the device without a check.
     fn bound_id(&mut self, verb: Verb, id: CmIdHandle) -> Result<&mut Id> {
         let id = self.id(verb, id)?;
         // SAFETY: the id is held.
@@ -91,7 +89,7 @@ impl State {
         Ok(id)
     }
 
-    /// Copies an event, and takes in the new id of a connect request.
+    /// Copies an event, and records the new id of a connect request.
     ///
     /// # Safety
     ///
@@ -127,6 +125,10 @@ impl State {
 }
 
 impl KernelCm {
+    pub fn new(lib: &'static Rdmacm) -> Self {
+        Self { lib, state: Mutex::default() }
+    }
+
     /// Makes a call on a held id.
     fn call(
         &self,
@@ -134,8 +136,8 @@ impl KernelCm {
         id: CmIdHandle,
         call: impl FnOnce(&Rdmacm, *mut rdma_cm_id) -> c_int,
     ) -> Result<()> {
-        let mut state = self.0.lock();
-        verb.status(call(library()?, state.id(verb, id)?.raw.0))
+        let mut state = self.state.lock();
+        verb.status(call(self.lib, state.id(verb, id)?.raw.0))
     }
 
     /// Makes a call on a held id that must have a device.
@@ -145,30 +147,30 @@ impl KernelCm {
         id: CmIdHandle,
         call: impl FnOnce(&Rdmacm, *mut rdma_cm_id) -> c_int,
     ) -> Result<()> {
-        let mut state = self.0.lock();
-        verb.status(call(library()?, state.bound_id(verb, id)?.raw.0))
+        let mut state = self.state.lock();
+        verb.status(call(self.lib, state.bound_id(verb, id)?.raw.0))
     }
 }
 
 impl Drop for KernelCm {
     fn drop(&mut self) {
-        for id in self.0.get_mut().ids.values() {
+        for id in self.state.get_mut().ids.values() {
             // SAFETY: this is the id's last use, and its channel is dropped after this.
-            _ = library().map(|lib| unsafe { (lib.rdma_destroy_id)(id.raw.0) });
+            unsafe { (self.lib.rdma_destroy_id)(id.raw.0) };
         }
     }
 }
 
 impl Cm for KernelCm {
     fn create_channel(&self) -> Result<CmChannelHandle> {
-        let (handle, channel) = (CmChannelHandle(next_serial()), Channel::new(library()?)?);
-        self.0.lock().channels.insert(handle, channel);
+        let (handle, channel) = (CmChannelHandle(next_serial()), Channel::new(self.lib)?);
+        self.state.lock().channels.insert(handle, channel);
         Ok(handle)
     }
 
     fn destroy_channel(&self, channel: CmChannelHandle) -> Result<()> {
         const VERB: Verb = Verb::plain("destroy_event_channel");
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.channel(VERB, channel)?;
         if state.ids.values().any(|id| id.channel == channel) {
             return Err(VERB.error(libc::EBUSY).explained("ids are still on the channel"));
@@ -178,15 +180,15 @@ impl Cm for KernelCm {
     }
 
     fn channel_waitable(&self, channel: CmChannelHandle) -> Result<Arc<dyn Waitable>> {
-        Ok(self.0.lock().channel(Verb::plain("channel_waitable"), channel)?.waitable.clone())
+        Ok(self.state.lock().channel(Verb::plain("channel_waitable"), channel)?.waitable.clone())
     }
 
     fn get_event(&self, channel: CmChannelHandle) -> Result<Option<CmEvent>> {
         const VERB: Verb = Verb::plain("get_cm_event");
-        let (lib, mut state, mut c) = (library()?, self.0.lock(), null_mut());
+        let (lib, mut state, mut c) = (self.lib, self.state.lock(), null_mut());
         let held = state.channel(VERB, channel)?;
         let raw = held.raw.0;
-        if let Some(event) = held.take_written() {
+        if let Some(event) = held.pop_user_event() {
             return Ok(Some(event));
         }
         // SAFETY: the channel is held, and the event is copied before it is acknowledged.
@@ -202,13 +204,13 @@ impl Cm for KernelCm {
 
     fn write_event(&self, event: CmEvent) -> Result<()> {
         const VERB: Verb = Verb::plain("write_event");
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let channel = state.id(VERB, event.id)?.channel;
         let channel = state.channel(VERB, channel)?;
         if channel.is_full() {
             return Err(VERB.error(libc::ENOMEM).explained("the channel is full; take its events"));
         }
-        channel.write([event]);
+        channel.push_user_events([event]);
         Ok(())
     }
 
@@ -224,12 +226,12 @@ impl Cm for KernelCm {
             let errno = if port_space == PortSpace::Ib { libc::EOPNOTSUPP } else { libc::EINVAL };
             return Err(Error::from_errno(errno, why).in_verb(VERB.0));
         }
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let (on, handle, mut raw) =
             (state.channel(VERB, channel)?.raw.0, CmIdHandle(next_serial()), null_mut());
         // SAFETY: the channel is held.
         VERB.status(unsafe {
-            (library()?.rdma_create_id)(on, &mut raw, as_context(handle.0), port_space as u32)
+            (self.lib.rdma_create_id)(on, &mut raw, as_context(handle.0), port_space as u32)
         })?;
         state.ids.insert(handle, Id { raw: Ptr(raw), channel, qp_type, groups: Vec::new() });
         Ok(handle)
@@ -237,7 +239,7 @@ impl Cm for KernelCm {
 
     fn destroy_id(&self, id: CmIdHandle) -> Result<()> {
         const VERB: Verb = Verb::plain("destroy_id");
-        let (lib, mut state) = (library()?, self.0.lock());
+        let (lib, mut state) = (self.lib, self.state.lock());
         let &mut Id { ref raw, ref mut groups, channel, .. } = state.id(VERB, id)?;
         // SAFETY: the id is held, and is forgotten once destroyed.
         unsafe {
@@ -248,25 +250,25 @@ impl Cm for KernelCm {
             VERB.status((lib.rdma_destroy_id)(raw.0))?;
         }
         state.ids.remove(&id);
-        state.channel(VERB, channel)?.withdraw(id);
+        state.channel(VERB, channel)?.remove_user_events(id);
         Ok(())
     }
 
     fn migrate_id(&self, id: CmIdHandle, channel: CmChannelHandle) -> Result<()> {
         const VERB: Verb = Verb::plain("migrate_id");
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let to = state.channel(VERB, channel)?.raw.0;
         let held = state.id(VERB, id)?;
         // SAFETY: the id and the channel are held.
-        VERB.status(unsafe { (library()?.rdma_migrate_id)(held.raw.0, to) })?;
+        VERB.status(unsafe { (self.lib.rdma_migrate_id)(held.raw.0, to) })?;
         let from = std::mem::replace(&mut held.channel, channel);
-        let written = state.channel(VERB, from)?.withdraw(id);
-        state.channel(VERB, channel)?.write(written);
+        let events = state.channel(VERB, from)?.remove_user_events(id);
+        state.channel(VERB, channel)?.push_user_events(events);
         Ok(())
     }
 
     fn query_id(&self, id: CmIdHandle) -> Result<CmIdInfo> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         // SAFETY: the id is held, and with it its device and its paths.
         unsafe {
             let c = &*state.id(Verb::plain("query_id"), id)?.raw.0;
@@ -339,28 +341,28 @@ impl Cm for KernelCm {
 
     fn connect(&self, id: CmIdHandle, param: &ConnParam) -> Result<()> {
         const VERB: Verb = Verb("connect", BAD_PARAM);
-        let mut c = conn_param_to_c(param).map_err(VERB.blame())?;
+        let mut c = conn_param_to_c(param).map_err(VERB.annotate())?;
         // SAFETY: the id is held, and `param` owns the private data.
         self.call_bound(VERB, id, |lib, id| unsafe { (lib.rdma_connect)(id, &mut c) })
     }
 
     fn accept(&self, id: CmIdHandle, param: &ConnParam) -> Result<()> {
         const VERB: Verb = Verb("accept", BAD_PARAM);
-        let mut c = conn_param_to_c(param).map_err(VERB.blame())?;
+        let mut c = conn_param_to_c(param).map_err(VERB.annotate())?;
         // SAFETY: the id is held, and `param` owns the private data.
         self.call_bound(VERB, id, |lib, id| unsafe { (lib.rdma_accept)(id, &mut c) })
     }
 
     fn reject(&self, id: CmIdHandle, private_data: &[u8]) -> Result<()> {
         const VERB: Verb = Verb("reject", BAD_REJECT);
-        let (data, len) = private_data_to_c(private_data).map_err(VERB.blame())?;
+        let (data, len) = private_data_to_c(private_data).map_err(VERB.annotate())?;
         // SAFETY: the id is held, and the data has that length.
         self.call_bound(VERB, id, |lib, id| unsafe { (lib.rdma_reject)(id, data, len) })
     }
 
     fn reject_ece(&self, id: CmIdHandle, private_data: &[u8]) -> Result<()> {
         const VERB: Verb = Verb("reject_ece", BAD_REJECT);
-        let (data, len) = private_data_to_c(private_data).map_err(VERB.blame())?;
+        let (data, len) = private_data_to_c(private_data).map_err(VERB.annotate())?;
         // SAFETY: the id is held, and the data has that length.
         self.call_bound(VERB, id, |lib, id| unsafe { (lib.rdma_reject_ece)(id, data, len) })
     }
@@ -395,12 +397,12 @@ impl Cm for KernelCm {
         })?;
         // For a UD id the kernel gives the attributes of INIT, whatever it is asked for.
         c.qp_state = state as u32;
-        qp_attr_from_c(&c, mask & QpAttrMask::all().bits()).map_err(VERB.blame())
+        qp_attr_from_c(&c, mask & QpAttrMask::all().bits()).map_err(VERB.annotate())
     }
 
     fn join_multicast(&self, id: CmIdHandle, group: IpAddr, mode: JoinMode) -> Result<()> {
         const VERB: Verb = Verb("join_multicast", "it needs a bound UD id and a multicast address");
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let (id, context) = (state.bound_id(VERB, id)?, next_serial());
         let mut addr = sockaddr_to_c(SocketAddr::new(group, 0)).0;
         let mut c = rdma_cm_join_mc_attr_ex {
@@ -410,7 +412,7 @@ impl Cm for KernelCm {
         };
         // SAFETY: the id is held.
         VERB.status(unsafe {
-            (library()?.rdma_join_multicast_ex)(id.raw.0, &mut c, as_context(context))
+            (self.lib.rdma_join_multicast_ex)(id.raw.0, &mut c, as_context(context))
         })?;
         id.groups.push((group, context));
         Ok(())
@@ -418,10 +420,10 @@ impl Cm for KernelCm {
 
     fn leave_multicast(&self, id: CmIdHandle, group: IpAddr) -> Result<()> {
         const VERB: Verb = Verb::plain("leave_multicast");
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let id = state.id(VERB, id)?;
         // SAFETY: the id is held.
-        VERB.status(unsafe { leave(library()?, id.raw.0, group) })?;
+        VERB.status(unsafe { leave(self.lib, id.raw.0, group) })?;
         // Of several joins of one group, the library leaves the latest.
         if let Some(at) = id.groups.iter().rposition(|joined| joined.0 == group) {
             id.groups.remove(at);
@@ -445,11 +447,13 @@ impl Cm for KernelCm {
     }
 }
 
+/// Leaves a multicast group.
+///
 /// # Safety
 ///
 /// The id is held.
 unsafe fn leave(lib: &Rdmacm, id: *mut rdma_cm_id, group: IpAddr) -> c_int {
     let mut addr = sockaddr_to_c(SocketAddr::new(group, 0)).0;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the id.
     unsafe { (lib.rdma_leave_multicast)(id, (&raw mut addr).cast()) }
 }

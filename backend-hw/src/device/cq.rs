@@ -4,19 +4,21 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
+use parking_lot::Mutex;
 use softverbs_abi::c::*;
 use softverbs_api::raw::*;
 use softverbs_api::*;
 
 use super::Device;
 use super::object::{Channel, Cq, as_context, from_context};
-use crate::driver::Ptr;
-use crate::failure::{Verb, blame_memlock};
+use crate::driver::Kind;
+use crate::failure::{Verb, explain_memlock};
+use crate::ffi::Ptr;
 use crate::wait;
 
-/// The most completions that one call of the driver fetches.
+/// The limit on the completions that one call of the driver fetches.
 const BATCH: usize = 32;
-/// The usual size of an entry, to tell whether a CQ is what passed the memlock limit.
+/// The usual size of an entry, which is used to tell whether a CQ exceeded the memlock limit.
 const CQE_BYTES: u64 = 64;
 
 const POLL: Verb = Verb::plain("poll_cq");
@@ -30,7 +32,7 @@ impl Device {
         const VERB: Verb = Verb::plain("create_comp_channel");
         // SAFETY: the context is open, and the channel is used only if it was made.
         self.add(|handle| unsafe {
-            let raw = VERB.made((self.lib.ibv_create_comp_channel)(self.context.0))?;
+            let raw = VERB.create(|| (self.lib.ibv_create_comp_channel)(self.context.0))?;
             let waitable = wait::event_queue(VERB, (*raw).fd)
                 .inspect_err(|_| _ = (self.lib.ibv_destroy_comp_channel)(raw))?;
             Ok((Channel { raw: Ptr(raw), waitable }, handle))
@@ -69,27 +71,41 @@ impl Device {
         self.add(|handle| {
             let cq_context = as_context(handle);
             let cq = if desc.timestamps || parent.is_some() {
-                let timestamp = u64::from(desc.timestamps) * IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+                let mut wc_flags = IBV_WC_STANDARD_FLAGS;
+                if desc.timestamps {
+                    wc_flags |= IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+                    // On mlx4 the timestamp replaces these two fields, so its `create_cq` refuses
+                    // them.
+                    if self.driver.kind == Kind::Mlx4 {
+                        wc_flags &= !(IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL);
+                    }
+                }
                 let mut c = ibv_cq_init_attr_ex {
                     cqe: desc.entries,
                     cq_context,
                     channel,
                     comp_vector: desc.comp_vector,
-                    wc_flags: IBV_WC_STANDARD_FLAGS | timestamp,
+                    wc_flags,
                     comp_mask: u32::from(parent.is_some()) * IBV_CQ_INIT_ATTR_MASK_PD,
                     flags: 0,
                     parent_domain: parent.as_ref().map_or(null_mut(), |pd| pd.raw.0),
                 };
-                // SAFETY: the channel and the domain are held. An `ibv_cq_ex` starts as an `ibv_cq`.
-                unsafe { VERB.provided(extended!(context, create_cq_ex))?(context, &mut c).cast() }
+                // SAFETY: the channel and the domain are held. An `ibv_cq_ex` starts as an
+                // `ibv_cq`.
+                unsafe {
+                    let create = VERB.provided(extended!(context, create_cq_ex))?;
+                    VERB.create(|| create(context, &mut c).cast())
+                }
             } else {
+                let create = self.lib.ibv_create_cq;
                 // SAFETY: the channel is held.
-                unsafe { (self.lib.ibv_create_cq)(context, entries, cq_context, channel, vector) }
+                VERB.create(|| unsafe { create(context, entries, cq_context, channel, vector) })
             };
-            let cq = VERB.made(cq).map_err(blame_memlock(u64::from(desc.entries) * CQE_BYTES))?;
-            // SAFETY: it has just been made.
+            let cq = cq.map_err(explain_memlock(u64::from(desc.entries) * CQE_BYTES))?;
+            // SAFETY: the CQ has just been created.
             let info = CqInfo::new(handle, unsafe { (*cq).cqe } as u32);
-            Ok((Cq { raw: Ptr(cq), timestamps: desc.timestamps }, info))
+            let backlog = (self.driver.kind == Kind::Efa).then(Mutex::default);
+            Ok((Cq { raw: Ptr(cq), timestamps: desc.timestamps, backlog }, info))
         })
     }
 
@@ -97,10 +113,15 @@ impl Device {
         const VERB: Verb =
             Verb("resize_cq", "the size must hold its completions, and be from 1 to max_cqe");
         let cq = self.get_mut(VERB, cq)?;
+        // When the kernel refuses, `bnxt_re_resize_cq` frees the ring that is still in use.
+        if self.driver.kind == Kind::BnxtRe {
+            let why = "cannot resize a CQ safely; create the CQ with the size that it will need";
+            return Err(self.driver.unsupported(VERB, why));
+        }
         // SAFETY: the CQ is held.
         unsafe {
             VERB.status((self.lib.ibv_resize_cq)(cq.raw.0, entry_count(VERB, entries)?))
-                .map_err(blame_memlock(u64::from(entries) * CQE_BYTES))?;
+                .map_err(explain_memlock(u64::from(entries) * CQE_BYTES))?;
             Ok((*cq.raw.0).cqe as u32)
         }
     }
@@ -117,6 +138,34 @@ impl Device {
     #[inline]
     pub(super) fn poll(&self, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize> {
         let cq = self.get(POLL, cq)?;
+        let Some(mut backlog) = cq.backlog.as_ref().map(Mutex::lock) else {
+            return self.poll_driver(&cq, wcs);
+        };
+        let saved = backlog.len().min(wcs.len());
+        wcs.iter_mut().zip(backlog.drain(..saved)).for_each(|(wc, saved)| *wc = saved);
+        let polled = self.poll_driver(&cq, &mut wcs[saved..]);
+        polled.map(|polled| saved + polled).or_else(|_| poll_failed(saved))
+    }
+
+    /// Moves what the driver has in a CQ to the CQ's backlog, except the completions of `qp_num`.
+    pub(super) fn drain_to_backlog(&self, cq: CqHandle, qp_num: u32) {
+        let Ok(cq) = self.get(POLL, cq) else { return };
+        let Some(mut backlog) = cq.backlog.as_ref().map(Mutex::lock) else { return };
+        let mut wc = [Wc::default()];
+        // SAFETY: the CQ is held.
+        for _ in 0..unsafe { (*cq.raw.0).cqe } {
+            match self.poll_driver(&cq, &mut wc) {
+                Ok(0) => break,
+                Ok(_) => backlog.extend(wc),
+                // `efa_poll_sub_cq` fails once for each completion of a destroyed QP.
+                Err(_) => {}
+            }
+        }
+        backlog.retain(|wc| wc.qp_num != qp_num);
+    }
+
+    #[inline]
+    fn poll_driver(&self, cq: &Cq, wcs: &mut [Wc]) -> Result<usize> {
         if cq.timestamps {
             // SAFETY: the CQ is held, and was made with these fields.
             return unsafe { poll_extended(cq.raw.0.cast(), wcs) };
@@ -130,9 +179,9 @@ impl Device {
             batch[..wcs.len()].fill(MaybeUninit::zeroed());
             // SAFETY: the CQ is held, and the batch has room for that many.
             let got = unsafe { poll(cq.raw.0, wcs.len() as c_int, batch.as_mut_ptr().cast()) };
-            let Ok(got) = usize::try_from(got) else { return stopped(filled) };
+            let Ok(got) = usize::try_from(got) else { return poll_failed(filled) };
             for (wc, c) in wcs.iter_mut().zip(&batch).take(got) {
-                // SAFETY: it was zeroed above.
+                // SAFETY: the entry was zeroed above.
                 *wc = unsafe { c.assume_init_ref() }.into();
             }
             filled += got;
@@ -144,15 +193,17 @@ impl Device {
     }
 }
 
-/// The outcome of a poll that the driver broke off. Completions already taken must not be lost.
+/// Returns the result of a poll that failed after `filled` completions, which must not be lost.
 #[cold]
-fn stopped(filled: usize) -> Result<usize> {
+fn poll_failed(filled: usize) -> Result<usize> {
     if filled > 0 { Ok(filled) } else { Err(POLL.error(libc::EIO)) }
 }
 
+/// Polls through the `ibv_cq_ex` interface, which alone reports timestamps.
+///
 /// # Safety
 ///
-/// The CQ is live, and was made with the standard fields and timestamps.
+/// The CQ is live, and was created with timestamps.
 unsafe fn poll_extended(cq: *mut ibv_cq_ex, wcs: &mut [Wc]) -> Result<usize> {
     macro_rules! read {
         ($field:ident) => {
@@ -162,15 +213,15 @@ unsafe fn poll_extended(cq: *mut ibv_cq_ex, wcs: &mut [Wc]) -> Result<usize> {
     if wcs.is_empty() {
         return Ok(0);
     }
-    // SAFETY: the caller's promise. Fields are read between the start and the end of a poll, and
-    // most of them only on success.
+    // SAFETY: the caller guarantees the CQ. Fields are read between the start and the end of a
+    // poll, and most of them only on success.
     unsafe {
         let steps = (*cq).start_poll.zip((*cq).next_poll).zip((*cq).end_poll);
         let ((start, next), end) = POLL.provided(steps)?;
         match start(cq, &mut ibv_poll_cq_attr::default()) {
             0 => {}
             libc::ENOENT => return Ok(0),
-            _ => return stopped(0),
+            _ => return poll_failed(0),
         }
         let mut filled = 0;
         loop {

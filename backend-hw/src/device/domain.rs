@@ -12,27 +12,26 @@ use softverbs_api::raw::*;
 
 use super::Device;
 use super::object::{Parent, Pd, Td};
-use crate::driver::Ptr;
 use crate::failure::Verb;
+use crate::ffi::Ptr;
 
 impl Device {
     pub(super) fn new_pd(&self) -> Result<PdHandle> {
+        // SAFETY: the context is open.
+        let alloc = || unsafe { (self.lib.ibv_alloc_pd)(self.context.0) };
         self.add(|handle| {
-            // SAFETY: the context is open.
-            let pd =
-                Verb::plain("alloc_pd").made(unsafe { (self.lib.ibv_alloc_pd)(self.context.0) })?;
-            Ok((Pd { raw: Ptr(pd), _parent: None }, handle))
+            let raw = Ptr(Verb::plain("alloc_pd").create(alloc)?);
+            Ok((Pd { raw, _parent: None, unbind_region: Default::default() }, handle))
         })
     }
 
     pub(super) fn new_td(&self) -> Result<TdHandle> {
         const VERB: Verb = Verb::plain("alloc_td");
         let context = self.context.0;
-        self.add(|handle| {
-            // SAFETY: the context is open.
-            let td = VERB.made(unsafe {
-                VERB.provided(extended!(context, alloc_td))?(context, &mut Default::default())
-            })?;
+        // SAFETY: the context is open.
+        self.add(|handle| unsafe {
+            let alloc = VERB.provided(extended!(context, alloc_td))?;
+            let td = VERB.create(|| alloc(context, &mut Default::default()))?;
             Ok((Td { raw: Ptr(td), users: Arc::default() }, handle))
         })
     }
@@ -53,12 +52,11 @@ impl Device {
             c.pd_context = std::ptr::from_ref(allocator).cast_mut().cast();
         }
         let context = self.context.0;
-        self.add(|handle| {
-            // SAFETY: the PD is held, and the allocator is stored with the new domain.
-            let raw = VERB.made(unsafe {
-                VERB.provided(extended!(context, alloc_parent_domain))?(context, &mut c)
-            })?;
-            Ok((Pd { raw: Ptr(raw), _parent: Some(parent) }, handle))
+        // SAFETY: the PD is held, and the allocator is stored with the new domain.
+        self.add(|handle| unsafe {
+            let alloc = VERB.provided(extended!(context, alloc_parent_domain))?;
+            let raw = Ptr(VERB.create(|| alloc(context, &mut c))?);
+            Ok((Pd { raw, _parent: Some(parent), unbind_region: Default::default() }, handle))
         })
     }
 
@@ -72,10 +70,10 @@ impl Device {
                 | (i32::from(desc.exclusive) * libc::O_EXCL),
         };
         let context = self.context.0;
-        self.add(|handle| {
-            // SAFETY: the context is open.
-            let xrcd = unsafe { VERB.provided(extended!(context, open_xrcd))?(context, &mut c) };
-            Ok((Ptr(VERB.made(xrcd)?), handle))
+        // SAFETY: the context is open.
+        self.add(|handle| unsafe {
+            let open = VERB.provided(extended!(context, open_xrcd))?;
+            Ok((Ptr(VERB.create(|| open(context, &mut c))?), handle))
         })
     }
 }
@@ -103,7 +101,7 @@ unsafe extern "C" fn free(
     resource_type: u64,
 ) {
     let Some(memory) = NonNull::new(memory.cast()) else { return };
-    // SAFETY: the context is as in `allocate`, and the driver frees what that gave it, once.
+    // SAFETY: the context is as in `allocate`, and the driver frees each allocation once.
     let free =
         || unsafe { (*context.cast::<Arc<dyn QueueAllocator>>()).free(memory, resource_type) };
     // A panic has been reported by its hook, and must not unwind into the driver.

@@ -1,21 +1,25 @@
 //! The kinds of object in a context, and how each is found and destroyed.
 
+use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
+use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex};
 use softverbs_abi::c::*;
 use softverbs_api::raw::*;
-use softverbs_api::{Error, QpType, Result, SendOps};
+use softverbs_api::{Access, Error, QpCap, QpType, Result, SendOps};
 
 use super::Device;
-use crate::driver::Ptr;
+use super::memory::UnbindRegion;
 use crate::failure::Verb;
+use crate::ffi::Ptr;
 
 pub(super) struct Pd {
     pub raw: Ptr<ibv_pd>,
-    /// What a parent domain keeps alive. The driver holds a pointer into it.
+    /// Keeps a parent domain's allocator alive, since the driver holds a pointer to it.
     pub _parent: Option<Arc<Parent>>,
+    /// The region that this PD's windows share, while it has any.
+    pub unbind_region: Mutex<Weak<UnbindRegion>>,
 }
 
 pub(super) struct Parent {
@@ -25,13 +29,23 @@ pub(super) struct Parent {
 
 pub(super) struct Td {
     pub raw: Ptr<ibv_td>,
-    /// Each parent domain that names it holds a clone.
+    /// Each parent domain that uses the thread domain holds a clone.
     pub users: Arc<()>,
 }
 
 pub(super) struct Mr {
     pub raw: Ptr<ibv_mr>,
     pub iova: u64,
+    /// The address of the memory in the process, or `None` for device memory.
+    pub ptr: Option<usize>,
+    pub len: usize,
+    pub access: Access,
+    pub shared: bool,
+}
+
+pub(super) struct Mw {
+    pub raw: Ptr<ibv_mw>,
+    pub unbind_region: Arc<UnbindRegion>,
 }
 
 pub(super) struct Dm {
@@ -48,17 +62,31 @@ pub(super) struct Cq {
     pub raw: Ptr<ibv_cq>,
     /// Whether `raw` is an `ibv_cq_ex` whose completions carry the time.
     pub timestamps: bool,
+    /// On EFA, the completions that were taken from the driver while a QP was destroyed.
+    pub backlog: Option<Mutex<VecDeque<Wc>>>,
+}
+
+pub(super) struct Srq {
+    pub raw: Ptr<ibv_srq>,
+    /// The size that was reported at creation.
+    pub max_wr: u32,
 }
 
 pub(super) struct Qp {
     pub raw: Ptr<ibv_qp>,
     pub qp_type: QpType,
     pub has_recv_queue: bool,
-    /// For a QP that posts through `ibv_wr_*`: its builder, and the operations that it declared.
-    pub extended: Option<(Ptr<ibv_qp_ex>, SendOps)>,
+    /// The sizes that were reported at creation, or `None` for a QP from `open_qp`.
+    pub cap: Option<QpCap>,
+    /// The operations that an extended QP has declared.
+    pub send_ops: Option<SendOps>,
+    /// The `ibv_wr_*` interface, if the QP posts through it.
+    pub builder: Option<Ptr<ibv_qp_ex>>,
+    /// Whether `modify_qp` has moved the QP to RTS since it was last in RESET.
+    pub reached_rts: bool,
 }
 
-/// A type of handle, and the type of object that it names.
+/// Ties a type of handle to the type of object that it names.
 pub(super) trait Handle: Copy {
     type Object;
     const NOUN: &str;
@@ -109,20 +137,20 @@ objects! {
     Td(Td) = TdHandle, "thread domain";
     Xrcd(Ptr<ibv_xrcd>) = XrcdHandle, "XRC domain";
     Mr(Mr) = MrHandle, "memory region";
-    Mw(Ptr<ibv_mw>) = MwHandle, "memory window";
+    Mw(Mw) = MwHandle, "memory window";
     Dm(Dm) = DmHandle, "device memory";
     Channel(Channel) = CompChannelHandle, "completion channel";
     Cq(Cq) = CqHandle, "CQ";
-    Srq(Ptr<ibv_srq>) = SrqHandle, "SRQ";
+    Srq(Srq) = SrqHandle, "SRQ";
     Qp(Qp) = QpHandle, "QP";
     Ah(Ptr<ibv_ah>) = AhHandle, "address handle";
     Flow(Ptr<ibv_flow>) = FlowHandle, "flow rule";
 }
 
-/// An object that cannot be destroyed while this is held.
-pub(super) type Held<'a, H> = MappedRwLockReadGuard<'a, <H as Handle>::Object>;
+/// Gives access to an object, and keeps other threads from destroying it.
+pub(super) type Guard<'a, H> = MappedRwLockReadGuard<'a, <H as Handle>::Object>;
 
-/// A handle as the user context of its C object, from which events recover it.
+/// Converts a handle to the user context of its C object, from which events recover the handle.
 pub(super) fn as_context(handle: impl Handle) -> *mut c_void {
     std::ptr::without_provenance_mut(handle.number() as usize)
 }
@@ -138,7 +166,7 @@ fn unknown<H: Handle>(verb: Verb) -> Error {
 }
 
 impl Device {
-    /// Stores the object that `make` gives for a new handle.
+    /// Stores the object that `make` returns for a new handle.
     pub(super) fn add<H: Handle, R>(
         &self,
         make: impl FnOnce(H) -> Result<(H::Object, R)>,
@@ -147,7 +175,7 @@ impl Device {
     }
 
     #[inline]
-    pub(super) fn get<H: Handle>(&self, verb: Verb, handle: H) -> Result<Held<'_, H>> {
+    pub(super) fn get<H: Handle>(&self, verb: Verb, handle: H) -> Result<Guard<'_, H>> {
         self.objects.get(handle.number(), H::pick).ok_or_else(|| unknown::<H>(verb))
     }
 
@@ -155,11 +183,11 @@ impl Device {
         &self,
         verb: Verb,
         handle: Option<H>,
-    ) -> Result<Option<Held<'_, H>>> {
+    ) -> Result<Option<Guard<'_, H>>> {
         handle.map(|handle| self.get(verb, handle)).transpose()
     }
 
-    /// An object for this thread alone. The order of locks is QP, region, window, the rest.
+    /// Locks an object exclusively. Locks are taken in the order QP, region, window, the rest.
     pub(super) fn get_mut<H: Handle>(
         &self,
         verb: Verb,
@@ -177,14 +205,15 @@ impl Device {
         self.objects.remove(handle.number(), release).ok_or_else(|| unknown::<H>(verb))?
     }
 
-    /// Destroys the C object, and gives the library's status.
+    /// Destroys the C object, and returns the library's status.
     ///
     /// # Safety
     ///
-    /// The object is of this context and not in use, and is never used again if the status is 0.
+    /// The object belongs to this context and is not in use. After a status of 0 it is never used
+    /// again.
     pub(super) unsafe fn release(&self, object: &Object) -> c_int {
         let (lib, context) = (self.lib, self.context.0);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that nothing else uses the object.
         let status = unsafe {
             match object {
                 Object::Pd(pd) => Some((lib.ibv_dealloc_pd)(pd.raw.0)),
@@ -192,11 +221,11 @@ impl Device {
                 Object::Td(td) => extended!(context, dealloc_td).map(|free| free(td.raw.0)),
                 Object::Xrcd(xrcd) => extended!(context, close_xrcd).map(|free| free(xrcd.0)),
                 Object::Mr(mr) => Some((lib.ibv_dereg_mr)(mr.raw.0)),
-                Object::Mw(mw) => (*context).ops.dealloc_mw.map(|free| free(mw.0)),
+                Object::Mw(mw) => (*context).ops.dealloc_mw.map(|free| free(mw.raw.0)),
                 Object::Dm(dm) => extended!(context, free_dm).map(|free| free(dm.raw.0)),
                 Object::Channel(channel) => Some((lib.ibv_destroy_comp_channel)(channel.raw.0)),
                 Object::Cq(cq) => Some((lib.ibv_destroy_cq)(cq.raw.0)),
-                Object::Srq(srq) => Some((lib.ibv_destroy_srq)(srq.0)),
+                Object::Srq(srq) => Some((lib.ibv_destroy_srq)(srq.raw.0)),
                 Object::Qp(qp) => Some((lib.ibv_destroy_qp)(qp.raw.0)),
                 Object::Ah(ah) => Some((lib.ibv_destroy_ah)(ah.0)),
                 Object::Flow(flow) => extended!(context, ibv_destroy_flow).map(|free| free(flow.0)),

@@ -1,4 +1,4 @@
-//! Posting. Requests are converted in batches on the stack, so nothing is allocated.
+//! Posts work requests. They are converted in batches on the stack, so nothing is allocated.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -11,16 +11,22 @@ use softverbs_api::raw::*;
 use softverbs_api::*;
 
 use super::Device;
-use super::object::{Handle, Held, Qp};
+use super::object::{Guard, Handle, Qp};
+use crate::driver::Kind;
 use crate::failure::Verb;
 
-/// The most requests that one call of the driver, and so one doorbell, posts.
+/// The limit on the requests that one call of the driver posts, with one doorbell.
 const BATCH: usize = 32;
 
 const SEND: Verb = Verb(
     "post_send",
     "the QP is not ready to send, its transport lacks the operation, or the request has more \
      entries or inline data than it allows",
+);
+const EFA_SEND: Verb = Verb(
+    "post_send",
+    "EFA takes only signalled sends, with no fence or solicited flag, within the QP's limits and \
+     in RTS",
 );
 const BAD_RECV: &str = "the QP is in RESET, or the request has more entries than the queue allows";
 
@@ -29,46 +35,43 @@ fn bad(index: usize) -> impl Fn(Error) -> BadWr {
 }
 
 /// Holds the objects that a batch points to until the driver has read them.
-struct Referents<'a> {
+struct HeldObjects<'a> {
     device: &'a Device,
-    held: SmallVec<[MappedRwLockReadGuard<'a, ()>; 3 * BATCH]>,
+    guards: SmallVec<[MappedRwLockReadGuard<'a, ()>; 3 * BATCH]>,
+    /// The unbind region of the window that was looked up last.
+    unbind_region: *mut ibv_mr,
 }
 
-/// What Soft-RoCE is given as the region of a bind that has none: it reads only the lkey.
-static NO_REGION: [u64; size_of::<ibv_mr>() / 8] = [0; _];
-
-impl<'a> Referents<'a> {
+impl<'a> HeldObjects<'a> {
     #[inline]
     fn new(device: &'a Device) -> Self {
-        Self { device, held: SmallVec::new() }
+        Self { device, guards: SmallVec::new(), unbind_region: null_mut() }
     }
 
-    fn hold<H: Handle, T>(&mut self, handle: H, raw: fn(&H::Object) -> *mut T) -> Result<*mut T>
+    fn hold<H: Handle, T>(&mut self, handle: H, pointers: fn(&H::Object) -> T) -> Result<T>
     where
         H::Object: 'a,
     {
-        let object: Held<'a, H> = self.device.get(Verb::plain(""), handle)?;
-        let pointer = raw(&object);
-        self.held.push(MappedRwLockReadGuard::map(object, |_| &()));
-        Ok(pointer)
+        let object: Guard<'a, H> = self.device.get(Verb::plain(""), handle)?;
+        let pointers = pointers(&object);
+        self.guards.push(MappedRwLockReadGuard::map(object, |_| &()));
+        Ok(pointers)
     }
 }
 
-impl Pointers for Referents<'_> {
+impl Pointers for HeldObjects<'_> {
     fn ah(&mut self, ah: AhHandle) -> Result<*mut ibv_ah> {
         self.hold(ah, |ah| ah.0)
     }
 
     fn mw(&mut self, mw: MwHandle) -> Result<*mut ibv_mw> {
-        self.hold(mw, |mw| mw.0)
+        let raw;
+        (raw, self.unbind_region) = self.hold(mw, |mw| (mw.raw.0, mw.unbind_region.raw.0))?;
+        Ok(raw)
     }
 
     fn mr(&mut self, mr: Option<MrHandle>) -> Result<*mut ibv_mr> {
-        match mr {
-            Some(mr) => self.hold(mr, |mr| mr.raw.0),
-            None if self.device.soft_roce => Ok(NO_REGION.as_ptr().cast_mut().cast()),
-            None => Ok(null_mut()),
-        }
+        mr.map_or(Ok(self.unbind_region), |mr| self.hold(mr, |mr| mr.raw.0))
     }
 }
 
@@ -76,7 +79,7 @@ impl Pointers for Referents<'_> {
 ///
 /// # Safety
 ///
-/// `next` gives the address of the link in the request that it is given.
+/// `next` returns the address of the link in the request that it is given.
 #[inline]
 unsafe fn post_batch<W>(
     verb: Verb,
@@ -100,34 +103,47 @@ unsafe fn post_batch<W>(
     })
 }
 
-/// Posts receives through `post`, which passes a list on to the driver.
-#[inline]
-fn post_receives(
-    verb: Verb,
-    wrs: &[RecvWr<'_>],
-    post: impl Fn(*mut ibv_recv_wr, &mut *mut ibv_recv_wr) -> c_int,
-) -> Result<(), BadWr> {
-    let mut batch = SmallVec::<[ibv_recv_wr; BATCH]>::new();
-    for (number, wrs) in wrs.chunks(BATCH).enumerate() {
-        batch.clear();
-        batch.extend(wrs.iter().map(recv_wr_to_c));
-        // SAFETY: `next` is the link.
-        unsafe { post_batch(verb, (number * BATCH, &mut batch), |wr| &raw mut (*wr).next, &post) }?;
-    }
-    Ok(())
-}
-
 impl Device {
+    /// Posts receives through `post`, which passes a list on to the driver.
     #[inline]
-    fn sender(&self, verb: Verb, qp: QpHandle) -> Result<Held<'_, QpHandle>> {
-        let qp = self.get(verb, qp)?;
+    fn post_receives(
+        &self,
+        verb: Verb,
+        wrs: &[RecvWr<'_>],
+        post: impl Fn(*mut ibv_recv_wr, &mut *mut ibv_recv_wr) -> c_int,
+    ) -> Result<(), BadWr> {
+        let mut batch = SmallVec::<[ibv_recv_wr; BATCH]>::new();
+        for (start, wrs) in (0..).step_by(BATCH).zip(wrs.chunks(BATCH)) {
+            batch.clear();
+            let checked = wrs.iter().try_for_each(|wr| {
+                self.check_receive(verb, wr).map(|()| batch.push(recv_wr_to_c(wr)))
+            });
+            // SAFETY: `next` is the link.
+            unsafe { post_batch(verb, (start, &mut batch), |wr| &raw mut (*wr).next, &post) }?;
+            checked.map_err(bad(start + batch.len()))?;
+        }
+        Ok(())
+    }
+
+    /// Returns a QP if its send queue can take requests.
+    #[inline]
+    fn sender(&self, verb: Verb, handle: QpHandle) -> Result<Guard<'_, QpHandle>> {
+        // SAFETY: a `Qp` points to a live QP.
+        let before_rts = |qp: &Qp| unsafe { (*qp.raw.0).state } < IBV_QPS_RTS;
+        let mut qp = self.get(verb, handle)?;
         if qp.qp_type == QpType::XrcRecv {
             return Err(verb.invalid("an XRC receive QP has no send queue"));
         }
-        // Soft-RoCE refuses such a post too, but only at the doorbell, and carries it out in RTS when its
-        // buffer has been handed back.
-        // SAFETY: the QP is held.
-        if self.soft_roce && unsafe { (*qp.raw.0).state } < IBV_QPS_RTS {
+        // On iWARP the kernel moves the QP to RTS, and libibverbs learns of it only by a query.
+        if self.driver.iwarp && before_rts(&qp) {
+            drop(qp);
+            self.qp_attr(handle)?;
+            qp = self.get(verb, handle)?;
+        }
+        // Soft-RoCE and siw refuse an early request but leave it queued, and carry it out after its
+        // buffer has been handed back. mlx5 reports a full queue (`qp_state_max_gs`), even in
+        // ERROR.
+        if before_rts(&qp) || (self.driver.kind == Kind::Mlx5 && !qp.reached_rts) {
             return Err(verb.invalid("the QP has not reached RTS"));
         }
         Ok(qp)
@@ -135,17 +151,17 @@ impl Device {
 
     /// # Safety
     ///
-    /// As for [`Verbs::post_send`].
+    /// The contract is that of [`Verbs::post_send`].
     #[inline]
     pub(super) unsafe fn send(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
-        // SAFETY: the caller's promise.
+        // SAFETY: both methods have the same contract.
         let result = unsafe { self.send_list(qp, wrs) };
         // Drivers name a type 2 window by the rkey in it, which C programs must keep up to date.
         for wr in &wrs[..result.as_ref().err().map_or(wrs.len(), |bad| bad.index)] {
             if let SendOp::BindMw { mw, rkey, .. } = wr.op
-                && let Ok(held) = self.get_mut(SEND, mw)
+                && let Ok(guard) = self.get_mut(SEND, mw)
             {
-                let mw = held.0;
+                let mw = guard.raw.0;
                 // SAFETY: the window is held exclusively.
                 unsafe { (*mw).rkey = (*mw).rkey & !0xff | rkey & 0xff };
             }
@@ -155,75 +171,79 @@ impl Device {
 
     /// # Safety
     ///
-    /// As for [`Verbs::post_send`].
+    /// The contract is that of [`Verbs::post_send`].
     #[inline]
     unsafe fn send_list(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
-        let qp = self.sender(SEND, qp).map_err(bad(0))?;
-        if let Some((builder, ops)) = &qp.extended {
-            // SAFETY: the QP is held, and the caller vouches for the buffers.
-            return unsafe { self.send_extended(&qp, builder.0, *ops, wrs) }.map_err(bad(0));
+        let verb = if self.driver.kind == Kind::Efa { EFA_SEND } else { SEND };
+        let qp = self.sender(verb, qp).map_err(bad(0))?;
+        if let Some(ops) = qp.send_ops
+            && let Some(wr) = wrs.iter().find(|wr| !ops.contains(wr.op.flag()))
+        {
+            let why = format!("{} is not among the QP's send_ops, {ops}", wr.op.flag());
+            return Err(bad(0)(verb.invalid(why)));
+        }
+        if let Some(builder) = &qp.builder {
+            // SAFETY: the QP is held, and the caller guarantees the buffers.
+            return unsafe { self.send_extended(verb, qp.qp_type, builder.0, wrs) }.map_err(bad(0));
         }
         // SAFETY: the context is open.
-        let post = SEND.provided(unsafe { (*self.context.0).ops.post_send }).map_err(bad(0))?;
-        for (number, wrs) in wrs.chunks(BATCH).enumerate() {
-            let start = number * BATCH;
-            let mut referents = Referents::new(self);
+        let post = verb.provided(unsafe { (*self.context.0).ops.post_send }).map_err(bad(0))?;
+        for (start, wrs) in (0..).step_by(BATCH).zip(wrs.chunks(BATCH)) {
+            let mut held = HeldObjects::new(self);
             let mut batch = SmallVec::<[ibv_send_wr; BATCH]>::new();
             let converted = wrs.iter().try_for_each(|wr| {
                 if matches!(wr.op, SendOp::AtomicWrite(..)) {
-                    return Err(
-                        SEND.invalid("an atomic write needs a QP that declares it in send_ops")
-                    );
+                    let why = "an atomic write needs a QP that declares it in send_ops";
+                    return Err(verb.invalid(why));
                 }
-                batch.push(send_wr_to_c(wr, qp.qp_type, &mut referents).map_err(SEND.blame())?);
+                self.check_send(verb, qp.qp_type, wr)?;
+                batch.push(send_wr_to_c(wr, qp.qp_type, &mut held).map_err(verb.annotate())?);
                 Ok(())
             });
-            // SAFETY: the QP and the referents are held, and the caller vouches for the buffers.
+            // SAFETY: the QP and the other objects are held, and the caller guarantees the buffers.
             unsafe {
                 let post = |list, refused: &mut _| post(qp.raw.0, list, refused);
-                post_batch(SEND, (start, &mut batch), |wr| &raw mut (*wr).next, post)?;
+                post_batch(verb, (start, &mut batch), |wr| &raw mut (*wr).next, post)?;
             }
             converted.map_err(bad(start + batch.len()))?;
         }
         Ok(())
     }
 
-    /// Posts through the `ibv_wr_*` builder: all of the requests, or none.
+    /// Posts all of the requests or none, through the `ibv_wr_*` builder.
     ///
     /// # Safety
     ///
-    /// `builder` is that of `qp`, and the rest is as for [`Verbs::post_send`].
+    /// `builder` belongs to a held QP of `qp_type`. [`Verbs::post_send`] has the rest of the
+    /// contract.
     unsafe fn send_extended(
         &self,
-        qp: &Qp,
+        verb: Verb,
+        qp_type: QpType,
         builder: *mut ibv_qp_ex,
-        ops: SendOps,
         wrs: &[SendWr<'_>],
     ) -> Result<()> {
-        if let Some(wr) = wrs.iter().find(|wr| !ops.contains(wr.op.flag())) {
-            return Err(
-                SEND.invalid(format!("{} is not among the QP's send_ops, {ops}", wr.op.flag()))
-            );
-        }
-        // SAFETY: the caller's promise. A list that is started is completed or aborted.
+        wrs.iter().try_for_each(|wr| self.check_send(verb, qp_type, wr))?;
+        // SAFETY: the caller guarantees the QP and the buffers. A started list is always completed
+        // or aborted.
         unsafe {
             let steps = (*builder).wr_start.zip((*builder).wr_complete).zip((*builder).wr_abort);
-            let ((start, complete), abort) = SEND.provided(steps)?;
+            let ((start, complete), abort) = verb.provided(steps)?;
             start(builder);
             // The driver has read a request's objects by the time its setters return.
             let built = wrs.iter().try_for_each(|wr| {
-                let mut referents = Referents::new(self);
-                let c = send_wr_to_c(wr, qp.qp_type, &mut referents).map_err(SEND.blame())?;
-                SEND.provided(build(builder, qp.qp_type, wr, &c))
+                let mut held = HeldObjects::new(self);
+                let c = send_wr_to_c(wr, qp_type, &mut held).map_err(verb.annotate())?;
+                verb.provided(build(builder, qp_type, wr, &c))
             });
             built.inspect_err(|_| abort(builder))?;
-            SEND.status(complete(builder))
+            verb.status(complete(builder))
         }
     }
 
     /// # Safety
     ///
-    /// As for [`Verbs::post_recv`].
+    /// The contract is that of [`Verbs::post_recv`].
     #[inline]
     pub(super) unsafe fn receive(&self, qp: QpHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
         const VERB: Verb = Verb("post_recv", BAD_RECV);
@@ -233,16 +253,16 @@ impl Device {
                 VERB.invalid("the QP has no receive queue of its own; post to the SRQ"),
             ));
         }
-        // SAFETY: the QP is held, and the caller vouches for the buffers.
+        // SAFETY: the QP is held, and the caller guarantees the buffers.
         unsafe {
             let post = VERB.provided((*self.context.0).ops.post_recv).map_err(bad(0))?;
-            post_receives(VERB, wrs, |list, refused| post(qp.raw.0, list, refused))
+            self.post_receives(VERB, wrs, |list, refused| post(qp.raw.0, list, refused))
         }
     }
 
     /// # Safety
     ///
-    /// As for [`Verbs::post_srq_recv`].
+    /// The contract is that of [`Verbs::post_srq_recv`].
     #[inline]
     pub(super) unsafe fn receive_shared(
         &self,
@@ -252,16 +272,16 @@ impl Device {
         const VERB: Verb =
             Verb("post_srq_recv", "the request has more entries than the SRQ allows");
         let srq = self.get(VERB, srq).map_err(bad(0))?;
-        // SAFETY: the SRQ is held, and the caller vouches for the buffers.
+        // SAFETY: the SRQ is held, and the caller guarantees the buffers.
         unsafe {
             let post = VERB.provided((*self.context.0).ops.post_srq_recv).map_err(bad(0))?;
-            post_receives(VERB, wrs, |list, refused| post(srq.0, list, refused))
+            self.post_receives(VERB, wrs, |list, refused| post(srq.raw.0, list, refused))
         }
     }
 
     /// # Safety
     ///
-    /// As for [`Verbs::bind_mw`].
+    /// The contract is that of [`Verbs::bind_mw`].
     pub(super) unsafe fn bind(
         &self,
         qp: QpHandle,
@@ -278,27 +298,33 @@ impl Device {
         if qp.qp_type == QpType::Ud {
             return Err(VERB.invalid("a UD QP cannot bind windows"));
         }
-        let mut referents = Referents::new(self);
-        let bind_info = mw_bind_to_c(bind, &mut referents).map_err(VERB.blame())?;
-        // The driver stores the new rkey in the window.
-        let mw = self.get_mut(VERB, mw)?;
-        // SAFETY: the QP, the window and the region are held; the caller vouches for the range.
+        let mut held = HeldObjects::new(self);
+        let mut bind_info = mw_bind_to_c(bind, &mut held).map_err(VERB.annotate())?;
+        // The lock is exclusive because the driver stores the new rkey in the window.
+        let guard = self.get_mut(VERB, mw)?;
+        let mw = guard.raw.0;
+        // SAFETY: the QP, the window and the region are held, and the caller guarantees the range.
         unsafe {
-            if (*mw.0).type_ != IBV_MW_TYPE_1 {
+            if bind.mr.is_none() {
+                bind_info.mr = guard.unbind_region.raw.0;
+                bind_info.addr = (*bind_info.mr).addr as u64;
+            }
+            if (*mw).type_ != IBV_MW_TYPE_1 {
                 return Err(VERB.invalid("a type 2 window is bound by a work request"));
             }
-            if bind.mr.is_some() && (*bind_info.mr).pd != (*mw.0).pd {
+            if (*bind_info.mr).pd != (*mw).pd {
                 let why = "the window and the region are of different PDs";
                 return Err(Error::from_errno(libc::EPERM, why).in_verb(VERB.0));
             }
             let mut c = ibv_mw_bind { wr_id, send_flags: flags.bits(), bind_info };
-            VERB.status(VERB.provided((*self.context.0).ops.bind_mw)?(qp.raw.0, mw.0, &mut c))?;
-            Ok((*mw.0).rkey)
+            VERB.status(VERB.provided((*self.context.0).ops.bind_mw)?(qp.raw.0, mw, &mut c))?;
+            Ok((*mw).rkey)
         }
     }
 }
 
-/// Adds `wr`, whose C form is `c`, to a started list; `None` if the driver lacks a call for it.
+/// Adds `wr`, whose C form is `c`, to a started list. Returns `None` if the driver lacks a call
+/// for the request.
 ///
 /// # Safety
 ///
@@ -309,7 +335,7 @@ unsafe fn build(
     wr: &SendWr<'_>,
     c: &ibv_send_wr,
 ) -> Option<()> {
-    // SAFETY: the caller's promise; `c` has the members of its operation and of a UD address set.
+    // SAFETY: the caller guarantees the pointers. Only the union members that are set are read.
     unsafe {
         ((*qp).wr_id, (*qp).wr_flags) = (c.wr_id, c.send_flags);
         match wr.op {

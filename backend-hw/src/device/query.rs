@@ -1,4 +1,4 @@
-//! What the device reports: its attributes, tables, clock and asynchronous events.
+//! Queries for the device's attributes, tables, clock and asynchronous events.
 
 use softverbs_abi::c::*;
 use softverbs_api::raw::*;
@@ -6,6 +6,7 @@ use softverbs_api::*;
 
 use super::Device;
 use super::object::from_context;
+use crate::driver::Kind;
 use crate::failure::Verb;
 
 impl Device {
@@ -40,8 +41,9 @@ impl Device {
             }
         })?;
         let mut attr = PortAttr::from(&c);
-        // The kernel sets its flag only for InfiniBand ports; on RoCE it goes without saying.
-        attr.grh_required |= attr.link_layer == LinkLayer::ETHERNET;
+        // The kernel sets this flag only for InfiniBand, but RoCE and EFA address by the GID alone.
+        attr.grh_required |=
+            attr.link_layer == LinkLayer::ETHERNET || self.driver.kind == Kind::Efa;
         Ok(attr)
     }
 
@@ -57,12 +59,19 @@ impl Device {
             return Ok(None);
         }
         VERB.status(status)?;
-        Ok(Some(GidEntry::from(&c)).filter(|entry| entry.gid != Gid::default()))
+        Ok(Some(GidEntry::from(&c)).filter(|entry| self.is_filled(entry)))
+    }
+
+    /// An unused InfiniBand row has the subnet's prefix and a GUID of 0 (`__mlx4_ib_query_gid`). An
+    /// iWARP row also ends in zeros, since it holds only a MAC address.
+    fn is_filled(&self, entry: &GidEntry) -> bool {
+        let has_prefix = entry.gid_type == GidType::IB && !self.driver.iwarp;
+        entry.gid.0[if has_prefix { 8 } else { 0 }..].iter().any(|&byte| byte != 0)
     }
 
     pub(super) fn gid_table(&self, port: u8) -> Result<Vec<GidEntry>> {
         let rows = self.port_attr(port)?.gid_tbl_len;
-        // One call gives the filled rows of all ports, unless they are more than this.
+        // One call returns the filled rows of all ports, and fails if they do not fit.
         let mut all = vec![ibv_gid_entry::default(); 128];
         let (room, size) = (all.len(), size_of::<ibv_gid_entry>());
         // SAFETY: the context is open, and the library is told the array's shape.
@@ -71,7 +80,8 @@ impl Device {
         };
         match usize::try_from(filled).ok().and_then(|filled| all.get(..filled)) {
             Some(all) => {
-                Ok(all.iter().map(GidEntry::from).filter(|row| row.port == port).collect())
+                let rows = all.iter().map(GidEntry::from);
+                Ok(rows.filter(|row| row.port == port && self.is_filled(row)).collect())
             }
             None => (0..rows).filter_map(|index| self.gid(port, index).transpose()).collect(),
         }

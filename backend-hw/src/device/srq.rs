@@ -5,10 +5,11 @@ use softverbs_api::raw::*;
 use softverbs_api::*;
 
 use super::Device;
-use super::object::as_context;
+use super::object::{Srq, as_context};
 use super::qp::WQE_BYTES;
-use crate::driver::Ptr;
-use crate::failure::{Verb, blame_memlock};
+use crate::driver::Kind;
+use crate::failure::{Verb, explain_memlock};
+use crate::ffi::Ptr;
 
 const CREATE: Verb = Verb("create_srq", "the size must be within max_srq_wr and max_srq_sge");
 
@@ -21,17 +22,21 @@ impl Device {
             let (srq, srq_num) = match desc.xrc {
                 None => {
                     // SAFETY: the PD is held.
-                    (CREATE.made(unsafe { (self.lib.ibv_create_srq)(pd.raw.0, &mut c) })?, None)
+                    (
+                        CREATE.create(|| unsafe { (self.lib.ibv_create_srq)(pd.raw.0, &mut c) })?,
+                        None,
+                    )
                 }
                 // SAFETY: the PD is held.
                 Some(xrc) => unsafe { self.new_xrc_srq(pd.raw.0, xrc, &mut c) }?,
             };
-            Ok((Ptr(srq), SrqInfo::new(handle, (&c.attr).into(), srq_num)))
+            let srq = Srq { raw: Ptr(srq), max_wr: c.attr.max_wr };
+            Ok((srq, SrqInfo::new(handle, (&c.attr).into(), srq_num)))
         });
-        made.map_err(blame_memlock(u64::from(attr.max_wr) * WQE_BYTES))
+        made.map_err(explain_memlock(u64::from(attr.max_wr) * WQE_BYTES))
     }
 
-    /// Makes an XRC SRQ, leaves its size in `basic`, and gives it with its number.
+    /// Creates an XRC SRQ and returns it with its number. Stores its size in `basic`.
     ///
     /// # Safety
     ///
@@ -61,7 +66,7 @@ impl Device {
         unsafe {
             let verbs = extended!(context, create_srq_ex).zip(extended!(context, get_srq_num));
             let (create, get_number) = CREATE.provided(verbs)?;
-            let srq = CREATE.made(create(context, &mut c))?;
+            let srq = CREATE.create(|| create(context, &mut c))?;
             CREATE
                 .status(get_number(srq, &mut number))
                 .inspect_err(|_| _ = (self.lib.ibv_destroy_srq)(srq))?;
@@ -85,7 +90,7 @@ impl Device {
         let mut c =
             ibv_srq_attr { max_wr: max_wr.unwrap_or(0), max_sge: 0, srq_limit: limit.unwrap_or(0) };
         // SAFETY: the SRQ is held.
-        VERB.status(unsafe { (self.lib.ibv_modify_srq)(srq.0, &mut c, mask) })
+        VERB.status(unsafe { (self.lib.ibv_modify_srq)(srq.raw.0, &mut c, mask) })
     }
 
     pub(super) fn srq_attr(&self, srq: SrqHandle) -> Result<SrqAttr> {
@@ -93,7 +98,11 @@ impl Device {
         let srq = self.get(VERB, srq)?;
         let mut c = ibv_srq_attr::default();
         // SAFETY: the SRQ is held.
-        VERB.status(unsafe { (self.lib.ibv_query_srq)(srq.0, &mut c) })?;
+        VERB.status(unsafe { (self.lib.ibv_query_srq)(srq.raw.0, &mut c) })?;
+        // The kernel also counts the spare entries of `mlx5_alloc_srq_buf`, which take no request.
+        if self.driver.kind == Kind::Mlx5 {
+            c.max_wr = srq.max_wr;
+        }
         Ok((&c).into())
     }
 }

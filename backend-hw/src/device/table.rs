@@ -10,13 +10,13 @@ use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use softverbs_api::{Error, ErrorKind, Result};
 
-/// A handle is a serial number above this many bits of slot index.
+/// The low bits of a handle are its slot index, and the rest is a serial number.
 const INDEX_BITS: u32 = 24;
 /// The first segment has 2 to this power slots, and each further one twice those of the last.
 const FIRST_BITS: u32 = 6;
 const SEGMENTS: usize = (INDEX_BITS - FIRST_BITS) as usize;
 
-/// A number that no earlier call in this process gave, so that foreign handles are refused too.
+/// Returns a number that is unique in this process, so that no two tables share a handle.
 pub(crate) fn next_serial() -> u64 {
     static SERIAL: AtomicU64 = AtomicU64::new(1);
     SERIAL.fetch_add(1, Ordering::Relaxed)
@@ -26,16 +26,16 @@ pub(crate) fn next_serial() -> u64 {
 struct Slot<T>(RwLock<Option<(u64, T)>>);
 
 #[derive(Default)]
-struct Vacancies {
+struct FreeList {
     freed: Vec<u64>,
-    /// The first index never used.
+    /// The lowest index that has never been used.
     fresh: u64,
 }
 
 /// Holds just under 2²⁴ objects. Slots never move, so finding one takes no lock.
 pub(super) struct Table<T> {
     segments: [OnceLock<Box<[Slot<T>]>>; SEGMENTS],
-    vacancies: Mutex<Vacancies>,
+    free_list: Mutex<FreeList>,
 }
 
 #[inline]
@@ -43,7 +43,7 @@ fn index(handle: u64) -> u64 {
     handle & ((1 << INDEX_BITS) - 1)
 }
 
-/// The segment of an index, and its place there.
+/// Returns the segment of an index, and the offset in that segment.
 #[inline]
 fn locate(index: u64) -> (usize, usize) {
     let shifted = index + (1 << FIRST_BITS);
@@ -53,7 +53,7 @@ fn locate(index: u64) -> (usize, usize) {
 
 impl<T> Table<T> {
     pub fn new() -> Self {
-        Self { segments: [const { OnceLock::new() }; SEGMENTS], vacancies: Mutex::default() }
+        Self { segments: [const { OnceLock::new() }; SEGMENTS], free_list: Mutex::default() }
     }
 
     #[inline]
@@ -62,13 +62,13 @@ impl<T> Table<T> {
         Some(&self.segments.get(segment)?.get()?.get(at)?.0)
     }
 
-    /// Stores what `make` gives. It is told the handle first, to leave it in the C object.
+    /// Stores the object that `make` returns. `make` gets the handle, to store it in the C object.
     pub fn insert<R>(&self, make: impl FnOnce(u64) -> Result<(T, R)>) -> Result<R> {
         let index = {
-            let vacancies = &mut *self.vacancies.lock();
-            vacancies.freed.pop().unwrap_or_else(|| {
-                vacancies.fresh += 1;
-                vacancies.fresh - 1
+            let free_list = &mut *self.free_list.lock();
+            free_list.freed.pop().unwrap_or_else(|| {
+                free_list.fresh += 1;
+                free_list.fresh - 1
             })
         };
         let (segment, at) = locate(index);
@@ -79,12 +79,12 @@ impl<T> Table<T> {
         let slots = slots.get_or_init(|| (0..len).map(|_| Slot(RwLock::new(None))).collect());
         let handle = next_serial() << INDEX_BITS | index;
         let (object, result) =
-            make(handle).inspect_err(|_| self.vacancies.lock().freed.push(index))?;
+            make(handle).inspect_err(|_| self.free_list.lock().freed.push(index))?;
         *slots[at].0.write() = Some((handle, object));
         Ok(result)
     }
 
-    /// The part of an object that `pick` chooses. A thread may hold one object twice.
+    /// Returns the part of an object that `pick` chooses. A thread may hold one object twice.
     #[inline]
     pub fn get<U>(
         &self,
@@ -92,12 +92,12 @@ impl<T> Table<T> {
         pick: impl FnOnce(&T) -> Option<&U>,
     ) -> Option<MappedRwLockReadGuard<'_, U>> {
         RwLockReadGuard::try_map(self.slot(handle)?.read_recursive(), |slot| {
-            pick(&slot.as_ref().filter(|held| held.0 == handle)?.1)
+            pick(&slot.as_ref().filter(|entry| entry.0 == handle)?.1)
         })
         .ok()
     }
 
-    /// As [`get`](Self::get), but for this thread alone.
+    /// Works like [`get`](Self::get), but locks the object exclusively.
     pub fn get_mut<U>(
         &self,
         handle: u64,
@@ -106,32 +106,32 @@ impl<T> Table<T> {
         // Waiting for the write lock of some other object could deadlock.
         self.get(handle, |_| Some(&())).map(drop)?;
         RwLockWriteGuard::try_map(self.slot(handle)?.write(), |slot| {
-            pick(&mut slot.as_mut().filter(|held| held.0 == handle)?.1)
+            pick(&mut slot.as_mut().filter(|entry| entry.0 == handle)?.1)
         })
         .ok()
     }
 
-    /// Removes an object if `destroy` succeeds on it; `None` if there is no such object.
+    /// Removes an object if `destroy` succeeds on it. Returns `None` if there is no such object.
     pub fn remove(
         &self,
         handle: u64,
         destroy: impl FnOnce(&T) -> Result<()>,
     ) -> Option<Result<()>> {
         let mut slot = self.slot(handle)?.write();
-        let outcome = destroy(&slot.as_ref().filter(|held| held.0 == handle)?.1);
+        let outcome = destroy(&slot.as_ref().filter(|entry| entry.0 == handle)?.1);
         if outcome.is_ok() {
             *slot = None;
-            self.vacancies.lock().freed.push(index(handle));
+            self.free_list.lock().freed.push(index(handle));
         }
         Some(outcome)
     }
 
-    /// Takes all objects out, the newest first.
+    /// Removes all objects and returns them, the newest first.
     pub fn drain(&mut self) -> Vec<T> {
         let slots = self.segments.iter_mut().filter_map(OnceLock::get_mut).flatten();
-        let mut held: Vec<_> = slots.filter_map(|slot| slot.0.get_mut().take()).collect();
-        held.sort_by_key(|held| std::cmp::Reverse(held.0));
-        held.into_iter().map(|held| held.1).collect()
+        let mut entries: Vec<_> = slots.filter_map(|slot| slot.0.get_mut().take()).collect();
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.0));
+        entries.into_iter().map(|entry| entry.1).collect()
     }
 }
 
