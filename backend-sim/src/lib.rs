@@ -1,38 +1,46 @@
 //! The RoCEv2 emulator of softverbs.
 //!
 //! Make a [`Network`], take hosts from it, and use each as you would a machine with a NIC. Every
-//! host runs the same sans-IO engine, which speaks RoCEv2; the network only chooses what carries
-//! the packets: real UDP sockets, or queues in this process. A [`Simulation`] is a network in
-//! simulated time that replays from a seed, and any network takes [`Fault`]s.
+//! host runs the same RoCEv2 engine. The network only chooses what carries the packets: real UDP
+//! sockets, or queues in this process. A [`Simulation`] is a network in simulated time that replays
+//! from a seed. Any network takes [`Fault`]s.
 //!
 //! Applications reach this crate as `softverbs::sim`.
 
-mod bell;
-mod cm;
-mod counters;
-mod engine;
-mod fault;
-mod limits;
-mod link;
-mod network;
-mod node;
-mod observe;
-mod signal;
-mod sys;
+// Each module uses only those in the groups above it. The test `layers` checks that, and also that
+// nothing down to `engine` calls the operating system.
+mod sync;
 mod time;
-mod verbs;
-// Reachable for fuzz targets and tests only: no part of the stable API.
+// Fuzz targets and tests use this module. It is not part of the stable API.
 #[doc(hidden)]
 pub mod wire;
 
-pub use cm::{CmState, CmStats, CmTimeouts};
-pub use counters::{Counters, DropReason};
+mod fault;
+mod limits;
+mod policy;
+
+mod observe;
+
+mod engine;
+
+mod os;
+
+mod local;
+
+mod link;
+
+mod node;
+
+mod network;
+
+pub use engine::cm::CmTimeouts;
 pub use fault::{Action, Conditions, Direction, Fault, PacketKind, Rule};
 pub use limits::Limits;
 pub use network::{
     DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost, Simulation, simulate,
 };
+pub use observe::{CmState, CmStats, Counters, DropReason};
 
-// Shared with the drop-in and `softverbs::from_env`: no part of the stable API.
+// The other crates of softverbs use these. They are not part of the stable API.
 #[doc(hidden)]
-pub use {network::Launch, node::install_fork_hooks};
+pub use {network::Launch, node::install_fork_hooks, policy::TransportPolicy};

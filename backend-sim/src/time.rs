@@ -9,9 +9,9 @@ pub(crate) struct Time(pub u64);
 
 impl Time {
     pub const ZERO: Self = Self(0);
+    pub const MAX: Self = Self(u64::MAX);
 
-    /// The earlier of two deadlines, where `None` is never.
-    #[inline]
+    /// Returns the earlier of two deadlines, where `None` means never.
     pub fn earliest(a: Option<Self>, b: Option<Self>) -> Option<Self> {
         match (a, b) {
             (Some(a), Some(b)) => Some(a.min(b)),
@@ -25,7 +25,7 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(nanos(span)))
+        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 }
 
@@ -36,17 +36,4 @@ impl Sub for Time {
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
-}
-
-/// The nanoseconds in `span`, or as many as fit.
-#[inline]
-pub(crate) fn nanos(span: Duration) -> u64 {
-    span.as_secs().saturating_mul(1_000_000_000).saturating_add(span.subsec_nanos().into())
-}
-
-/// The specification's encoding of a timeout, in nanoseconds: 4.096 µs × 2 to the power `code`,
-/// which has 5 bits.
-#[inline]
-pub(crate) fn ib_timeout(code: u8) -> u64 {
-    4096 << (code & 31)
 }

@@ -111,22 +111,6 @@ proptest! {
     }
 
     #[test]
-    fn a_payload_summed_as_it_is_copied_gets_the_same_icrc(
-        envelope in envelope(),
-        opcode in proptest::sample::select(opcodes()),
-        source in vec(any::<u8>(), MAX_PAYLOAD..MAX_PAYLOAD + 64),
-    ) {
-        let (headers, payload) = (Headers::new(opcode, 7, Psn::new(9)), source.last_chunk::<MAX_PAYLOAD>().unwrap());
-        let (mut plain, mut summed) = (headers.to_packet(payload), headers.to_packet(&[0; MAX_PAYLOAD]));
-        let place = summed[headers.len()..].first_chunk_mut().unwrap();
-        // SAFETY: `payload` is a full one.
-        let sum = unsafe { icrc::Sum::copy(payload.as_ptr(), place) };
-        icrc::Flow::of(&envelope).seal(envelope.ip_id, &mut summed, Some(sum));
-        icrc::seal(&envelope, &mut plain);
-        prop_assert_eq!(summed, plain);
-    }
-
-    #[test]
     fn a_renumbered_packet_stays_whole_or_damaged(
         envelope in envelope(), mut bytes in packet(), ip_id in any::<u16>(), damage in 0..2u8,
     ) {

@@ -11,7 +11,7 @@ use softverbs::*;
 use crate::process::Process;
 use crate::support::*;
 
-fn slot_of(queue: &Queue) -> u32 {
+fn process_of(queue: &Queue) -> u32 {
     queue.qp.qp_num() >> 17
 }
 
@@ -100,7 +100,7 @@ fn outside_packets_are_relayed_before_and_after_the_first_process_dies() -> Resu
     first.echo(7471);
     let hosts = [network.host()?, network.host()?];
     let queues = [Queue::ud(&hosts[0])?, Queue::ud(&hosts[1])?];
-    assert!(queues.iter().all(|queue| slot_of(queue) != 0));
+    assert!(queues.iter().all(|queue| process_of(queue) != 0));
     let outsider = Outsider::new(door(&network, &hosts[0])?);
     let send = |queue: &Queue, message| {
         outsider.send(&outsider.sealed(&ud_headers(queue.qp.qp_num()), message))
@@ -146,7 +146,7 @@ fn an_outside_request_is_relayed_to_the_listener() -> Result<()> {
 }
 
 #[test]
-fn an_address_has_128_slots() -> Result<()> {
+fn an_address_has_128_process_indexes() -> Result<()> {
     // An address in a subnet, since no other program has a port there.
     let network = Network::udp()?;
     let first = network.host()?;
@@ -155,8 +155,8 @@ fn an_address_has_128_slots() -> Result<()> {
     let rest = (1..128).map(|_| another()).collect::<Result<Vec<_>>>()?;
     let error = another().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::AddrInUse);
-    assert!(error.explanation().contains("all 128 slots"), "{error}");
-    assert_eq!(slot_of(&Queue::ud(&rest[126])?), 127);
+    assert!(error.explanation().contains("all 128 process indexes"), "{error}");
+    assert_eq!(process_of(&Queue::ud(&rest[126])?), 127);
     check_pair(&pair(&rest[126], &rest[64], address)?)
 }
 
@@ -178,7 +178,7 @@ fn a_forked_child_takes_its_own_slot_and_keeps_nothing_of_its_parent() -> Result
 }
 
 #[test]
-fn a_host_that_only_looks_at_its_device_takes_no_slot() -> Result<()> {
+fn a_host_that_only_looks_at_its_device_takes_no_process_index() -> Result<()> {
     let network = shared()?;
     let idle = network.host()?;
     let context = idle.open_default()?;

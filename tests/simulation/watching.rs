@@ -130,9 +130,9 @@ fn the_ladder_shows_packets_their_fates_and_state_changes() -> Result<()> {
 }
 
 #[test]
-fn long_messages_that_leave_together_ask_for_one_ack_in_real_time() -> Result<()> {
+fn each_message_of_a_list_asks_for_its_own_ack() -> Result<()> {
     let (memory, simulation) = (Network::memory(), Simulation::new(0));
-    for (network, expected) in [(&memory, &[5][..]), (&*simulation, &[1, 3, 5])] {
+    for (name, network) in [("asks-memory", &memory), ("asks-virtual", &*simulation)] {
         let context = network.host()?.open_default()?;
         let (pd, cq) = (context.alloc_pd()?, context.create_cq(8)?);
         let init = QpInit::new(QpType::Rc, &cq, QpCap::new(4, 1));
@@ -140,9 +140,9 @@ fn long_messages_that_leave_together_ask_for_one_ack_in_real_time() -> Result<()
         a.connect(&b.endpoint()?)?;
         b.connect(&a.endpoint()?)?;
         let to = pd.alloc_shared(8192, Access::READ_WRITE_ATOMIC)?;
-        // The last request fails before it sends, so it cannot ask for the others.
+        // The last request fails before it sends.
         let sources = [&pd, &pd, &pd, &context.alloc_pd()?].map(|pd| pd.alloc_buf(8192).unwrap());
-        let path = capture(network, &format!("asks-{}", expected.len()))?;
+        let path = capture(network, name)?;
         a.post_send_list(&mut sources.map(|buf| SendRequest::write(buf, to.remote())).into())?;
 
         let statuses = [(); 4].map(|()| cq.wait(PATIENCE).unwrap().status());
@@ -153,7 +153,7 @@ fn long_messages_that_leave_together_ask_for_one_ack_in_real_time() -> Result<()
         };
         assert_eq!(
             Vec::from_iter(packets(&path)[..6].iter().enumerate().filter_map(asks)),
-            expected
+            [1, 3, 5]
         );
     }
     Ok(())

@@ -1,44 +1,129 @@
-//! A queue of events with a signal that is ready while it holds any.
+//! The queues of asynchronous events and of completion events.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use softverbs_api::raw::Flag;
+use softverbs_api::AsyncEventKind;
+use softverbs_api::raw::{AsyncEvent, CqHandle, Element};
 
-use crate::signal::Signal;
+use super::table::{Owner, Table};
+use crate::limits::Limits;
 
-#[derive(Debug)]
-pub(crate) struct EventQueue<T> {
-    events: VecDeque<T>,
-    limit: u32,
-    pub signal: Arc<Signal>,
+/// Names an event queue, which a program may wait on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum QueueId {
+    /// The asynchronous events of a context.
+    Context { device: usize, owner: Owner },
+    /// The completion channel at this index of a device's table.
+    Completion { device: usize, index: u32 },
+    /// The CM event channel at this index of the host's table.
+    Cm(u32),
 }
 
-impl<T> EventQueue<T> {
-    pub fn new(signal: Arc<Signal>, limit: u32) -> Self {
-        Self { events: VecDeque::new(), limit, signal }
+#[derive(Debug, Default)]
+pub(crate) struct Channel {
+    events: VecDeque<CqHandle>,
+    /// The number of CQs that report to it.
+    pub users: u32,
+}
+
+/// The event queues of one device.
+#[derive(Debug)]
+pub(crate) struct Events {
+    device: usize,
+    /// The most events in one queue.
+    limit: usize,
+    pub contexts: Table<VecDeque<AsyncEvent>>,
+    pub channels: Table<Channel>,
+    /// The number of events that found their queue full.
+    pub lost: u64,
+    /// The queues that have changed or gone since the node last looked.
+    pub changed: Vec<QueueId>,
+}
+
+impl Events {
+    pub fn new(device: usize, limits: &Limits, salt: u32) -> Self {
+        Self {
+            device,
+            limit: limits.max_events as usize,
+            contexts: Table::new("context", limits.max_contexts, salt),
+            channels: Table::new("completion channel", limits.max_cq, salt),
+            lost: 0,
+            changed: Vec::new(),
+        }
     }
 
-    /// Queues an event, or at the limit counts it in `lost`.
-    pub fn push(&mut self, event: T, lost: &mut u64) {
-        if self.events.len() < self.limit as usize {
-            self.events.push_back(event);
-            self.signal.set(true);
+    pub fn context_id(&self, owner: Owner) -> QueueId {
+        QueueId::Context { device: self.device, owner }
+    }
+
+    pub fn channel_id(&self, index: u32) -> QueueId {
+        QueueId::Completion { device: self.device, index }
+    }
+
+    pub fn context_has_events(&self, owner: Owner) -> Option<bool> {
+        self.contexts.get(owner).map(|events| !events.is_empty())
+    }
+
+    pub fn channel_has_events(&self, index: u32) -> Option<bool> {
+        self.channels.get(index).map(|channel| !channel.events.is_empty())
+    }
+
+    /// Raises an asynchronous event on a context, if that is still open.
+    pub fn raise(&mut self, owner: Owner, kind: AsyncEventKind, on: Element, why: Option<String>) {
+        tracing::debug!(device = self.device, ?kind, element = ?on, why, "asynchronous event");
+        match self.contexts.get_mut(owner) {
+            Some(events) if events.len() < self.limit => {
+                let mut event = AsyncEvent::new(kind, on);
+                event.explanation = why;
+                events.push_back(event);
+                self.changed.push(self.context_id(owner));
+            }
+            full => self.lost += u64::from(full.is_some()),
+        }
+    }
+
+    pub fn take_async(&mut self, owner: Owner) -> Option<AsyncEvent> {
+        self.contexts[owner].pop_front().inspect(|_| self.changed.push(self.context_id(owner)))
+    }
+
+    /// Drops the queued asynchronous events of an object that is being destroyed.
+    pub fn forget_async(&mut self, owner: Owner, element: Element) {
+        if let Some(events) = self.contexts.get_mut(owner).filter(|events| !events.is_empty()) {
+            events.retain(|event| event.element != element);
+            self.changed.push(self.context_id(owner));
+        }
+    }
+
+    pub fn remove_context(&mut self, owner: Owner) {
+        self.contexts.remove(owner);
+        self.changed.push(self.context_id(owner));
+    }
+
+    /// Queues the completion event of `cq` on a channel.
+    pub fn notify(&mut self, channel: u32, cq: CqHandle) {
+        let events = &mut self.channels[channel].events;
+        if events.len() < self.limit {
+            events.push_back(cq);
+            self.changed.push(self.channel_id(channel));
         } else {
-            *lost += 1;
+            self.lost += 1;
         }
     }
 
-    pub fn pop(&mut self) -> Option<T> {
-        let event = self.events.pop_front()?;
-        self.signal.set(!self.events.is_empty());
-        Some(event)
+    pub fn take_completion(&mut self, channel: u32) -> Option<CqHandle> {
+        let event = self.channels[channel].events.pop_front();
+        event.inspect(|_| self.changed.push(self.channel_id(channel)))
     }
 
-    pub fn retain(&mut self, keep: impl FnMut(&T) -> bool) {
-        if !self.events.is_empty() {
-            self.events.retain(keep);
-            self.signal.set(!self.events.is_empty());
-        }
+    /// Takes a CQ that is being destroyed off its channel, with its queued events.
+    pub fn detach_cq(&mut self, channel: u32, cq: CqHandle) {
+        self.channels[channel].users -= 1;
+        self.channels[channel].events.retain(|event| *event != cq);
+        self.changed.push(self.channel_id(channel));
+    }
+
+    pub fn remove_channel(&mut self, channel: u32) {
+        self.channels.remove(channel);
+        self.changed.push(self.channel_id(channel));
     }
 }

@@ -1,45 +1,56 @@
-//! The sans-IO engine of one host: packets and time go in; packets, completions and deadlines come
-//! out.
+//! The engine of one host: its devices, their QPs, and the kernel's half of the CM.
+//!
+//! The engine makes no system call. Verbs, packets and the time go in. Packets, deadlines, changes
+//! of multicast membership and changes of event queues come out. It reaches a program's memory by
+//! plain copies, or through an [`AddressSpace`] where the memory may not be mapped.
 
+mod batch;
+pub(crate) mod cm;
+mod config;
 mod cq;
 mod device;
 mod errors;
 mod events;
-mod io;
 mod memory;
-mod outbox;
-mod paths;
+pub(crate) mod numbering;
 mod recv_queue;
+mod resources;
 mod ring;
-mod shared;
-pub(crate) mod table;
+mod scheduler;
+mod table;
 #[cfg(test)]
 mod tests;
-pub(crate) mod timers;
+mod timers;
 mod transport;
-mod witness;
-
-pub(crate) use device::{Device, pin};
-pub(crate) use io::*;
-pub(crate) use outbox::{Outbox, Payload, Queued};
-pub(crate) use witness::Witness;
 
 use std::net::IpAddr;
 
-use crate::DropReason;
-use crate::cm::{Adapter, Manager};
+pub(crate) use batch::PacketBatch;
+pub(crate) use config::{DeviceConfig, EngineConfig};
+pub(crate) use device::{Device, Membership, pin};
+pub(crate) use events::QueueId;
+pub(crate) use memory::{AddressSpace, PageFault};
+pub(crate) use table::Owner;
+
+use self::cm::{Adapter, Manager};
+use crate::observe::DropReason;
+use crate::policy::{Silence, TransportPolicy};
 use crate::time::Time;
 use crate::wire::mad::{GSI_QPN, Mad};
 use crate::wire::{Envelope, Packet, Psn};
 
+/// Asks the link why the host with this address and QP number has not answered.
+pub(crate) type WhySilent<'a> = &'a mut dyn FnMut(IpAddr, u32) -> Silence;
+
 /// A host's devices and its connection manager.
 ///
-/// After any call but a query, the driver calls [`poll_transmit`](Self::poll_transmit) until it
-/// leaves room, takes the membership changes, and looks at [`next_deadline`](Self::next_deadline).
+/// Before any call that may send or set a timer, the node calls [`set_time`](Self::set_time).
+/// After it, the node calls each `poll_` method and looks at [`next_deadline`](Self::next_deadline).
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub devices: Vec<Device>,
     pub cm: Manager,
+    now: Time,
     /// The PSN of the next packet from QP 1.
     gsi_psn: Psn,
 }
@@ -52,64 +63,53 @@ impl Engine {
             let DeviceConfig { name, addresses, active_mtu, .. } = device.config().clone();
             Adapter { name, addresses, guid: device.guid(), mtu: active_mtu }
         });
-        let cm = Manager::new(
-            adapters.collect(),
-            config.cm,
-            config.seed,
-            config.real_time,
-            config.witness,
-        );
-        Self { devices, cm, gsi_psn: Psn::default() }
+        let cm = Manager::new(adapters.collect(), config.cm, config.seed, config.logs);
+        Self { devices, cm, now: Time::ZERO, gsi_psn: Psn::default() }
     }
 
-    /// Puts `slot` in the top bits of the QP numbers and communication ids made from now on.
-    pub fn set_slot(&mut self, slot: u8) {
-        self.devices.iter_mut().for_each(|device| device.set_slot(slot));
-        self.cm.set_slot(slot);
+    /// Takes the process index for the numbers made from now on, and the link's policy.
+    pub fn attach(&mut self, process: u8, policy: TransportPolicy) {
+        self.devices.iter_mut().for_each(|device| device.attach(process, policy));
+        self.cm.set_process(process);
     }
 
-    /// Bounds what is in flight to one destination by the bytes of its socket buffer, counted as
-    /// the kernel does: with each datagram's overhead.
-    pub fn set_budget(&mut self, bytes: u32) {
-        self.devices.iter_mut().for_each(|device| device.set_budget(bytes));
+    pub fn now(&self) -> Time {
+        self.now
     }
 
-    /// Silences what a forked child inherited, which stays the parent's on the network.
-    pub fn after_fork(&mut self) {
+    /// Moves the clock forward. Threads read the time before they get the node's lock, so a
+    /// reading may be older than the last. Such a reading is ignored.
+    pub fn set_time(&mut self, now: Time) {
+        self.now = self.now.max(now);
+        self.devices.iter_mut().for_each(|device| device.set_time(self.now));
+    }
+
+    /// Silences the QPs and CM ids that a forked child inherited, as they remain the parent's.
+    pub fn after_fork(&mut self, seed: u64) {
         self.devices.iter_mut().for_each(Device::after_fork);
-        self.cm.after_fork(crate::sys::random());
+        self.cm.after_fork(seed);
     }
 
-    /// Ends the CM's connections with the process that had `slot` on `address`.
-    pub fn peer_died(&mut self, now: Time, address: IpAddr, slot: u8) {
-        self.cm.peer_died(now, address, slot);
-    }
-
-    /// Takes a packet whose ICRC the link has dealt with.
-    pub fn handle_packet(&mut self, now: Time, from: &Envelope, bytes: &[u8]) {
-        if Packet::with(bytes, |packet| self.dispatch(now, from, packet, bytes.len())).is_err() {
-            self.count_drop(from, DropReason::Malformed);
-        }
-    }
-
-    #[inline(always)]
-    fn dispatch(&mut self, now: Time, from: &Envelope, packet: &Packet<'_>, len: usize) {
-        let mut taken = false;
-        for device in &mut self.devices {
-            if !device.listens_to(&from.dst) {
-                continue;
-            }
-            taken = true;
-            if !device.admit(packet, len) {
-                continue;
-            }
-            if packet.headers.bth.dest_qp != GSI_QPN {
-                device.handle_packet(now, from, packet, len);
-            } else if let Err(reason) = handle_mad(&mut self.cm, now, from, packet) {
-                device.counters().count_drop(reason);
+    /// Takes a packet whose ICRC the link has checked.
+    pub fn handle_packet(&mut self, from: &Envelope, bytes: &[u8]) {
+        let Ok(packet) = &Packet::parse(bytes) else {
+            return self.count_drop(from, DropReason::Malformed);
+        };
+        let mut addressed = false;
+        for device in self.devices.iter_mut().filter(|device| device.listens_to(&from.dst)) {
+            addressed = true;
+            let outcome = device.admit(packet, bytes.len()).and_then(|()| {
+                if packet.headers.bth.dest_qp != GSI_QPN {
+                    return device.handle_packet(from, packet, bytes.len());
+                }
+                let mad = Mad::from_packet(packet).or(Err(DropReason::CmMalformed))?;
+                self.cm.handle_mad(self.now, from, &mad)
+            });
+            if let Err(reason) = outcome {
+                device.count_drop(reason);
             }
         }
-        if !taken {
+        if !addressed {
             let multicast = from.dst.is_multicast();
             let reason =
                 if multicast { DropReason::NoListener } else { DropReason::ForeignAddress };
@@ -117,70 +117,65 @@ impl Engine {
         }
     }
 
-    /// Counts a dropped packet on the device that it came from or was for, or else on the first.
-    #[cold]
+    /// Counts a dropped packet on the device that it was for or came from, or else on the first.
     pub fn count_drop(&mut self, packet: &Envelope, reason: DropReason) {
         let find = |address| self.devices.iter().position(|device| device.listens_to(address));
         let index = find(&packet.dst).or_else(|| find(&packet.src)).unwrap_or(0);
-        self.devices[index].counters().count_drop(reason);
+        self.devices[index].count_drop(reason);
     }
 
-    pub fn handle_timeout(&mut self, now: Time, why_silent: WhySilent<'_>) {
-        self.devices.iter_mut().for_each(|device| device.handle_timeout(now, why_silent));
-        self.cm.handle_timeout(now);
+    /// Fires the timers that are due.
+    pub fn handle_timeout(&mut self, why_silent: WhySilent<'_>) {
+        self.devices.iter_mut().for_each(|device| device.handle_timeout(why_silent));
+        self.cm.handle_timeout(self.now);
     }
 
-    /// Adds what is ready to send, until `out` is full.
-    pub fn poll_transmit(&mut self, now: Time, out: &mut Outbox) {
-        // An RTU must lead the data that follows it, and a DREQ must not overtake the last ACK.
-        let has_mads = self.cm.has_transmit();
-        if has_mads {
-            self.transmit_mads(out, false);
-        }
-        for device in &mut self.devices {
-            device.poll_transmit(now, out);
-        }
-        if has_mads {
-            self.transmit_mads(out, true);
-        }
+    /// Returns when [`handle_timeout`](Self::handle_timeout) is due. It may find nothing to do then.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.devices.iter().map(Device::next_deadline).fold(self.cm.next_deadline(), Time::earliest)
     }
 
-    #[cold]
-    fn transmit_mads(&mut self, out: &mut Outbox, dreq_too: bool) {
+    /// Adds the packets that are ready to `out`. If that fills it, more may be ready.
+    pub fn poll_transmit(&mut self, out: &mut PacketBatch) {
+        // An RTU must precede the data that follows it, and a DREQ must not overtake the last ACK.
+        self.transmit_mads(out, false);
+        self.devices.iter_mut().for_each(|device| device.poll_transmit(out));
+        self.transmit_mads(out, true);
+    }
+
+    fn transmit_mads(&mut self, out: &mut PacketBatch, dreq_too: bool) {
         while !out.is_full()
             && let Some((to, mad)) = self.cm.poll_transmit(dreq_too)
         {
-            let device = &mut self.devices[self.cm.adapter_of(to.src).unwrap_or_default()];
-            if !device.is_up() {
-                device.counters().count_drop(DropReason::PortDown);
-                continue;
-            }
-            let headers = Mad::headers(self.gsi_psn);
+            let (headers, before) = (Mad::headers(self.gsi_psn), (out.len(), out.byte_len()));
             self.gsi_psn += 1;
             out.push(&to, &headers, Mad::LEN).copy_from_slice(&mad.to_bytes());
-            device.counters().tx_packets += 1;
-            device.counters().tx_bytes += headers.packet_len(Mad::LEN) as u64;
+            self.devices[self.cm.adapter_of(to.src).unwrap_or_default()].pass_port(out, before);
         }
     }
 
-    /// The next multicast group for the link to join or leave.
+    /// Returns the next multicast group that the link must join or leave.
     pub fn poll_membership(&mut self) -> Option<Membership> {
         self.devices.iter_mut().find_map(Device::poll_membership)
     }
 
-    /// When [`handle_timeout`](Self::handle_timeout) is due. It may then find nothing to do.
+    /// Returns the next event queue that has changed or gone.
     #[inline]
-    pub fn next_deadline(&self) -> Option<Time> {
-        self.devices.iter().map(Device::next_deadline).fold(self.cm.next_deadline(), Time::earliest)
+    pub fn poll_changed_queue(&mut self) -> Option<QueueId> {
+        let of_device = self.devices.iter_mut().find_map(Device::poll_changed_queue);
+        of_device.or_else(|| self.cm.poll_changed_queue())
     }
-}
 
-#[cold]
-fn handle_mad(
-    cm: &mut Manager,
-    now: Time,
-    from: &Envelope,
-    packet: &Packet<'_>,
-) -> Result<(), DropReason> {
-    cm.handle_mad(now, from, &Mad::from_packet(packet).or(Err(DropReason::CmMalformed))?)
+    /// Returns whether an event queue holds events, or `None` if it has gone.
+    pub fn has_events(&self, queue: QueueId) -> Option<bool> {
+        match queue {
+            QueueId::Context { device, owner } => {
+                self.devices[device].events().context_has_events(owner)
+            }
+            QueueId::Completion { device, index } => {
+                self.devices[device].events().channel_has_events(index)
+            }
+            QueueId::Cm(index) => self.cm.has_events(index),
+        }
+    }
 }

@@ -4,29 +4,16 @@ use smallvec::SmallVec;
 use softverbs_api::Result;
 use softverbs_api::raw::{RecvWr, Sge};
 
-use super::errors::{rarely, require};
+use super::errors::require;
 use super::memory::Domain;
 use super::ring::Ring;
 
 /// Short lists stay in their queue entry; longer ones allocate.
 pub(crate) type SgList = SmallVec<[Sge; 2]>;
 
-/// Copies a list; the usual one, of one entry, without a call.
-#[inline(always)]
-pub(crate) fn sg_list(sges: &[Sge]) -> SgList {
-    match *sges {
-        [sge] => SgList::from_buf_and_len([sge; 2], 1),
-        _ => rarely(|| SgList::from_slice(sges)),
-    }
-}
-
-/// The bytes that a list covers, or `u32::MAX` if more, which is over every limit.
-#[inline]
+/// Returns the length of a list, or `u32::MAX` if it is longer, which is over every limit.
 pub(crate) fn total_len(sges: &[Sge]) -> u32 {
-    match sges {
-        [sge] => sge.length,
-        _ => rarely(|| sges.iter().fold(0u32, |sum, sge| sum.saturating_add(sge.length))),
-    }
+    sges.iter().fold(0, |sum, sge| sum.saturating_add(sge.length))
 }
 
 #[derive(Debug)]
@@ -35,7 +22,7 @@ pub(crate) struct RecvWqe {
     pub sges: SgList,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct RecvQueue {
     pub waiting: Ring<RecvWqe>,
     /// The slots in use: a request keeps its slot until its completion is polled.
@@ -60,7 +47,7 @@ impl RecvQueue {
             entries <= most as usize,
             "the list has {entries} entries, and the queue takes {most}"
         );
-        self.waiting.push(RecvWqe { wr_id: wr.wr_id, sges: sg_list(wr.sges) });
+        self.waiting.push(RecvWqe { wr_id: wr.wr_id, sges: SgList::from_slice(wr.sges) });
         self.occupied += 1;
         Ok(())
     }

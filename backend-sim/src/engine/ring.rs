@@ -33,10 +33,15 @@ pub(crate) struct Ring<T> {
 // SAFETY: the ring owns its elements as a `Vec` does, and allocators are `Send`.
 unsafe impl<T: Send> Send for Ring<T> {}
 
+impl<T> Default for Ring<T> {
+    fn default() -> Self {
+        Self { slots: NonNull::dangling(), capacity: 0, head: 0, len: 0, source: None }
+    }
+}
+
 impl<T> Ring<T> {
     pub fn new(capacity: u32, allocator: &Allocator, purpose: Purpose) -> Result<Self> {
-        let mut ring =
-            Self { slots: NonNull::dangling(), capacity: 0, head: 0, len: 0, source: None };
+        let mut ring = Self::default();
         if capacity == 0 {
             return Ok(ring);
         }

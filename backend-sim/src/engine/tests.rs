@@ -1,16 +1,16 @@
 //! One device whose packets are carried by hand, so that a test can act while some wait to leave.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::time::Duration;
 
 use softverbs_api::WcStatus as S;
 use softverbs_api::raw::*;
 use softverbs_api::*;
 
-use super::table::Owner;
 use super::*;
+use crate::engine::cm::CmTimeouts;
+use crate::limits::Limits;
+use crate::os::ThisProcess;
 use crate::wire::Operation;
-use crate::{CmTimeouts, Limits};
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 /// A read of this many bytes has 200 responses, so those of two do not fit one batch.
@@ -21,7 +21,6 @@ struct Bench {
     owner: Owner,
     pd: PdHandle,
     mr: MrInfo,
-    now: Time,
     _memory: Vec<u8>,
 }
 
@@ -33,10 +32,6 @@ struct End {
 
 impl Bench {
     fn new() -> Self {
-        Self::with_clock(false)
-    }
-
-    fn with_clock(real_time: bool) -> Self {
         let mut engine = Engine::new(EngineConfig {
             devices: vec![DeviceConfig {
                 name: "sim0".into(),
@@ -46,19 +41,19 @@ impl Bench {
                 limits: Limits::default(),
             }],
             seed: 1,
-            real_time,
-            min_ack_timeout: Duration::ZERO,
+            address_space: &ThisProcess,
             cm: CmTimeouts::default(),
-            witness: Default::default(),
+            logs: Default::default(),
         });
-        engine.set_budget(u32::MAX);
+        engine.attach(0, TransportPolicy { budget: u32::MAX, ..TransportPolicy::EXACT });
         let (device, mut memory) = (&mut engine.devices[0], vec![0; LONG as usize]);
         let owner = device.open().unwrap();
         let pd = device.alloc_pd(owner).unwrap();
         let desc = MrDesc::new(memory.as_mut_ptr(), memory.len(), Access::READ_WRITE_ATOMIC);
         // SAFETY: the bench keeps the memory, and only its engine uses it.
-        let mr = device.reg_mr(owner, pd, &desc, unsafe { pin(&desc) }.unwrap()).unwrap();
-        Self { engine, owner, pd, mr, now: Time::ZERO, _memory: memory }
+        let mr =
+            device.reg_mr(owner, pd, &desc, unsafe { pin(&ThisProcess, &desc) }.unwrap()).unwrap();
+        Self { engine, owner, pd, mr, _memory: memory }
     }
 
     fn call<T>(&mut self, verb: impl FnOnce(&mut Device, Owner) -> T) -> T {
@@ -115,15 +110,10 @@ impl Bench {
 
     /// Carries one batch, and gives the operations of its packets.
     fn carry(&mut self) -> Vec<Operation> {
-        self.carry_first(usize::MAX)
-    }
-
-    /// As [`carry`](Self::carry), but the packets after the first `count` never arrive.
-    fn carry_first(&mut self, count: usize) -> Vec<Operation> {
-        let mut out = Outbox::default();
-        self.engine.poll_transmit(self.now, &mut out);
-        let packets = out.iter().take(count).map(|(envelope, bytes)| {
-            self.engine.handle_packet(self.now, envelope, bytes);
+        let mut out = PacketBatch::default();
+        self.engine.poll_transmit(&mut out);
+        let packets = out.iter().map(|(envelope, bytes)| {
+            self.engine.handle_packet(envelope, bytes);
             Packet::parse(bytes).unwrap().headers.bth.opcode.operation()
         });
         packets.collect()
@@ -137,8 +127,8 @@ impl Bench {
             responses += batch.iter().filter(|it| **it == Operation::ReadResponse).count();
             if batch.is_empty() {
                 let Some(deadline) = self.engine.next_deadline() else { return responses };
-                self.now = self.now.max(deadline);
-                self.engine.handle_timeout(self.now, &mut |_, _| Silence::Unexplained);
+                self.engine.set_time(deadline);
+                self.engine.handle_timeout(&mut |_, _| Silence::Unexplained);
             }
         }
     }
@@ -215,21 +205,6 @@ fn a_stopped_qp_acknowledges_a_receive_between_an_atomic_and_a_read() {
 }
 
 #[test]
-fn a_stopped_qp_acknowledges_a_message_that_left_the_asking_to_the_next() {
-    for (stop, arrived) in STOPS.into_iter().flat_map(|stop| [(stop, 2), (stop, 3)]) {
-        let mut bench = Bench::with_clock(true);
-        let (a, b) = bench.pair(16, None);
-        let to = RemoteAddr::new(bench.mr.iova, bench.mr.rkey);
-        (0..2).for_each(|_| bench.post(a, SendOp::WriteWithImm(to, 0), 512));
-        bench.carry_first(arrived);
-        assert_eq!((bench.statuses(b), bench.carry()), (vec![S::SUCCESS], vec![]));
-        stop(&mut bench, b);
-        bench.finish();
-        assert_eq!(bench.statuses(a), [S::SUCCESS, S::RETRY_EXC_ERR]);
-    }
-}
-
-#[test]
 fn a_stopped_qp_still_sends_the_nak_that_it_failed_with() {
     for stop in STOPS {
         let mut bench = Bench::new();
@@ -286,11 +261,11 @@ fn a_forked_child_sends_no_answer_that_its_parent_owes() {
         bench.post(a, SendOp::Send, 0);
         bench.carry();
         if fork_first {
-            bench.engine.after_fork();
+            bench.engine.after_fork(2);
             bench.destroy(b);
         } else {
             bench.destroy(b);
-            bench.engine.after_fork();
+            bench.engine.after_fork(2);
         }
         assert_eq!(bench.carry(), []);
     }

@@ -48,7 +48,7 @@ impl Conditions {
     setters!(loss: f64, duplication: f64, reordering: f64, corruption: f64);
     setters!(delay: Duration, jitter: Duration, bandwidth: u64);
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { loss, duplication, reordering, corruption, .. } = *self;
         let chances = [
             ("loss", loss),

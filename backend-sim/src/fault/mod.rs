@@ -1,16 +1,13 @@
 //! Faults, as plain data.
 
-mod calls;
 mod conditions;
-mod injector;
 mod rule;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
-pub(crate) use calls::CallFaults;
 pub use conditions::Conditions;
-pub(crate) use injector::{Injector, Verdict};
+pub(crate) use rule::Features;
 pub use rule::{Action, PacketKind, Rule};
 
 /// Something to go wrong, or right again: see [`Network::inject`](crate::Network::inject).
@@ -80,7 +77,7 @@ pub enum Direction {
 }
 
 impl Direction {
-    fn includes(self, src: IpAddr, dst: IpAddr) -> bool {
+    pub(crate) fn includes(self, src: IpAddr, dst: IpAddr) -> bool {
         match self {
             Self::All => true,
             Self::From(a) => src == a,

@@ -68,7 +68,7 @@ pub enum PacketKind {
 
 /// What rules see of a packet.
 #[derive(Clone, Copy)]
-pub(super) struct Features {
+pub(crate) struct Features {
     kind: PacketKind,
     is_cm: bool,
     dest_qp: u32,
@@ -159,7 +159,7 @@ impl Rule {
         Self { times: Some(times), ..self }
     }
 
-    pub(super) fn matches(&self, envelope: &Envelope, packet: Features) -> bool {
+    pub(crate) fn matches(&self, envelope: &Envelope, packet: Features) -> bool {
         let kind = match self.kind {
             PacketKind::Any => true,
             PacketKind::Cm => packet.is_cm,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use softverbs_api::Result;
 
 use super::{Fabric, Network};
-use crate::link::udp::{Plan, Scope};
+use crate::link::udp::{AddressPlan, Scope};
+use crate::policy::TransportPolicy;
 use crate::wire::ROCE_PORT;
 
 /// Makes a [`Network`] with options. A link ignores those that mean nothing to it.
@@ -22,6 +23,7 @@ pub struct NetworkBuilder {
     shared_address: bool,
     base_port: Option<u16>,
     socket_buffer: Option<usize>,
+    pub(super) transport: Option<(TransportPolicy, usize)>,
 }
 
 impl NetworkBuilder {
@@ -54,6 +56,14 @@ impl NetworkBuilder {
         self
     }
 
+    /// Gives the hosts of a simulation this policy, and receive queues of this many packets. The
+    /// fuzzer runs the transport of the real-time links in this way.
+    #[doc(hidden)]
+    pub fn transport(mut self, policy: TransportPolicy, queue_limit: usize) -> Self {
+        self.transport = Some((policy, queue_limit));
+        self
+    }
+
     /// A network inside this process: see [`Network::memory`].
     pub fn memory(self) -> Network {
         Network::new(Fabric::Memory(Arc::default()), &self)
@@ -62,26 +72,29 @@ impl NetworkBuilder {
     /// A private network on loopback: see [`Network::udp`].
     pub fn udp(self) -> Result<Network> {
         let plan = match self.base_port {
-            port if !self.ipv6 && !self.shared_address && Plan::has_subnets() => {
-                Plan::claim_subnet(port.unwrap_or(ROCE_PORT))
+            port if !self.ipv6 && !self.shared_address && AddressPlan::has_subnets() => {
+                AddressPlan::claim_subnet(port.unwrap_or(ROCE_PORT))
             }
-            Some(port) => Plan::agreed(Scope::Address(self.localhost()), port),
-            None => Plan::claim_ports(self.localhost()),
+            Some(port) => AddressPlan::agreed(Scope::Address(self.localhost()), port),
+            None => AddressPlan::claim_ports(self.localhost()),
         };
         self.on(plan)
     }
 
     /// The network that all processes of this machine have in common: 127.0.0.1 and port 4791.
     pub fn well_known(self) -> Result<Network> {
-        self.on(Plan::agreed(Scope::Address(self.localhost()), self.base_port.unwrap_or(ROCE_PORT)))
+        self.on(AddressPlan::agreed(
+            Scope::Address(self.localhost()),
+            self.base_port.unwrap_or(ROCE_PORT),
+        ))
     }
 
     /// The `udp` network whose [`id`](Network::id) this is. The id settles its addresses and ports.
     pub fn join(self, id: &str) -> Result<Network> {
-        self.on(Plan::parse(id))
+        self.on(AddressPlan::parse(id))
     }
 
-    fn on(&self, plan: Result<Plan>) -> Result<Network> {
+    fn on(&self, plan: Result<AddressPlan>) -> Result<Network> {
         let mut plan = plan.map_err(|error| error.in_verb("network"))?;
         plan.socket_buffer = self.socket_buffer.unwrap_or(plan.socket_buffer);
         Ok(Network::new(Fabric::Udp(Arc::new(plan)), self))

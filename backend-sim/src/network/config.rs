@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use softverbs_api::{Error, ErrorKind, Mtu, Result};
 
-use crate::{CmTimeouts, Limits, engine};
+use crate::engine::{self, cm::CmTimeouts};
+use crate::limits::Limits;
 
 const MAX_DEVICES: usize = 32;
 const MAX_ADDRESSES: usize = 16;
@@ -106,7 +107,7 @@ impl HostConfig {
     }
 
     /// What makes a host that has exactly these devices.
-    pub(super) fn settled(devices: &[engine::DeviceConfig], cm: CmTimeouts) -> Self {
+    pub(super) fn from_devices(devices: &[engine::DeviceConfig], cm: CmTimeouts) -> Self {
         let devices = devices.iter().cloned().map(|it| DeviceConfig {
             name: Some(it.name),
             addresses: it.addresses,

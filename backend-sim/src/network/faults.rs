@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
 use super::{Fabric, HostConfig, Network};
-use crate::Fault;
 use crate::engine::Device;
+use crate::fault::Fault;
 use crate::node::Node;
-use crate::sys::lock;
+use crate::sync::lock;
 use crate::time::Time;
 
 /// A host that the network has made.
@@ -51,18 +51,24 @@ impl Network {
     #[doc(hidden)]
     pub fn forge(&self, envelope: &crate::wire::Envelope, packet: &[u8]) -> Result<()> {
         self.nodes(Some(envelope.dst))?.iter().try_for_each(|node| {
-            node.call("forge", |engine, now| {
-                engine.handle_packet(now, envelope, packet);
+            node.call("forge", |engine| {
+                engine.handle_packet(envelope, packet);
                 Ok(())
             })
         })
+    }
+
+    /// Gives the simulated host at `address` no CPU for this long, except in its program's calls.
+    #[doc(hidden)]
+    pub fn stall(&self, address: IpAddr, time: Duration) -> Result<()> {
+        self.nodes(Some(address)).map(|nodes| nodes.iter().for_each(|node| node.stall(time)))
     }
 
     fn apply(&self, fault: &Fault) -> Result<()> {
         self.enter()?;
         tracing::debug!(?fault, "injecting");
         let injector = &self.0.controls.injector;
-        self.0.controls.witness.journal.fault(fault);
+        self.0.controls.logs.journal.fault(self.now(), fault);
         match *fault {
             Fault::Conditions(direction, conditions) => {
                 injector.set_conditions(direction, conditions)
@@ -73,11 +79,11 @@ impl Network {
                 Ok(())
             }
             Fault::Rule(rule) => injector.add_rule(rule),
-            Fault::PortDown(at) => self.on_devices(Some(at), |device, _| device.set_port(false)),
-            Fault::PortUp(at) => self.on_devices(Some(at), |device, _| device.set_port(true)),
+            Fault::PortDown(at) => self.on_devices(Some(at), |device| device.set_port(false)),
+            Fault::PortUp(at) => self.on_devices(Some(at), |device| device.set_port(true)),
             Fault::DeviceFatal(at) => self.on_devices(Some(at), Device::fail),
             Fault::LateCompletions(at, delay) => {
-                self.on_devices(Some(at), |device, _| device.set_completion_delay(delay))
+                self.on_devices(Some(at), |device| device.set_completion_delay(delay))
             }
             Fault::FailCall { host, .. } => {
                 self.nodes(Some(host))?.iter().try_for_each(|node| node.call_faults().add(fault))
@@ -93,7 +99,7 @@ impl Network {
             Fault::Heal => {
                 injector.heal();
                 self.nodes(None)?.iter().for_each(|node| node.call_faults().clear());
-                self.on_devices(None, |device, _| {
+                self.on_devices(None, |device| {
                     device.set_port(true);
                     device.set_completion_delay(Duration::ZERO);
                 })
@@ -117,16 +123,12 @@ impl Network {
         }
     }
 
-    fn on_devices(
-        &self,
-        address: Option<IpAddr>,
-        change: impl Fn(&mut Device, Time),
-    ) -> Result<()> {
+    fn on_devices(&self, address: Option<IpAddr>, change: impl Fn(&mut Device)) -> Result<()> {
         self.nodes(address)?.iter().try_for_each(|node| {
-            node.call("inject", |engine, now| {
+            node.call("inject", |engine| {
                 let named =
                     |it: &&mut Device| address.is_none_or(|at| it.config().addresses.contains(&at));
-                engine.devices.iter_mut().filter(named).for_each(|device| change(device, now));
+                engine.devices.iter_mut().filter(named).for_each(&change);
                 Ok(())
             })
         })
@@ -175,22 +177,15 @@ impl Network {
 
     /// Starts to remember what [`ladder`](Self::ladder) shows. A simulation always does.
     pub fn record_ladder(&self) {
-        let clock = self.0.clock;
-        self.0.controls.witness.journal.start(match &self.0.fabric {
-            Fabric::Virtual(_, world) => {
-                let world = world.clone();
-                Box::new(move || world.now())
-            }
-            _ => Box::new(move || clock.now()),
-        });
+        self.0.controls.logs.journal.start();
     }
 
     /// The last 64 packets, state changes and faults, as a diagram for people to read.
     pub fn ladder(&self) -> String {
-        self.0.controls.witness.journal.ladder()
+        self.0.controls.logs.journal.ladder()
     }
 
-    pub(super) fn enrol(&self, node: &Arc<Node>, config: HostConfig) {
+    pub(super) fn add_member(&self, node: &Arc<Node>, config: HostConfig) {
         let mut members = lock(&self.0.members);
         if members.len() == members.capacity() {
             members.retain(|member| member.crashed || member.is_live());

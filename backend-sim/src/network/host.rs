@@ -5,7 +5,7 @@ use std::any::Any;
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
 use crate::node::SimProvider;
-use crate::{CmStats, Counters};
+use crate::observe::{CmStats, Counters};
 
 mod sealed {
     pub trait Sealed {}
@@ -26,7 +26,7 @@ impl SimHost for Host {
     fn counters(&self, device: &str) -> Result<Counters> {
         let provider = emulated(self)?;
         let index = provider.device_index(device).map_err(|error| error.in_verb("counters"))?;
-        provider.node.query("counters", |engine| Ok(engine.devices[index].counters().clone()))
+        provider.node.query("counters", |engine| Ok(engine.devices[index].counters()))
     }
 
     fn cm_stats(&self) -> Result<CmStats> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use softverbs_api::{Mtu, Result};
 
 use super::{DeviceConfig, HostConfig, config};
-use crate::{Conditions, Direction, Fault};
+use crate::fault::{Conditions, Direction, Fault};
 
 /// What `softverbs run` asks of this process: nothing, if that did not start it.
 #[derive(Debug, Default)]

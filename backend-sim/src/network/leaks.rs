@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::{Network, Shared};
-use crate::sys::lock;
+use crate::sync::lock;
 
 impl Network {
     /// What is alive on its hosts: a line for each device or CM that has any objects.

@@ -13,7 +13,6 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use softverbs_api::{Host, Mtu, Result};
 
@@ -24,16 +23,13 @@ pub use launch::Launch;
 pub use simulation::{Simulation, simulate};
 
 use crate::engine::{self, Engine, EngineConfig};
-use crate::link::Link;
-use crate::link::cable::Cable;
 use crate::link::memory::{self, MemoryLink, Switch};
-use crate::link::tap::{Controls, Tap};
-use crate::link::udp::{Plan, Scope, UdpLink, Wire};
-use crate::node::{Node, RealTime, Runtime, SimProvider, SimulatedTime, World};
-use crate::sys::Clock;
-
-/// The floor under ACK timeouts in real time. Without it a busy machine invents retry errors.
-const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(50);
+use crate::link::udp::{AddressPlan, Interface, Scope, UdpLink};
+use crate::link::{Controls, FaultLink, Link, VirtualLink};
+use crate::node::{Node, RealTime, Runtime, SimProvider, SimulatedTime, Simulator};
+use crate::os::{self, Clock, ThisProcess};
+use crate::policy::TransportPolicy;
+use crate::time::Time;
 
 /// Emulated hosts that can reach each other. Clones are the same network.
 ///
@@ -53,7 +49,7 @@ pub struct Network(Arc<Shared>);
 
 struct Shared {
     fabric: Fabric,
-    ipv6: bool,
+    options: NetworkBuilder,
     clock: Clock,
     controls: Arc<Controls>,
     members: Mutex<Vec<faults::Member>>,
@@ -63,9 +59,9 @@ struct Shared {
 }
 
 enum Fabric {
-    Udp(Arc<Plan>),
+    Udp(Arc<AddressPlan>),
     Memory(Arc<Switch>),
-    Virtual(Arc<Switch>, Arc<World>),
+    Virtual(Arc<Switch>, Arc<Simulator>),
 }
 
 impl Network {
@@ -90,7 +86,7 @@ impl Network {
         let (controls, members, addresses, warns_of_leaks) = Default::default();
         Self(Arc::new(Shared {
             fabric,
-            ipv6: options.ipv6,
+            options: options.clone(),
             clock: Clock::start(),
             controls,
             members,
@@ -129,78 +125,87 @@ impl Network {
     fn make_host(&self, config: HostConfig) -> Result<Host> {
         self.enter()?;
         let cm = config.cm;
-        let (devices, link, lazy): (_, Box<dyn Link>, _) = match &self.0.fabric {
+        let (devices, link) = self.make_link(config)?;
+        let addresses = devices.iter().flat_map(|device| &device.addresses);
+        let (base_ports, shares_address) = match &self.0.fabric {
+            Fabric::Udp(plan) => {
+                let ports = addresses.map(|address| plan.port_of(*address, 0));
+                (ports.collect(), matches!(plan.scope, Scope::Address(_)))
+            }
+            _ => (Vec::new(), false),
+        };
+        let link = FaultLink::new(link, self.0.controls.clone(), base_ports, self.random());
+        let runtime: Arc<dyn Runtime> = match &self.0.fabric {
+            Fabric::Virtual(_, simulator) => SimulatedTime::new(simulator, devices[0].addresses[0]),
+            _ => RealTime::new(self.0.clock),
+        };
+        let (config, logs) = (HostConfig::from_devices(&devices, cm), self.0.controls.logs.clone());
+        let (seed, address_space) = (self.random(), &ThisProcess);
+        let engine = Engine::new(EngineConfig { devices, seed, cm, address_space, logs });
+        let node = Node::new(engine, Box::new(link), runtime);
+        // On a shared address, a program that only lists devices, or that forks before it sends,
+        // takes no process index.
+        if !shares_address {
+            node.call("host", |_| Ok(()))?;
+        }
+        self.add_member(&node, config);
+        Ok(Host::new(Arc::new(SimProvider { backend: self.backend(), node })))
+    }
+
+    /// Gives each device of a new host its addresses, and makes the host's carrier.
+    fn make_link(&self, config: HostConfig) -> Result<(Vec<engine::DeviceConfig>, Box<dyn Link>)> {
+        let (switch, simulator) = match &self.0.fabric {
             Fabric::Udp(plan) => {
                 let mut link = UdpLink::new(plan.clone());
-                let devices = lay_out(config, |named| {
+                let devices = resolve_devices(config, |named| {
                     let address = named.map_or_else(|| link.choose_address(), Ok)?;
                     Ok((address, link.add_address(address)?))
                 })?;
-                // A program that only lists devices, or forks before it sends, takes no slot.
-                (devices, Box::new(link), matches!(plan.scope, Scope::Address(_)))
+                return Ok((devices, Box::new(link)));
             }
-            Fabric::Memory(switch) | Fabric::Virtual(switch, _) => {
-                let wire = Wire { ifindex: 0, mtu: Mtu::B4096 };
-                let devices = lay_out(config, |named| {
-                    Ok((
-                        named.unwrap_or_else(|| self.make_up_address(|ip| switch.has_host(ip))),
-                        wire,
-                    ))
-                })?;
-                let addresses =
-                    devices.iter().flat_map(|device| device.addresses.clone()).collect();
-                let link = MemoryLink::new(switch.clone(), addresses);
-                match &self.0.fabric {
-                    Fabric::Virtual(_, world) => {
-                        (devices, Box::new(Cable::new(link, world.clone())), false)
-                    }
-                    _ => (devices, Box::new(link), false),
-                }
-            }
+            Fabric::Memory(switch) => (switch, None),
+            Fabric::Virtual(switch, simulator) => (switch, Some(simulator)),
         };
-        let runtime: Arc<dyn Runtime> = match &self.0.fabric {
-            Fabric::Virtual(_, world) => SimulatedTime::new(world, devices[0].addresses[0]),
-            fabric => RealTime::new(self.0.clock, matches!(fabric, Fabric::Udp(_))),
+        let devices = resolve_devices(config, |named| {
+            let address = named.unwrap_or_else(|| self.make_up_address(|ip| switch.has_host(ip)));
+            Ok((address, Interface { index: 0, mtu: Mtu::B4096 }))
+        })?;
+        let addresses = devices.iter().flat_map(|device| device.addresses.clone()).collect();
+        let queues = |transport| MemoryLink::new(switch.clone(), addresses, transport);
+        let Some(simulator) = simulator else {
+            return Ok((devices, Box::new(queues((TransportPolicy::MEMORY, memory::MAX_QUEUED)))));
         };
-        let addresses = devices.iter().flat_map(|device| &device.addresses);
-        let bases = match &self.0.fabric {
-            Fabric::Udp(plan) => addresses.map(|address| plan.port_of(*address, 0)).collect(),
-            _ => Vec::new(),
-        };
-        let link = Box::new(Tap::new(link, self.0.controls.clone(), bases, self.random()));
-        let (settled, real_time) = (HostConfig::settled(&devices, cm), runtime.is_real());
-        let engine = Engine::new(EngineConfig {
-            devices,
-            seed: self.random(),
-            real_time,
-            min_ack_timeout: if real_time { MIN_ACK_TIMEOUT } else { Duration::ZERO },
-            cm,
-            witness: self.0.controls.witness.clone(),
-        });
-        let node = Node::new(engine, link, runtime);
-        if !lazy {
-            node.call("host", |_, _| Ok(()))?;
+        let transport =
+            self.0.options.transport.unwrap_or((TransportPolicy::EXACT, memory::MAX_QUEUED));
+        let link = VirtualLink::new(queues(transport), simulator.activity.clone(), self.random());
+        Ok((devices, Box::new(link)))
+    }
+
+    fn now(&self) -> Time {
+        match &self.0.fabric {
+            Fabric::Virtual(_, simulator) => simulator.now(),
+            _ => self.0.clock.now(),
         }
-        self.enrol(&node, settled);
-        Ok(Host::new(Arc::new(SimProvider { backend: self.backend(), node })))
     }
 
     /// Refuses a thread that is no part of the simulation, if this is one.
     fn enter(&self) -> Result<()> {
-        if let Fabric::Virtual(_, world) = &self.0.fabric { world.enter() } else { Ok(()) }
+        if let Fabric::Virtual(_, simulator) = &self.0.fabric { simulator.enter() } else { Ok(()) }
     }
 
     fn random(&self) -> u64 {
         match &self.0.fabric {
-            Fabric::Virtual(_, world) => world.random(),
-            _ => crate::sys::random(),
+            Fabric::Virtual(_, simulator) => simulator.random(),
+            _ => os::random(),
         }
     }
 
     fn make_up_address(&self, is_taken: impl Fn(IpAddr) -> bool) -> IpAddr {
         loop {
-            let address =
-                memory::nth_address(self.0.addresses.fetch_add(1, Ordering::Relaxed), self.0.ipv6);
+            let address = memory::nth_address(
+                self.0.addresses.fetch_add(1, Ordering::Relaxed),
+                self.0.options.ipv6,
+            );
             if !is_taken(address) {
                 return address;
             }
@@ -223,16 +228,16 @@ impl fmt::Debug for Network {
 }
 
 /// Settles each device. `place` accepts an address that was named, or chooses one.
-fn lay_out(
+fn resolve_devices(
     config: HostConfig,
-    mut place: impl FnMut(Option<IpAddr>) -> Result<(IpAddr, Wire)>,
+    mut place: impl FnMut(Option<IpAddr>) -> Result<(IpAddr, Interface)>,
 ) -> Result<Vec<engine::DeviceConfig>> {
     let (mut devices, mut taken) = (Vec::new(), Vec::new());
     for (name, DeviceConfig { addresses: named, mtu, limits, .. }) in config.checked()? {
         let (mut addresses, mut ifindex, mut active_mtu) =
             (Vec::new(), None, mtu.unwrap_or(Mtu::B4096));
         for row in 0..named.len().max(1) {
-            let (address, wire) = place(named.get(row).copied())?;
+            let (address, interface) = place(named.get(row).copied())?;
             if taken.contains(&address) {
                 return config::invalid(format!(
                     "{name} cannot have {address}: the host has it already"
@@ -240,8 +245,8 @@ fn lay_out(
             }
             taken.push(address);
             addresses.push(address);
-            ifindex.get_or_insert(wire.ifindex);
-            active_mtu = std::cmp::min_by_key(active_mtu, wire.mtu, |mtu| mtu.bytes());
+            ifindex.get_or_insert(interface.index);
+            active_mtu = std::cmp::min_by_key(active_mtu, interface.mtu, |mtu| mtu.bytes());
         }
         let ifindex = ifindex.unwrap_or(0);
         devices.push(engine::DeviceConfig { name, addresses, ifindex, active_mtu, limits });

@@ -10,7 +10,7 @@ use std::{error, fmt, thread};
 use softverbs_api::Result;
 
 use super::{Fabric, Network, NetworkBuilder, config};
-use crate::node::World;
+use crate::node::Simulator;
 
 const SEED_VARIABLE: &str = "SOFTVERBS_SEED";
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -36,7 +36,7 @@ const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
 /// of a panic, it prints its seed and its [ladder](Network::ladder).
 pub struct Simulation {
     network: Network,
-    world: Arc<World>,
+    simulator: Arc<Simulator>,
     seed: u64,
     quiet: bool,
     /// It must end on the thread that it began on.
@@ -46,10 +46,10 @@ pub struct Simulation {
 impl NetworkBuilder {
     /// A network in simulated time: see [`Simulation`].
     pub fn simulation(self, seed: u64) -> Simulation {
-        let world = World::new(seed, DEFAULT_TIME_LIMIT);
-        let network = Network::new(Fabric::Virtual(Arc::default(), world.clone()), &self);
+        let simulator = Simulator::new(seed, DEFAULT_TIME_LIMIT);
+        let network = Network::new(Fabric::Virtual(Arc::default(), simulator.clone()), &self);
         network.record_ladder();
-        Simulation { network, world, seed, quiet: false, not_send: PhantomData }
+        Simulation { network, simulator, seed, quiet: false, not_send: PhantomData }
     }
 }
 
@@ -76,12 +76,12 @@ impl Simulation {
 
     /// A number that the seed picks, for a test's own choices.
     pub fn random(&self) -> u64 {
-        self.world.random()
+        self.simulator.random()
     }
 
     /// A digest of every packet delivered and every turn that a thread has had, with their times.
     pub fn trace_hash(&self) -> u64 {
-        self.world.trace_hash()
+        self.simulator.activity.trace_hash()
     }
 
     /// Sets the simulated time past which it does not run; by default an hour.
@@ -89,7 +89,7 @@ impl Simulation {
     /// This ends a run that would retry or poll for ever: a wait fails with `TimedOut` and says who
     /// waits for what, and a poll panics with the same words.
     pub fn set_time_limit(&self, limit: Duration) {
-        self.world.set_limit(limit);
+        self.simulator.set_limit(limit);
     }
 
     /// Keeps it from printing when a panic drops it.
@@ -114,7 +114,7 @@ impl Drop for Simulation {
             let (seed, ladder) = (self.seed, self.ladder());
             eprintln!("\n{ladder}\nseed {seed} failed; replay it with {SEED_VARIABLE}={seed}");
         }
-        self.world.end_threads();
+        self.simulator.end_threads();
     }
 }
 

@@ -9,23 +9,23 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError};
 use std::time::Duration;
 
-use super::{Core, Errands, State};
-use crate::signal::Frozen;
-use crate::sys::lock;
+use super::{Core, State};
+use crate::node::signal::SignalsLock;
+use crate::sync::lock;
 
 /// Every node that runs in real time, by its address in memory. Locked before any node.
 static NODES: Mutex<BTreeMap<usize, Arc<Core>>> = Mutex::new(BTreeMap::new());
 
 /// The locks that the forking thread holds, so that the child finds none of them half way.
-struct Held {
-    signals: Frozen,
+struct ForkLocks {
+    signals: SignalsLock,
     states: Vec<MutexGuard<'static, State>>,
     /// Last, as it keeps alive the nodes that `states` borrows from.
     nodes: MutexGuard<'static, BTreeMap<usize, Arc<Core>>>,
 }
 
 thread_local! {
-    static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
+    static FORK_LOCKS: RefCell<Option<ForkLocks>> = const { RefCell::new(None) };
 }
 
 /// Adds the hooks, unless that has been done. The first node does it, but a library whose own hooks
@@ -50,23 +50,27 @@ pub(super) fn unregister(core: &Arc<Core>) {
 }
 
 extern "C" fn before_fork() {
-    let _ = HELD.try_with(|held| {
+    let _ = FORK_LOCKS.try_with(|held| {
         let nodes = lock(&NODES);
-        // SAFETY: no node leaves the table while `nodes` is held, and `Held` drops that last.
-        let states = nodes.values().map(|core| unsafe { &*Arc::as_ptr(core) }.lock()).collect();
-        held.replace(Some(Held { signals: Frozen::new(), states, nodes }));
+        // SAFETY: no node leaves the table while `nodes` is held, and `ForkLocks` drops that last.
+        let states =
+            nodes.values().map(|core| lock(&unsafe { &*Arc::as_ptr(core) }.state)).collect();
+        held.replace(Some(ForkLocks { signals: SignalsLock::new(), states, nodes }));
     });
 }
 
 extern "C" fn in_parent() {
-    let _ = HELD.try_with(RefCell::take);
+    let _ = FORK_LOCKS.try_with(RefCell::take);
 }
 
 extern "C" fn in_child() {
-    let Ok(Some(Held { signals, states, nodes })) = HELD.try_with(RefCell::take) else { return };
-    signals.part_from_parent();
+    let Ok(Some(ForkLocks { signals, states, nodes })) = FORK_LOCKS.try_with(RefCell::take) else {
+        return;
+    };
+    signals.renew_descriptors();
     for (mut state, core) in states.into_iter().zip(nodes.values()) {
         core.runtime.after_fork();
+        core.busy_poll.end();
         state.after_fork();
     }
 }
@@ -77,7 +81,8 @@ extern "C" fn at_exit() {
     let Some(nodes) = lock_briefly(&NODES) else { return };
     for core in nodes.values() {
         if let Some(mut state) = lock_briefly(&core.state) {
-            state.send_last(core, core.runtime.now(), &mut Errands::default());
+            state.engine.set_time(core.runtime.now());
+            state.send_last(core);
         }
     }
 }

@@ -1,168 +1,52 @@
-//! The driver: one host's engine, link and runtime behind one lock.
+//! A node: one host's engine, link and runtime behind one lock. It implements the backend traits.
 //!
-//! The caller does the work: a post transmits, and an empty poll drains the link. The runtime takes
-//! a [turn](Core::turn) for whatever happens while the program makes no calls. No thread ever holds
-//! two nodes' locks, but for a fork, which takes them all.
+//! The caller does the work: a post transmits, and an empty poll receives. The runtime takes a
+//! turn for whatever happens while the program makes no calls. No thread holds two nodes' locks,
+//! except that a fork takes them all.
 
+mod busy_poll;
+mod call_faults;
+mod cm;
+mod core;
 mod fork;
-mod lease;
 mod provider;
 mod real_time;
+mod runtime;
+mod signal;
 mod simulated;
 mod state;
+mod verbs;
 mod wait;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use smallvec::SmallVec;
 use softverbs_api::Result;
 use softverbs_api::raw::Waitable;
 
-pub use fork::install_fork_hooks;
-pub(crate) use provider::SimProvider;
-pub(crate) use real_time::RealTime;
-pub(crate) use simulated::{SimulatedTime, World};
-pub(crate) use state::State;
+pub use self::fork::install_fork_hooks;
+pub(crate) use self::provider::SimProvider;
+pub(crate) use self::real_time::RealTime;
+pub(crate) use self::runtime::Runtime;
+pub(crate) use self::simulated::{SimulatedTime, Simulator};
 
-use crate::engine::Engine;
-use crate::fault::CallFaults;
-use crate::link::{Intake, Link};
-use crate::sys::lock;
-use crate::time::Time;
-
-/// What gives one node its clock, its threads and its turns.
-pub(crate) trait Runtime: Send + Sync {
-    /// Whether the clock is real, so that descriptors and forks make sense.
-    fn is_real(&self) -> bool;
-
-    fn now(&self) -> Time;
-
-    /// Refuses a thread that may not call the node.
-    fn enter(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Promises `core` a turn by `at`, which is sooner than any promised. Called under its lock.
-    fn wake_at(&self, core: &Arc<Core>, at: Time) -> Result<()>;
-
-    /// Notes that a poll drains the link, and says whether the program now holds the lease on it.
-    /// If so, a turn follows soon after the polls stop. Called under the node's lock.
-    fn polled(&self) -> bool;
-
-    /// Whether the program holds the lease. Called under the node's lock.
-    fn is_leased(&self) -> bool {
-        false
-    }
-
-    /// Ends the lease. Called under the node's lock.
-    fn end_lease(&self);
-
-    /// The `streak`th poll in a row has found nothing at all. Called with no lock.
-    fn idle(&self, streak: u32);
-
-    fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>>;
-
-    fn spawn(&self, name: &str, body: Box<dyn FnOnce() + Send>) -> Result<()>;
-
-    /// In a forked child: forgets the parent's threads.
-    fn after_fork(&self) {}
-
-    /// Ends the turns of a node that is closed. Called with no lock.
-    fn stop(&self);
-}
-
-/// The nodes that a caller is to run once it has dropped its lock.
-#[derive(Default)]
-pub(crate) struct Errands(SmallVec<[Arc<Core>; 4]>);
-
-impl Errands {
-    pub fn add(&mut self, node: &Weak<Core>) {
-        if !self.0.iter().rev().any(|queued| Arc::as_ptr(queued) == node.as_ptr())
-            && let Some(node) = node.upgrade()
-        {
-            self.0.push(node);
-        }
-    }
-
-    /// Has each node receive and transmit, and then the nodes that it sent to, until all is quiet.
-    #[inline(always)]
-    fn run(self, now: Time) {
-        // While empty it owns nothing, and dropping it would take a call.
-        if self.0.is_empty() { std::mem::forget(self) } else { self.run_all(now) }
-    }
-
-    fn run_all(mut self, mut now: Time) {
-        /// A message and its ACK are so quick that they share the caller's reading of the clock.
-        const FREE_HOPS: usize = 2;
-        let mut hops = 0;
-        while !self.0.is_empty() {
-            let core = self.0.remove(0);
-            let mut state = core.lock();
-            if state.is_attached() {
-                hops += 1;
-                now = state.tick(if hops > FREE_HOPS { core.runtime.now() } else { now });
-                if state.receive(now) == Intake::More {
-                    self.add(&Arc::downgrade(&core));
-                }
-                state.settle(&core, now, &mut self);
-            }
-        }
-    }
-}
-
-/// The part of a node that its runtime and its peers share with it.
-pub(crate) struct Core {
-    state: Mutex<State>,
-    runtime: Arc<dyn Runtime>,
-    call_faults: CallFaults,
-}
-
-impl Core {
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
-    }
-
-    /// Transmits what a call has left to send, drops the lock, and delivers.
-    #[inline]
-    fn finish(self: &Arc<Self>, mut state: MutexGuard<'_, State>, now: Time, mut errands: Errands) {
-        state.settle(self, now, &mut errands);
-        drop(state);
-        errands.run(now);
-    }
-
-    /// Does all that is due: receives, fires timers and transmits. `signalled` says that the link's
-    /// control descriptor is readable.
-    ///
-    /// Then, still under the lock, shows `plan` the state, whose alarm is when the next turn is due,
-    /// and whether this turn had anything to do. Gives `None` once the node is closed.
-    pub fn turn<T>(
-        self: &Arc<Self>,
-        signalled: bool,
-        plan: impl FnOnce(&State, bool) -> T,
-    ) -> Option<T> {
-        let mut state = self.lock();
-        if !state.is_attached() {
-            return None;
-        }
-        let (now, mut errands) = (state.tick(self.runtime.now()), Errands::default());
-        let busy = state.turn(self, now, signalled, &mut errands);
-        let planned = plan(&state, busy);
-        drop(state);
-        errands.run(now);
-        Some(planned)
-    }
-}
+use self::call_faults::CallFaults;
+use self::core::{Core, Locked};
+use self::signal::Signal;
+use self::state::{Presence, State};
+use crate::engine::{Device, Engine, QueueId};
+use crate::link::Link;
 
 /// One host. Dropping it joins its thread and closes its descriptors.
 pub(crate) struct Node(Arc<Core>);
 
 impl Node {
-    /// A node that takes its place on the link at its first [`call`](Self::call).
+    /// Makes a node that joins its link at its first [`call`](Self::call).
     pub fn new(engine: Engine, link: Box<dyn Link>, runtime: Arc<dyn Runtime>) -> Arc<Self> {
-        let state = Mutex::new(State::new(engine, link));
-        let core = Arc::new(Core { state, runtime, call_faults: CallFaults::default() });
+        let (state, (busy_poll, call_faults)) =
+            (Mutex::new(State::new(engine, link)), Default::default());
+        let core = Arc::new(Core { state, runtime, busy_poll, call_faults });
         if core.runtime.is_real() {
             fork::register(&core);
         }
@@ -173,16 +57,8 @@ impl Node {
         &*self.0.runtime
     }
 
-    /// Runs a verb that sends nothing, sets no timer and destroys no QP. It reads no clock, and does
-    /// not start the link.
-    #[inline]
-    pub fn query<T>(
-        &self,
-        verb: &'static str,
-        body: impl FnOnce(&mut Engine) -> Result<T>,
-    ) -> Result<T> {
-        let entered = self.enter(verb);
-        entered.and_then(|()| body(&mut self.0.lock().engine)).map_err(|error| error.in_verb(verb))
+    pub fn call_faults(&self) -> &CallFaults {
+        &self.0.call_faults
     }
 
     /// Looks at the engine from outside any verb, so from any thread and at any time.
@@ -190,166 +66,183 @@ impl Node {
         look(&self.0.lock().engine)
     }
 
-    /// Runs any verb, then transmits and sets the timer.
+    /// Runs a verb that sends nothing, sets no timer and destroys no QP. This reads no clock, and
+    /// does not join the link.
+    pub fn query<T>(
+        &self,
+        verb: &'static str,
+        body: impl FnOnce(&mut Engine) -> Result<T>,
+    ) -> Result<T> {
+        self.enter(verb)?;
+        body(&mut self.0.lock().engine).map_err(|error| error.in_verb(verb))
+    }
+
+    /// Runs any verb, and then transmits and arranges the next turn.
     pub fn call<T>(
         &self,
         verb: &'static str,
-        body: impl FnOnce(&mut Engine, Time) -> Result<T>,
+        body: impl FnOnce(&mut Engine) -> Result<T>,
     ) -> Result<T> {
-        self.call_linked(verb, |engine, _, now| body(engine, now))
+        self.call_with_link(verb, |engine, _| body(engine))
     }
 
-    /// As [`call`](Self::call), for a verb that claims ports or asks for routes.
-    pub fn call_linked<T>(
+    /// Works as [`call`](Self::call) does, for a verb that claims ports or asks for routes.
+    fn call_with_link<T>(
         &self,
         verb: &'static str,
-        body: impl FnOnce(&mut Engine, &mut dyn Link, Time) -> Result<T>,
+        body: impl FnOnce(&mut Engine, &mut dyn Link) -> Result<T>,
     ) -> Result<T> {
-        let (mut state, now) = self.begin(verb)?;
-        let mut errands = Errands::default();
-        // The verb may destroy the QP that owes an ACK.
-        state.send_held(&self.0, now, &mut errands);
+        let mut state = self.begin(verb)?;
+        // The verb may stop a QP whose packets are being held.
+        state.send_held(&self.0);
         let State { engine, link, .. } = &mut *state;
-        let result = body(engine, &mut **link, now);
-        self.0.finish(state, now, errands);
+        let result = body(engine, &mut **link);
+        self.finish(state);
         result.map_err(|error| error.in_verb(verb))
     }
 
-    /// As [`call`](Self::call), for posting sends. An ACK that a poll held back leaves with them.
-    /// The outer error is the node's, and means that `body` has not run.
+    /// Works as [`call`](Self::call) does, for posting sends. A held ACK leaves together with them.
+    /// An error means that `body` has not run.
     ///
-    /// `body` also says whether its packets can wait. If so, and the program is polling, they leave
-    /// at its next empty poll, in one system call with those that it posts until then.
-    #[inline]
-    pub fn post<T>(
+    /// `body` also returns whether its packets may be batched. If the program is busy-polling, they
+    /// then leave at its next empty poll, together with those that it posts until then.
+    fn post<T>(
         &self,
         verb: &'static str,
-        body: impl FnOnce(&mut Engine, Time) -> (T, bool),
+        body: impl FnOnce(&mut Engine) -> (T, bool),
     ) -> Result<T> {
-        let (mut state, now) = self.begin(verb)?;
-        let (result, can_wait) = body(&mut state.engine, now);
-        // A program that always finds completions waiting seldom polls in vain. Its stream of posts
-        // stands for polls, or the background thread would wake for every ACK.
-        let runtime = self.runtime();
-        let leased = (can_wait || runtime.is_leased()) && runtime.polled();
-        if leased && state.is_due_to_receive(now) {
-            state.advance(now);
-            self.0.finish(state, now, Errands::default());
-        } else if leased && can_wait {
-            state.hold_back();
-        } else {
-            self.0.finish(state, now, Errands::default());
+        let mut state = self.begin(verb)?;
+        let (result, can_batch) = body(&mut state.engine);
+        // A program that always finds completions waiting seldom makes an empty poll. Its stream of
+        // posts counts as polling, or else the runtime would wake for every ACK.
+        let streaming = can_batch || self.0.busy_poll.is_active();
+        if streaming && state.count_busy_poll(&self.0) {
+            if state.is_due_to_receive() {
+                state.advance();
+            } else if can_batch && state.policy.batches_sends {
+                state.holding = true;
+                return Ok(result);
+            }
         }
+        self.finish(state);
         Ok(result)
     }
 
-    /// Runs `take`, which must send nothing. If it finds nothing, drains the link and runs it again.
-    #[inline]
-    pub fn poll<T>(
+    /// Runs `take`, which must send nothing. If it finds nothing, receives and runs it again.
+    fn poll<T>(
         &self,
         verb: &'static str,
         mut take: impl FnMut(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let (core, runtime) = (&self.0, self.runtime());
         self.enter(verb)?;
-        let mut state = core.lock();
+        let (core, mut state) = (&self.0, self.0.lock());
         let mut taken = take(&mut state.engine);
-        if !matches!(taken, Ok(None)) {
-            return taken.map_err(|error| error.in_verb(verb));
-        }
-        if !state.is_attached() {
-            drop(state);
-            runtime.idle(1);
-            return Ok(None);
-        }
-
-        let (now, mut errands) = (state.tick(runtime.now()), Errands::default());
-        let leased = runtime.polled();
-        state.send_held(core, now, &mut errands);
-        let busy = state.advance(now);
-        if busy {
-            taken = take(&mut state.engine);
-            if leased && matches!(taken, Ok(Some(_))) {
-                state.hold_back();
-            } else {
-                state.settle(core, now, &mut errands);
+        if matches!(taken, Ok(None)) {
+            let mut found = false;
+            if state.is_attached() {
+                state.engine.set_time(core.runtime.now());
+                let busy_polling = state.count_busy_poll(core);
+                state.send_held(core);
+                found = state.advance();
+                if found {
+                    taken = take(&mut state.engine);
+                    // The program is likely to answer at once, and the ACK can leave with that.
+                    if busy_polling && state.policy.holds_acks && matches!(taken, Ok(Some(_))) {
+                        state.holding = true;
+                    } else {
+                        state.transmit(core);
+                    }
+                }
             }
-        }
-        let streak = state.count_poll(busy);
-        drop(state);
-        errands.run(now);
-        if streak > 0 {
-            runtime.idle(streak);
+            let streak = state.count_empty_poll(found);
+            state.unlock_and_deliver();
+            if streak > 0 {
+                core.runtime.idle(streak);
+            }
         }
         taken.map_err(|error| error.in_verb(verb))
     }
 
-    /// Destroys objects whose owner is going. It cannot fail, and does not start the link.
-    pub fn tear_down(&self, body: impl FnOnce(&mut Engine)) {
-        let (mut state, mut errands) = (self.0.lock(), Errands::default());
+    /// Returns what to wait on for the event queue that `find` names. `what` is one of its events.
+    fn waitable(
+        &self,
+        verb: &'static str,
+        what: &str,
+        find: impl FnOnce(&Engine) -> Result<QueueId>,
+    ) -> Result<Arc<dyn Waitable>> {
+        self.enter(verb)?;
+        let mut state = self.0.lock();
+        let queue = find(&state.engine).map_err(|error| error.in_verb(verb))?;
+        Ok(state.signal(queue, || Signal::new(what, self.runtime().is_real())))
+    }
+
+    /// Destroys objects whose owner is going. This cannot fail, and does not join the link.
+    fn tear_down(&self, body: impl FnOnce(&mut Engine)) {
+        let mut state = self.0.lock_with_time();
         if !state.is_attached() {
             return body(&mut state.engine);
         }
-        let now = state.tick(self.runtime().now());
-        state.send_held(&self.0, now, &mut errands);
+        state.send_held(&self.0);
         body(&mut state.engine);
-        self.0.finish(state, now, errands);
+        self.finish(state);
     }
 
     /// Gives the link back to the runtime, because the caller has armed a CQ or is about to wait.
-    pub fn end_lease(&self) {
-        let _state = self.0.lock();
-        self.runtime().end_lease();
-    }
-
-    pub fn call_faults(&self) -> &CallFaults {
-        &self.0.call_faults
-    }
-
-    /// Leaves the network without a word. The program can still destroy its objects.
-    pub fn crash(&self) {
+    fn end_busy_poll(&self) {
         let mut state = self.0.lock();
-        let now = state.tick(self.runtime().now());
-        state.engine.devices.iter_mut().for_each(|device| device.crash(now));
+        if self.0.busy_poll.end() && state.is_attached() {
+            let now = state.engine.now();
+            state.request_turn(&self.0, now);
+        }
+    }
+
+    /// Leaves the network without telling anyone. The program can still destroy its objects.
+    pub fn crash(&self) {
+        let mut state = self.0.lock_with_time();
+        state.engine.devices.iter_mut().for_each(Device::crash);
         state.engine.cm.remove_devices();
-        state.crashed = true;
         self.close(state);
     }
 
-    fn close(&self, mut state: MutexGuard<'_, State>) {
-        state.close();
-        drop(state);
-        // The thread may be waiting on the link's descriptors, so it ends before they close.
+    /// Has a simulation give it no turn for this long. Its program's calls still work.
+    pub fn stall(&self, time: Duration) {
+        self.runtime().stall(&self.0, time);
+    }
+
+    fn close(&self, mut state: Locked<'_>) {
+        state.presence = Presence::Closed;
+        state.unlock_and_deliver();
+        // The thread may be waiting on the link's descriptors, so it must end before they close.
         self.runtime().stop();
         self.0.lock().link.detach();
     }
 
-    /// Refuses a foreign thread, and a call that is to fail.
-    #[inline]
+    /// Refuses a thread that is foreign to a simulation, and a call that a fault is to fail.
     fn enter(&self, verb: &'static str) -> Result<()> {
         let entered = self.runtime().enter().and_then(|()| self.0.call_faults.check(verb));
         entered.map_err(|error| error.in_verb(verb))
     }
 
-    #[inline]
-    fn begin(&self, verb: &'static str) -> Result<(MutexGuard<'_, State>, Time)> {
+    fn begin(&self, verb: &'static str) -> Result<Locked<'_>> {
         self.enter(verb)?;
-        let mut state = self.0.lock();
-        if !state.is_attached() && !state.crashed {
+        let mut state = self.0.lock_with_time();
+        if state.presence == Presence::Detached {
             state.attach(&self.0).map_err(|error| error.in_verb(verb))?;
         }
-        let now = state.tick(self.runtime().now());
-        Ok((state, now))
+        Ok(state)
+    }
+
+    fn finish(&self, mut state: Locked<'_>) {
+        state.transmit(&self.0);
+        state.unlock_and_deliver();
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
-        let (mut state, mut errands) = (self.0.lock(), Errands::default());
-        let now = state.tick(self.runtime().now());
-        state.send_last(&self.0, now, &mut errands);
+        let mut state = self.0.lock_with_time();
+        state.send_last(&self.0);
         self.close(state);
-        errands.run(now);
         if self.runtime().is_real() {
             fork::unregister(&self.0);
         }

@@ -7,8 +7,8 @@ use softverbs_api::raw::{Cm, Flag, Provider, Verbs, Waitable};
 use softverbs_api::{DeviceInfo, Error, ErrorKind, Result};
 
 use super::Node;
-use crate::cm::SimCm;
-use crate::signal::Signal;
+use super::cm::SimCm;
+use crate::node::signal::Signal;
 use crate::time::Time;
 
 #[derive(Debug)]
@@ -48,7 +48,7 @@ unsafe impl Provider for SimProvider {
 
     fn open(&self, name: &str) -> Result<Arc<dyn Verbs>> {
         let index = self.device_index(name).map_err(|error| error.in_verb("open_device"))?;
-        crate::verbs::Context::open(self.node.clone(), index)
+        super::verbs::Context::open(self.node.clone(), index)
     }
 
     fn cm(&self) -> Result<Arc<dyn Cm>> {
@@ -65,7 +65,7 @@ unsafe impl Provider for SimProvider {
 
     fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
         if timeout != Some(Duration::ZERO) {
-            self.node.end_lease();
+            self.node.end_busy_poll();
         }
         self.node.runtime().wait(on, timeout).map_err(|error| error.in_verb("wait"))
     }

@@ -4,108 +4,74 @@
 //! when it is first needed, never spins, and does not wake while there is nothing to do.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use softverbs_api::Result;
 use softverbs_api::raw::Waitable;
 
-use super::lease::Lease;
 use super::{Core, Runtime, State, wait};
-use crate::bell::Bell;
-use crate::sys::{self, Clock, failed, lock};
+use crate::os::{self, Clock, WakeFd, failed};
+use crate::sync::lock;
 use crate::time::Time;
 
-/// A poller gives up its core this often, in case the peer that it waits for needs it.
+/// A poller yields its core once in this many empty polls, in case its peer needs that core.
 const POLLS_PER_YIELD: u32 = 128;
 
 pub(crate) struct RealTime {
     this: Weak<Self>,
     clock: Clock,
-    /// Only a link with sockets has a use for one.
-    lease: Option<Lease>,
-    /// Taken under the node's lock, so a fork finds it held only if the node is being dropped.
+    /// This is locked under the node's lock, so a fork finds it held only if the node is closing.
     worker: Mutex<Option<Worker>>,
 }
 
 struct Worker {
     thread: JoinHandle<()>,
-    /// Wakes the thread, which has only its number: a forked child must be able to close it.
-    bell: Bell,
+    /// The thread has only this descriptor's number, because a forked child must be able to close it.
+    wake_fd: WakeFd,
 }
 
 impl RealTime {
-    pub fn new(clock: Clock, has_sockets: bool) -> Arc<Self> {
-        let lease = has_sockets.then(Lease::new);
-        Arc::new_cyclic(|this| Self { this: this.clone(), clock, lease, worker: Mutex::new(None) })
-    }
-
-    fn ring(&self) {
-        if let Some(worker) = &*lock(&self.worker) {
-            worker.bell.ring();
-        }
+    pub fn new(clock: Clock) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self { this: this.clone(), clock, worker: Mutex::new(None) })
     }
 
     fn start(&self, core: &Arc<Core>) -> io::Result<Worker> {
-        let bell = Bell::new()?;
-        let (this, core, fd) = (self.this.clone(), core.clone(), bell.as_fd().as_raw_fd());
+        let wake_fd = WakeFd::new()?;
+        let (this, core, fd) = (self.this.clone(), core.clone(), wake_fd.as_fd().as_raw_fd());
         let body = move || this.upgrade().map_or((), |this| this.run(&core, fd));
         let thread =
             without_signals(|| thread::Builder::new().name("softverbs".into()).spawn(body))?;
-        Ok(Worker { thread, bell })
+        Ok(Worker { thread, wake_fd })
     }
 
-    fn run(&self, core: &Arc<Core>, bell: RawFd) {
-        // The bell, the link's control descriptor, and its sockets unless they are leased.
-        let mut fds = vec![sys::readable(bell), sys::readable(-1)];
-        let mut lapsed = false;
+    fn run(&self, core: &Arc<Core>, wake_fd: RawFd) {
+        // SAFETY: the descriptors are only polled. The link closes one only while it wakes this
+        // thread or after this thread has ended, so a stale number costs at most a spare turn.
+        let entry =
+            |fd| PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN);
+        let (mut fds, mut has_control_fd) = (vec![entry(wake_fd)], false);
         loop {
-            let (rung, signalled) = (fds[0].revents != 0, fds[1].revents != 0);
-            let plan = |state: &State, busy: bool| {
-                if let Some(worker) = lock(&self.worker).as_ref().filter(|_| rung) {
-                    worker.bell.silence();
-                }
-                if let Some(lease) = self.lease.as_ref().filter(|_| lapsed) {
-                    lease.end();
-                    if busy {
-                        lease.penalise();
-                    }
+            let is_ready = |index: usize| !fds[index].revents().is_empty();
+            let (woken, signalled) = (is_ready(0), has_control_fd && is_ready(1));
+            let plan = |state: &State| {
+                if let Some(worker) = lock(&self.worker).as_ref().filter(|_| woken) {
+                    worker.wake_fd.clear();
                 }
                 fds.truncate(1);
-                fds.push(sys::readable(state.link.control_fd().unwrap_or(-1)));
-                let lease = self.lease.as_ref().filter(|lease| lease.is_held());
-                if lease.is_none() {
-                    state.link.data_fds(&mut |fd| fds.push(sys::readable(fd)));
+                fds.extend(state.link.control_fd().map(entry));
+                has_control_fd = fds.len() > 1;
+                if !core.busy_poll.is_active() {
+                    state.link.data_fds(&mut |fd| fds.push(entry(fd)));
                 }
-                (state.alarm, lease)
+                state.alarm
             };
-            let Some((alarm, lease)) = core.turn(signalled, plan) else { return };
-            lapsed = self.sleep(&mut fds, alarm, lease);
-        }
-    }
-
-    /// Sleeps until a turn is due, and says whether that is because the lease has lapsed.
-    ///
-    /// Renewing takes no lock, so it does not hold up the poller.
-    fn sleep(&self, fds: &mut [libc::pollfd], alarm: Option<Time>, lease: Option<&Lease>) -> bool {
-        let mut term = Lease::FIRST_TERM;
-        loop {
-            let left = alarm.map(|alarm| alarm - self.now());
-            let Some(lease) = lease.filter(|_| left.is_none_or(|left| left > term)) else {
-                sys::poll(fds, left);
-                // Frequent timers must not keep alive a lease that nobody uses.
-                return lease.is_some_and(|lease| !lease.renew());
-            };
-            sys::poll(fds, Some(term));
-            if fds.iter().any(|entry| entry.revents != 0) {
-                return false;
-            }
-            if !lease.renew() {
-                return true;
-            }
-            term = (term * 2).min(Lease::LONGEST_TERM);
+            let Some(alarm) = core.turn(signalled, plan) else { return };
+            let timeout = || core.next_wake(alarm).map(|at| at - self.now());
+            while !os::poll(&mut fds, timeout()) && !core.needs_turn(alarm) {}
         }
     }
 }
@@ -121,7 +87,7 @@ impl Runtime for RealTime {
 
     fn wake_at(&self, core: &Arc<Core>, _: Time) -> Result<()> {
         match &mut *lock(&self.worker) {
-            Some(worker) => worker.bell.ring(),
+            Some(worker) => worker.wake_fd.set(),
             none => {
                 let started = self.start(core);
                 *none = Some(
@@ -130,24 +96,6 @@ impl Runtime for RealTime {
             }
         }
         Ok(())
-    }
-
-    fn polled(&self) -> bool {
-        let Some(lease) = &self.lease else { return false };
-        if lease.poll() {
-            self.ring();
-        }
-        lease.is_held()
-    }
-
-    fn is_leased(&self) -> bool {
-        self.lease.as_ref().is_some_and(Lease::is_held)
-    }
-
-    fn end_lease(&self) {
-        if self.lease.as_ref().is_some_and(Lease::end) {
-            self.ring();
-        }
     }
 
     fn idle(&self, streak: u32) {
@@ -172,14 +120,11 @@ impl Runtime for RealTime {
         {
             std::mem::forget(thread);
         }
-        if let Some(lease) = &self.lease {
-            lease.end();
-        }
     }
 
     fn stop(&self) {
-        let Some(Worker { thread, bell }) = lock(&self.worker).take() else { return };
-        bell.ring();
+        let Some(Worker { thread, wake_fd }) = lock(&self.worker).take() else { return };
+        wake_fd.set();
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
         }

@@ -1,223 +1,249 @@
 //! What a node's lock guards, and the steps that move packets between its engine and its link.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use rustc_hash::FxHashMap;
 use softverbs_api::Result;
+use softverbs_api::raw::Flag;
 
-use super::lease::Lease;
-use super::{Core, Errands};
-use crate::DropReason;
-use crate::engine::{Device, Engine, Outbox};
-use crate::link::{Intake, Link, Sink};
+use super::Core;
+use super::busy_poll::FIRST_INTERVAL;
+use super::signal::Signal;
+use crate::engine::{Device, Engine, PacketBatch, QueueId};
+use crate::link::{Intake, Link, RunQueue, Runnable, Sink};
+use crate::observe::DropReason;
+use crate::os;
+use crate::policy::TransportPolicy;
 use crate::time::Time;
 use crate::wire::Envelope;
-use crate::wire::icrc::Sum;
 
-pub(crate) struct State {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    /// It has not joined its link yet. A forked child starts from here again.
+    Detached,
+    Attached,
+    /// It has left the network for good.
+    Closed,
+}
+
+pub(super) struct State {
     pub engine: Engine,
     pub link: Box<dyn Link>,
-    /// When the runtime has promised the next turn. It stays when its reason goes away, so that a
+    pub presence: Presence,
+    pub policy: TransportPolicy,
+    /// When the runtime has arranged the next turn. This stays when its reason goes away, so that a
     /// stream of sends, each with a later timeout, never has to wake the runtime.
     pub alarm: Option<Time>,
-    outbox: Outbox,
-    attached: bool,
-    /// Whether it has left the network for good.
-    pub(super) crashed: bool,
-    /// Whether a poll has returned without transmitting.
-    held: bool,
-    /// The latest time that the engine has seen.
-    now: Time,
-    /// When the link was last drained.
-    received: Time,
-    /// How many polls in a row have found nothing.
+    /// Whether a call has left packets in the engine for the next call or turn to send.
+    pub holding: bool,
+    /// The nodes to run once the lock is dropped.
+    pub run_queue: RunQueue,
+    batch: PacketBatch,
+    /// The signal of each event queue that the program has asked to wait on.
+    signals: FxHashMap<QueueId, Arc<Signal>>,
+    last_receive: Time,
+    /// The number of polls in a row that have found nothing.
     empty_polls: u32,
 }
 
-/// The engine at one moment, as a link sees it.
-struct Input<'a>(&'a mut Engine, Time);
+/// Passes on to the engine what the link reports.
+struct EngineSink<'a>(&'a mut Engine, &'a mut RunQueue);
 
-impl Sink for Input<'_> {
-    #[inline]
+impl Sink for EngineSink<'_> {
     fn packet(&mut self, envelope: &Envelope, bytes: &[u8]) {
-        self.0.handle_packet(self.1, envelope, bytes);
+        self.0.handle_packet(envelope, bytes);
     }
 
     fn dropped(&mut self, envelope: &Envelope, reason: DropReason) {
         self.0.count_drop(envelope, reason);
     }
 
-    fn peer_died(&mut self, address: IpAddr, slot: u8) {
-        tracing::debug!(%address, slot, "a node on this machine has ended");
-        self.0.peer_died(self.1, address, slot);
+    fn peer_died(&mut self, address: IpAddr, process: u8) {
+        tracing::debug!(%address, process, "a node on this machine has ended");
+        self.0.cm.peer_died(self.0.now(), address, process);
+    }
+
+    fn wake(&mut self, node: &Weak<dyn Runnable>) {
+        self.1.wake(node);
     }
 }
 
 impl State {
-    pub(super) fn new(engine: Engine, link: Box<dyn Link>) -> Self {
-        let (alarm, outbox, attached, crashed, held, now, received, empty_polls) =
-            Default::default();
-        Self { engine, link, alarm, outbox, attached, crashed, held, now, received, empty_polls }
+    pub fn new(engine: Engine, link: Box<dyn Link>) -> Self {
+        Self {
+            engine,
+            link,
+            presence: Presence::Detached,
+            policy: TransportPolicy::EXACT,
+            alarm: None,
+            holding: false,
+            run_queue: RunQueue::default(),
+            batch: PacketBatch::default(),
+            signals: FxHashMap::default(),
+            last_receive: Time::ZERO,
+            empty_polls: 0,
+        }
     }
 
-    #[inline]
-    pub(super) fn is_attached(&self) -> bool {
-        self.attached
+    pub fn is_attached(&self) -> bool {
+        self.presence == Presence::Attached
     }
 
     #[cold]
-    pub(super) fn attach(&mut self, core: &Arc<Core>) -> Result<()> {
-        let attachment = self.link.attach(core)?;
-        let mut has_sockets = false;
-        self.link.data_fds(&mut |_| has_sockets = true);
-        if has_sockets {
+    pub fn attach(&mut self, core: &Arc<Core>) -> Result<()> {
+        let attachment = self.link.attach(Arc::<Core>::downgrade(core))?;
+        let mut has_descriptors = false;
+        self.link.data_fds(&mut |_| has_descriptors = true);
+        if has_descriptors {
             core.runtime.wake_at(core, Time::ZERO).inspect_err(|_| self.link.detach())?;
             self.alarm = Some(Time::ZERO);
         }
-        self.engine.set_slot(attachment.slot);
-        self.engine.set_budget(attachment.budget);
-        self.outbox.sums = attachment.seals && Sum::is_quick();
-        self.attached = true;
+        self.engine.attach(attachment.process, attachment.policy);
+        (self.presence, self.policy) = (Presence::Attached, attachment.policy);
         Ok(())
     }
 
-    /// Nothing runs the engine after this.
-    pub(super) fn close(&mut self) {
-        self.attached = false;
-    }
-
-    pub(super) fn after_fork(&mut self) {
+    pub fn after_fork(&mut self) {
         self.alarm = None;
-        if self.link.after_fork() && std::mem::take(&mut self.attached) {
-            self.held = false;
-            self.engine.after_fork();
+        if self.link.after_fork() && self.is_attached() {
+            (self.presence, self.holding) = (Presence::Detached, false);
+            self.engine.after_fork(os::random());
         }
     }
 
-    /// Takes a reading of the clock, which may be older than one that another thread has given.
-    #[inline]
-    pub(super) fn tick(&mut self, now: Time) -> Time {
-        self.now = self.now.max(now);
-        self.now
+    /// Returns the signal that is ready while `queue` holds events. `make` makes it if need be.
+    pub fn signal(&mut self, queue: QueueId, make: impl FnOnce() -> Arc<Signal>) -> Arc<Signal> {
+        let signal = self.signals.entry(queue).or_insert_with(make);
+        signal.set(self.engine.has_events(queue) == Some(true));
+        signal.clone()
     }
 
+    /// Brings the signals up to date with the engine's event queues, which wakes their waiters.
     #[inline]
-    pub(super) fn receive(&mut self, now: Time) -> Intake {
-        self.received = now;
-        self.link.receive(now, &mut Input(&mut self.engine, now))
+    pub fn update_signals(&mut self) {
+        while let Some(queue) = self.engine.poll_changed_queue() {
+            match (self.engine.has_events(queue), self.signals.get(&queue)) {
+                (Some(ready), Some(signal)) => signal.set(ready),
+                (None, _) => {
+                    self.signals.remove(&queue).iter().for_each(|signal| signal.set(false))
+                }
+                _ => {}
+            }
+        }
     }
 
-    /// Whether the link has been left alone for a good part of a lease's first term.
-    #[inline]
-    pub(super) fn is_due_to_receive(&self, now: Time) -> bool {
-        now - self.received > Lease::FIRST_TERM / 3
+    pub fn receive(&mut self) -> Intake {
+        self.last_receive = self.engine.now();
+        self.link.receive(self.last_receive, &mut EngineSink(&mut self.engine, &mut self.run_queue))
     }
 
-    /// Receives a batch and fires the timers that are due. Says whether there was either.
-    #[inline]
-    pub(super) fn advance(&mut self, now: Time) -> bool {
-        let intake = self.receive(now);
+    /// Returns whether a program that busy-polls has left the link alone for too long.
+    pub fn is_due_to_receive(&self) -> bool {
+        self.engine.now() - self.last_receive > FIRST_INTERVAL / 3
+    }
+
+    /// Receives a batch and fires the timers that are due. Returns whether there was either.
+    pub fn advance(&mut self) -> bool {
+        let (intake, now) = (self.receive(), self.engine.now());
         if self.engine.next_deadline().is_none_or(|deadline| now < deadline) {
             return intake != Intake::Nothing;
         }
-        // An answer that waits in the socket is not late: this process was.
+        // An answer that waits in the link is not late. It is this process that was slow.
         if intake == Intake::More {
-            (0..Intake::MAX_ROUNDS).find(|_| self.receive(now) != Intake::More);
+            Intake::drain(|| self.receive());
         }
-        self.engine.handle_timeout(now, &mut |peer, qpn| self.link.why_silent(now, peer, qpn));
+        self.engine.handle_timeout(&mut |peer, qpn| self.link.why_silent(now, peer, qpn));
         true
     }
 
-    /// One turn of the runtime. Says whether it found anything to do.
-    pub(super) fn turn(
-        &mut self,
-        core: &Arc<Core>,
-        now: Time,
-        signalled: bool,
-        errands: &mut Errands,
-    ) -> bool {
-        self.link.serve(now, signalled, &mut Input(&mut self.engine, now), errands);
-        let busy = self.advance(now) | self.held;
-        self.transmit(core, now, errands);
+    /// Takes one turn of the runtime. Returns whether it found anything to do.
+    pub fn turn(&mut self, core: &Arc<Core>, signalled: bool) -> bool {
+        let now = self.engine.now();
+        self.link.serve(now, signalled, &mut EngineSink(&mut self.engine, &mut self.run_queue));
+        let busy = self.advance() | self.holding;
+        self.send_batch(core);
         self.alarm = Time::earliest(self.alarm.filter(|&alarm| now < alarm), self.next_deadline());
         busy
     }
 
-    /// Leaves what is ready to send, an ACK as a rule, for the next call or turn.
-    ///
-    /// A program that polls is likely to answer at once, and then both go in one system call.
-    #[inline]
-    pub(super) fn hold_back(&mut self) {
-        self.held = true;
-    }
-
-    #[inline]
-    pub(super) fn send_held(&mut self, core: &Arc<Core>, now: Time, errands: &mut Errands) {
-        if self.held {
-            self.settle(core, now, errands);
+    /// Counts a poll of the link, and returns whether the program is busy-polling.
+    pub fn count_busy_poll(&mut self, core: &Arc<Core>) -> bool {
+        let (now, threshold) = (self.engine.now(), self.policy.busy_poll_threshold);
+        if threshold.is_some_and(|threshold| core.busy_poll.count_poll(now, threshold)) {
+            self.request_turn(core, now);
         }
+        core.busy_poll.is_active()
     }
 
-    /// Sends the ACKs that are owed and all that is held back, because the node is about to end.
-    pub(super) fn send_last(&mut self, core: &Arc<Core>, now: Time, errands: &mut Errands) {
-        /// An ACK may wait behind several batches, but a long transfer must not hold up the end.
-        const MOST_BATCHES: usize = 64;
-        self.send_held(core, now, errands);
-        self.engine.devices.iter_mut().for_each(Device::acknowledge_unasked);
-        for _ in 0..MOST_BATCHES {
-            if !self.attached || self.engine.devices.iter().all(|device| device.backlog().0 == 0) {
-                break;
-            }
-            self.settle(core, now, errands);
-        }
-        self.link.flush(now, &mut Input(&mut self.engine, now), errands);
-    }
-
-    /// Counts a poll, and gives the number in a row that have found nothing.
-    #[inline]
-    pub(super) fn count_poll(&mut self, busy: bool) -> u32 {
-        self.empty_polls = if busy { 0 } else { self.empty_polls.wrapping_add(1).max(1) };
+    /// Counts a poll, and returns the number in a row that have found nothing.
+    pub fn count_empty_poll(&mut self, found: bool) -> u32 {
+        self.empty_polls = if found { 0 } else { self.empty_polls.wrapping_add(1).max(1) };
         self.empty_polls
     }
 
-    /// Transmits, and asks for a turn by the next deadline.
-    pub(super) fn settle(&mut self, core: &Arc<Core>, now: Time, errands: &mut Errands) {
-        // The runtime waits on the link's sockets, so it must hear when those change.
-        let resubscribed = self.transmit(core, now, errands);
-        let deadline = if resubscribed { Some(now) } else { self.next_deadline() };
-        if let Some(deadline) = deadline.filter(|&at| self.alarm.is_none_or(|alarm| at < alarm)) {
-            match core.runtime.wake_at(core, deadline) {
-                Ok(()) => self.alarm = Some(deadline),
+    pub fn send_held(&mut self, core: &Arc<Core>) {
+        if self.holding {
+            self.transmit(core);
+        }
+    }
+
+    /// Sends the ACKs that are owed and all that is delayed, because the node is about to end.
+    pub fn send_last(&mut self, core: &Arc<Core>) {
+        /// An ACK may wait behind several batches, but a long transfer must not hold up the end.
+        const MAX_BATCHES: usize = 64;
+        self.send_held(core);
+        for _ in 0..MAX_BATCHES {
+            if self.is_attached() && self.engine.devices.iter().any(Device::has_transmit) {
+                self.transmit(core);
+            }
+        }
+        self.link.flush(self.engine.now(), &mut EngineSink(&mut self.engine, &mut self.run_queue));
+    }
+
+    /// Sends a batch, and asks for a turn by the next deadline.
+    pub fn transmit(&mut self, core: &Arc<Core>) {
+        // The runtime waits on the link's descriptors, so it must learn when those change.
+        let descriptors_changed = self.send_batch(core);
+        let due = if descriptors_changed { Some(self.engine.now()) } else { self.next_deadline() };
+        if let Some(due) = due {
+            self.request_turn(core, due);
+        }
+    }
+
+    pub fn request_turn(&mut self, core: &Arc<Core>, at: Time) {
+        if self.alarm.is_none_or(|alarm| at < alarm) {
+            match core.runtime.wake_at(core, at) {
+                Ok(()) => self.alarm = Some(at),
                 Err(error) => tracing::error!(%error, "timers fire only while the program polls"),
             }
         }
     }
 
-    /// Sends one batch, and leaves the rest as an errand so that peers and other threads get their
-    /// turn in between. Says whether multicast memberships have changed.
-    fn transmit(&mut self, core: &Arc<Core>, now: Time, errands: &mut Errands) -> bool {
-        let mut resubscribed = false;
+    /// Sends one batch. If there is more, the node joins its own run queue, so that peers and other
+    /// threads get their turn in between. Returns whether multicast memberships have changed.
+    fn send_batch(&mut self, core: &Arc<Core>) -> bool {
+        let mut memberships_changed = false;
         while let Some(change) = self.engine.poll_membership() {
-            resubscribed = true;
+            memberships_changed = true;
             if let Err(error) = self.link.set_membership(change) {
                 tracing::error!(%error, "no packet of the group will arrive");
             }
         }
-
-        self.held = false;
-        self.engine.poll_transmit(now, &mut self.outbox);
-        if !self.outbox.is_empty() {
-            let more = self.outbox.is_full();
-            self.link.send(now, &mut self.outbox, &mut Input(&mut self.engine, now), errands);
-            self.outbox.clear();
+        self.holding = false;
+        self.engine.poll_transmit(&mut self.batch);
+        if !self.batch.is_empty() {
+            let (now, more) = (self.engine.now(), self.batch.is_full());
+            let sink = &mut EngineSink(&mut self.engine, &mut self.run_queue);
+            self.link.send(now, &mut self.batch, sink);
+            self.batch.clear();
             if more {
-                errands.add(&Arc::downgrade(core));
+                self.run_queue.push(core.clone());
             }
         }
-        resubscribed
+        memberships_changed
     }
 
-    #[inline]
     fn next_deadline(&self) -> Option<Time> {
         Time::earliest(self.engine.next_deadline(), self.link.next_deadline())
     }

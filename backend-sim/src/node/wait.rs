@@ -1,17 +1,18 @@
 //! Blocking in real time.
 
 use std::any::Any;
-use std::os::fd::AsRawFd;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
+use crossbeam::sync::{Parker, Unparker};
+use rustix::event::{PollFd, PollFlags};
 use smallvec::SmallVec;
 use softverbs_api::raw::Waitable;
 use softverbs_api::{Error, ErrorKind, Result};
 
-use crate::signal::Signal;
-use crate::sys::{self, lock};
+use crate::node::signal::Signal;
+use crate::os;
 
 /// Blocks until one of `on` is ready and gives its index, or gives `None` after `timeout`.
 pub(super) fn until_ready(
@@ -28,25 +29,12 @@ pub(super) fn until_ready(
     }
 }
 
-/// Not the thread's own parker, whose one token belongs to the program.
-#[derive(Default)]
-struct Sleeper {
-    woken: Mutex<bool>,
-    changed: Condvar,
-}
+/// Wakes a [`Parker`]. The thread's own parker cannot serve, as its one token belongs to the program.
+struct Unpark(Unparker);
 
-impl Wake for Sleeper {
+impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
-        *lock(&self.woken) = true;
-        self.changed.notify_one();
-    }
-}
-
-impl Sleeper {
-    fn sleep(&self, timeout: Option<Duration>) {
-        let (woken, timeout) = (lock(&self.woken), timeout.unwrap_or(Duration::MAX));
-        let outcome = self.changed.wait_timeout_while(woken, timeout, |woken| !*woken);
-        *outcome.unwrap_or_else(PoisonError::into_inner).0 = false;
+        self.0.unpark();
     }
 }
 
@@ -55,12 +43,14 @@ fn on_signals(signals: &[&Signal], left: impl Fn() -> Option<Duration>) -> Optio
     if let Some(index) = ready() {
         return Some(index);
     }
-    let sleeper = Arc::new(Sleeper::default());
-    let waker = Waker::from(sleeper.clone());
+    let parker = Parker::new();
+    let waker = Waker::from(Arc::new(Unpark(parker.unparker().clone())));
     signals.iter().for_each(|signal| signal.subscribe(&waker));
     let found = loop {
         match (left(), ready()) {
-            (left, None) if left != Some(Duration::ZERO) => sleeper.sleep(left),
+            (left, None) if left != Some(Duration::ZERO) => {
+                parker.park_timeout(left.unwrap_or(Duration::MAX))
+            }
             (_, found) => break found,
         }
     };
@@ -73,15 +63,16 @@ fn on_descriptors(
     on: &[&dyn Waitable],
     left: impl Fn() -> Option<Duration>,
 ) -> Result<Option<usize>> {
-    let entry = |waitable: &&dyn Waitable| match waitable.fd() {
-        Some(fd) => Ok(sys::readable(fd.as_raw_fd())),
-        None => Err(Error::new(ErrorKind::InvalidInput, format!("{waitable:?} has no descriptor"))),
-    };
-    let mut fds = on.iter().map(entry).collect::<Result<Vec<_>>>()?;
+    let mut fds = Vec::new();
+    for waitable in on {
+        let none =
+            || Error::new(ErrorKind::InvalidInput, format!("{waitable:?} has no descriptor"));
+        fds.push(PollFd::from_borrowed_fd(waitable.fd().ok_or_else(none)?, PollFlags::IN));
+    }
     loop {
         let left = left();
-        sys::poll(&mut fds, left);
-        let found = fds.iter().position(|entry| entry.revents != 0);
+        os::poll(&mut fds, left);
+        let found = fds.iter().position(|entry| !entry.revents().is_empty());
         if found.is_some() || left == Some(Duration::ZERO) {
             return Ok(found);
         }

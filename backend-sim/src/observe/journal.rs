@@ -3,15 +3,17 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use softverbs_api::QpState;
 
-use crate::sys::lock;
+use super::CmState;
+use crate::fault::Fault;
+use crate::sync::lock;
 use crate::time::Time;
 use crate::wire::Envelope;
-use crate::{CmState, Fault};
 
 /// Older entries are forgotten.
 const MAX_ENTRIES: usize = 64;
@@ -41,54 +43,54 @@ pub(super) enum Entry {
     Fault(Box<Fault>),
 }
 
-type Clock = Box<dyn Fn() -> Time + Send + Sync>;
-
 #[derive(Default)]
 pub(crate) struct Journal {
-    /// Nothing is kept until there is one.
-    clock: OnceLock<Clock>,
+    on: AtomicBool,
     entries: Mutex<VecDeque<(Time, Entry)>>,
 }
 
 impl Journal {
-    pub fn start(&self, clock: Clock) {
-        self.clock.get_or_init(|| clock);
+    /// Starts recording. Until then, every entry is ignored.
+    pub fn start(&self) {
+        self.on.store(true, Relaxed);
     }
 
-    #[inline]
     pub fn is_on(&self) -> bool {
-        self.clock.get().is_some()
+        self.on.load(Relaxed)
     }
 
-    #[inline]
     pub fn packets<'a>(
         &self,
+        now: Time,
         packets: impl IntoIterator<Item = (&'a Envelope, &'a [u8])>,
         fate: Fate,
     ) {
-        self.extend(packets.into_iter().map(|(&Envelope { src, dst, .. }, packet)| {
+        let entries = packets.into_iter().map(|(&Envelope { src, dst, .. }, packet)| {
             let (len, mut head) = (packet.len(), [0; HEAD]);
             head[..len.min(HEAD)].copy_from_slice(&packet[..len.min(HEAD)]);
             Entry::Packet { src, dst, len, head, fate }
-        }));
+        });
+        self.extend(now, entries);
     }
 
-    pub fn change(&self, host: IpAddr, change: Change) {
+    pub fn change(&self, now: Time, host: IpAddr, change: Change) {
         if !matches!(change, Change::Qp(_, from, to) if from == to) {
-            self.extend([Entry::Change(host, change)]);
+            self.extend(now, [Entry::Change(host, change)]);
         }
     }
 
-    pub fn fault(&self, fault: &Fault) {
-        self.extend(std::iter::once_with(|| Entry::Fault(Box::new(fault.clone()))));
+    pub fn fault(&self, now: Time, fault: &Fault) {
+        self.extend(now, std::iter::once_with(|| Entry::Fault(Box::new(fault.clone()))));
     }
 
-    #[inline]
-    fn extend(&self, new: impl IntoIterator<Item = Entry>) {
-        // What a failed test tears down would push out what made it fail.
-        let Some(clock) = self.clock.get().filter(|_| !std::thread::panicking()) else { return };
+    fn extend(&self, now: Time, new: impl IntoIterator<Item = Entry>) {
+        // The teardown of a failed test would push out the entries that explain the failure.
+        if !self.is_on() || std::thread::panicking() {
+            return;
+        }
         let mut entries = lock(&self.entries);
-        let now = clock();
+        // Hosts read the clock before they get here, and may arrive in another order.
+        let now = entries.back().map_or(now, |last| last.0.max(now));
         for entry in new {
             if entries.len() == MAX_ENTRIES {
                 entries.pop_front();

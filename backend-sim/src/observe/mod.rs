@@ -1,9 +1,19 @@
-//! Ways to see what a network did: a journal of the latest events, and packet capture.
+//! Records of what a network did: counters, a journal of the latest events, and causes of failures.
 
-mod capture;
+mod cm;
+mod counters;
+mod failures;
 mod journal;
 mod ladder;
-mod readback;
 
-pub(crate) use capture::Capture;
+pub use cm::{CmState, CmStats};
+pub use counters::{Counters, DropReason};
+pub(crate) use failures::{FailureLog, PacketId};
 pub(crate) use journal::{Change, Fate, Journal};
+
+/// The records that the hosts of one network in this process share. No behaviour depends on them.
+#[derive(Debug, Default)]
+pub(crate) struct Logs {
+    pub failures: FailureLog,
+    pub journal: Journal,
+}

@@ -86,12 +86,6 @@ impl Bth {
         packet[1] = packet[1] & !0x30 | (payload_len.wrapping_neg() as u8 & 3) << 4;
     }
 
-    /// Withdraws an emitted header's request for an ACK.
-    #[inline]
-    pub fn clear_ack_request(packet: &mut [u8]) {
-        packet[8] &= !0x80;
-    }
-
     /// The destination QP of `packet`, for routing it without a full parse.
     #[inline]
     pub fn peek_dest_qp(packet: &[u8]) -> Option<u32> {

@@ -43,7 +43,7 @@ pub const MULTICAST_QPN: u32 = MASK_24;
 pub const MASK_24: u32 = 0x00ff_ffff;
 
 /// The `N` bytes at offset `at` of a header, for `from_be_bytes`.
-#[inline(always)]
+#[inline]
 fn field<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
     let mut bytes = [0; N];
     bytes.copy_from_slice(&header[at..at + N]);
@@ -51,13 +51,13 @@ fn field<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
 }
 
 /// Splits a big-endian word into its top byte and its low 24 bits.
-#[inline(always)]
+#[inline]
 fn split_word(word: [u8; 4]) -> (u8, u32) {
     (word[0], u32::from_be_bytes(word) & MASK_24)
 }
 
 /// The inverse of [`split_word`].
-#[inline(always)]
+#[inline]
 fn join_word(top: u8, low: u32) -> [u8; 4] {
     (u32::from(top) << 24 | low & MASK_24).to_be_bytes()
 }

@@ -1,8 +1,10 @@
 //! A whole packet: the BTH, the extended headers that its opcode calls for, and the payload.
 
+use bytes::{Buf, BufMut};
+
 use super::{
-    Aeth, AtomicEth, Bth, Deth, ICRC_LEN, Layout, MAX_PAYLOAD, Opcode, ParseError, Psn, Reth,
-    field, join_word, split_word,
+    Aeth, AtomicEth, Bth, Deth, ICRC_LEN, Layout, MASK_24, MAX_PAYLOAD, Opcode, ParseError, Psn,
+    Reth,
 };
 
 /// Every header of a packet, as a plain value.
@@ -50,34 +52,33 @@ impl Headers {
     ///
     /// # Panics
     /// If `out` is shorter than [`len`](Self::len).
-    #[inline(always)]
+    #[inline]
     pub fn emit(&self, mut out: &mut [u8]) {
         let layout = self.bth.opcode.layout();
-        let out = &mut out;
-        put(out, self.bth.to_bytes());
+        out.put_slice(&self.bth.to_bytes());
         if layout.has(Layout::DETH) {
-            put(out, self.deth.to_bytes());
+            out.put_slice(&self.deth.to_bytes());
         }
         if layout.has(Layout::XRCETH) {
-            put(out, join_word(0, self.xrc_srq));
+            out.put_u32(self.xrc_srq & MASK_24);
         }
         if layout.has(Layout::RETH) {
-            put(out, self.reth.to_bytes());
+            out.put_slice(&self.reth.to_bytes());
         }
         if layout.has(Layout::ATOMIC_ETH) {
-            put(out, self.atomic.to_bytes());
+            out.put_slice(&self.atomic.to_bytes());
         }
         if layout.has(Layout::AETH) {
-            put(out, self.aeth.to_bytes());
+            out.put_slice(&self.aeth.to_bytes());
         }
         if layout.has(Layout::ATOMIC_ACK_ETH) {
-            put(out, self.atomic_ack.to_be_bytes());
+            out.put_u64(self.atomic_ack);
         }
         if layout.has(Layout::IMM) {
-            put(out, self.imm.to_be_bytes());
+            out.put_u32(self.imm);
         }
         if layout.has(Layout::IETH) {
-            put(out, self.invalidate_rkey.to_be_bytes());
+            out.put_u32(self.invalidate_rkey);
         }
     }
 
@@ -87,7 +88,7 @@ impl Headers {
     ///
     /// # Panics
     /// If `out` is shorter than [`packet_len`](Self::packet_len).
-    #[inline(always)]
+    #[inline]
     pub fn frame<'a>(&self, payload_len: usize, out: &'a mut [u8]) -> &'a mut [u8] {
         let end = self.packet_len(payload_len);
         // Padding lies within the last eight bytes. Headers and payload overwrite the rest of them.
@@ -132,13 +133,8 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Parses a UDP payload, from the BTH up to and including the ICRC, which it does not check.
+    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
-        Self::with(bytes, |packet| *packet)
-    }
-
-    /// Shows the [parsed](Self::parse) packet to `look`, which spares a copy of its headers.
-    #[inline(always)]
-    pub fn with<T>(bytes: &'a [u8], look: impl FnOnce(&Self) -> T) -> Result<T, ParseError> {
         let len = bytes.len();
         let truncated = |headers| ParseError::Truncated { len, needed: headers + ICRC_LEN };
         let bth = Bth::parse(bytes.first_chunk().ok_or(truncated(Bth::LEN))?)?;
@@ -161,7 +157,7 @@ impl<'a> Packet<'a> {
             headers.deth = Deth::parse(&take(rest));
         }
         if layout.has(Layout::XRCETH) {
-            headers.xrc_srq = split_word(take(rest)).1;
+            headers.xrc_srq = rest.get_u32() & MASK_24;
         }
         if layout.has(Layout::RETH) {
             headers.reth = Reth::parse(&take(rest));
@@ -173,28 +169,22 @@ impl<'a> Packet<'a> {
             headers.aeth = Aeth::parse(&take(rest))?;
         }
         if layout.has(Layout::ATOMIC_ACK_ETH) {
-            headers.atomic_ack = u64::from_be_bytes(take(rest));
+            headers.atomic_ack = rest.get_u64();
         }
         if layout.has(Layout::IMM) {
-            headers.imm = u32::from_be_bytes(take(rest));
+            headers.imm = rest.get_u32();
         }
         if layout.has(Layout::IETH) {
-            headers.invalidate_rkey = u32::from_be_bytes(take(rest));
+            headers.invalidate_rkey = rest.get_u32();
         }
-        Ok(look(&packet))
+        Ok(packet)
     }
 }
 
-#[inline(always)]
+/// Takes the next header, whose presence the caller has checked.
+#[inline]
 fn take<const N: usize>(rest: &mut &[u8]) -> [u8; N] {
-    let header = field(rest, 0);
-    *rest = &rest[N..];
+    let mut header = [0; N];
+    rest.copy_to_slice(&mut header);
     header
-}
-
-#[inline(always)]
-fn put<const N: usize>(out: &mut &mut [u8], header: [u8; N]) {
-    let (place, rest) = std::mem::take(out).split_at_mut(N);
-    place.copy_from_slice(&header);
-    *out = rest;
 }

@@ -6,7 +6,7 @@ use softverbs_api::{AhAttr, Result};
 use super::Device;
 use super::query::check_port;
 use crate::engine::errors::{invalid, require};
-use crate::engine::shared::Ah;
+use crate::engine::resources::Ah;
 use crate::engine::table::Owner;
 use crate::wire::Envelope;
 
@@ -37,14 +37,14 @@ impl Device {
     pub fn create_ah(&mut self, owner: Owner, pd: PdHandle, attr: &AhAttr) -> Result<AhHandle> {
         let (pd, domain) = self.find_pd(owner, pd)?;
         let route = self.resolve(attr)?;
-        let index = self.shared.ahs.insert(owner, Ah { pd, domain, route })?;
+        let index = self.resources.ahs.insert(owner, Ah { pd, domain, route })?;
         self.pds[pd].users += 1;
-        Ok(AhHandle(self.shared.ahs.handle(index)))
+        Ok(AhHandle(self.resources.ahs.handle(index)))
     }
 
     pub fn destroy_ah(&mut self, owner: Owner, ah: AhHandle) -> Result<()> {
-        let index = self.shared.ahs.find(owner, ah.0)?;
-        self.pds[self.shared.ahs.remove(index).pd].users -= 1;
+        let index = self.resources.ahs.find(owner, ah.0)?;
+        self.pds[self.resources.ahs.remove(index).pd].users -= 1;
         Ok(())
     }
 }

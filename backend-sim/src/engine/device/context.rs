@@ -1,35 +1,24 @@
 //! Opening and closing a device, and a context's asynchronous events.
 
-use std::sync::Arc;
-
 use softverbs_api::Result;
 use softverbs_api::raw::*;
 
 use super::Device;
-use crate::engine::events::EventQueue;
+use crate::engine::QueueId;
 use crate::engine::table::Owner;
-use crate::signal::Signal;
 
 impl Device {
     pub fn open(&mut self) -> Result<Owner> {
         self.check_alive()?;
-        let events = self.event_queue("an asynchronous event");
-        self.shared.contexts.insert(0, events)
-    }
-
-    pub(super) fn event_queue<T>(&self, what: &str) -> EventQueue<T> {
-        let config = self.config();
-        let signal =
-            Signal::new(format!("{what} of {}", config.addresses[0]), self.shared.real_time);
-        EventQueue::new(signal, config.limits.max_events)
+        self.resources.events.contexts.insert(0, Default::default())
     }
 
     pub fn get_async_event(&mut self, owner: Owner) -> Option<AsyncEvent> {
-        self.shared.contexts[owner].pop()
+        self.resources.events.take_async(owner)
     }
 
-    pub fn async_signal(&self, owner: Owner) -> Arc<Signal> {
-        self.shared.contexts[owner].signal.clone()
+    pub fn async_queue(&self, owner: Owner) -> QueueId {
+        self.resources.events.context_id(owner)
     }
 
     /// Destroys all that a context has, users before what they use, so that none is busy.
@@ -49,20 +38,20 @@ impl Device {
         destroy_all! {
             self.flows => destroy_flow(FlowHandle),
         }
-        for spreader in self.spreaders(owner) {
-            let result = self.destroy_qp(owner, spreader);
+        for rss_qp in self.rss_qps(owner) {
+            let result = self.destroy_qp(owner, rss_qp);
             debug_assert_eq!(result, Ok(()));
         }
         destroy_all! {
             self.qp_shares => close_qp(QpHandle),
             self.qps => destroy_qp(QpHandle),
-            self.shared.srqs => destroy_srq(SrqHandle),
-            self.shared.ahs => destroy_ah(AhHandle),
-            self.shared.memory.windows => dealloc_mw(MwHandle),
-            self.shared.memory.regions => dereg_mr(MrHandle),
+            self.resources.srqs => destroy_srq(SrqHandle),
+            self.resources.ahs => destroy_ah(AhHandle),
+            self.resources.memory.windows => dealloc_mw(MwHandle),
+            self.resources.memory.regions => dereg_mr(MrHandle),
             self.dms => free_dm(DmHandle),
-            self.shared.cqs => destroy_cq(CqHandle),
-            self.shared.channels => destroy_comp_channel(CompChannelHandle),
+            self.resources.completions.cqs => destroy_cq(CqHandle),
+            self.resources.events.channels => destroy_comp_channel(CompChannelHandle),
             self.xrcds => close_xrcd(XrcdHandle),
         }
         for parent in parents {
@@ -73,6 +62,6 @@ impl Device {
             self.pds => dealloc_pd(PdHandle),
             self.tds => dealloc_td(TdHandle),
         }
-        self.shared.contexts.remove(owner);
+        self.resources.events.remove_context(owner);
     }
 }

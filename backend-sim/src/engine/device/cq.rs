@@ -1,36 +1,34 @@
 //! The verbs of completion queues and channels.
 
-use std::sync::Arc;
-
 use softverbs_api::raw::{CompChannelHandle, CqDesc, CqHandle, CqInfo, Wc};
 use softverbs_api::{Result, WcStatus};
 
 use super::Device;
-use crate::engine::cq::{Arm, Channel, Cq, Cqe, Frees};
+use crate::engine::QueueId;
+use crate::engine::cq::{Arm, Cq, Cqe, Frees};
 use crate::engine::errors::require;
+use crate::engine::events::Channel;
 use crate::engine::ring::{Purpose, Ring};
 use crate::engine::table::Owner;
-use crate::signal::Signal;
 use crate::time::Time;
 
 impl Device {
     pub fn create_comp_channel(&mut self, owner: Owner) -> Result<CompChannelHandle> {
-        let channel = Channel { events: self.event_queue("a completion event"), users: 0 };
-        let index = self.shared.channels.insert(owner, channel)?;
-        Ok(CompChannelHandle(self.shared.channels.handle(index)))
+        let index = self.resources.events.channels.insert(owner, Channel::default())?;
+        Ok(CompChannelHandle(self.resources.events.channels.handle(index)))
     }
 
     pub fn destroy_comp_channel(&mut self, owner: Owner, channel: CompChannelHandle) -> Result<()> {
-        let index = self.shared.channels.find(owner, channel.0)?;
-        let users = self.shared.channels[index].users;
+        let index = self.resources.events.channels.find(owner, channel.0)?;
+        let users = self.resources.events.channels[index].users;
         require!(users == 0, else Busy, "the completion channel is in use by {users} CQs");
-        self.shared.channels.remove(index);
+        self.resources.events.remove_channel(index);
         Ok(())
     }
 
-    pub fn channel_signal(&self, owner: Owner, channel: CompChannelHandle) -> Result<Arc<Signal>> {
-        let channels = &self.shared.channels;
-        Ok(channels[channels.find(owner, channel.0)?].events.signal.clone())
+    pub fn channel_queue(&self, owner: Owner, channel: CompChannelHandle) -> Result<QueueId> {
+        let events = &self.resources.events;
+        Ok(events.channel_id(events.channels.find(owner, channel.0)?))
     }
 
     pub fn get_cq_event(
@@ -38,8 +36,8 @@ impl Device {
         owner: Owner,
         channel: CompChannelHandle,
     ) -> Result<Option<CqHandle>> {
-        let index = self.shared.channels.find(owner, channel.0)?;
-        Ok(self.shared.channels[index].events.pop())
+        let index = self.resources.events.channels.find(owner, channel.0)?;
+        Ok(self.resources.events.take_completion(index))
     }
 
     /// A CQ holds exactly what was asked for, though hardware may round up.
@@ -55,7 +53,8 @@ impl Device {
             vector == 0,
             "there is no completion vector {vector}; the device has only vector 0"
         );
-        let channel = desc.channel.map(|it| self.shared.channels.find(owner, it.0)).transpose()?;
+        let channel =
+            desc.channel.map(|it| self.resources.events.channels.find(owner, it.0)).transpose()?;
         let parent_domain = desc.parent_domain.map(|it| self.pds.find(owner, it.0)).transpose()?;
         require!(
             parent_domain.is_none_or(|pd| self.pds[pd].parent.is_some()),
@@ -68,30 +67,29 @@ impl Device {
             parent_domain,
             arm: Arm::None,
             timestamps,
-            broken: false,
+            overrun: false,
             lost: Vec::new(),
             users: 0,
         };
-        let index = self.shared.cqs.insert(owner, cq)?;
+        let index = self.resources.completions.cqs.insert(owner, cq)?;
         if let Some(channel) = channel {
-            self.shared.channels[channel].users += 1;
+            self.resources.events.channels[channel].users += 1;
         }
         if let Some(pd) = parent_domain {
             self.pds[pd].users += 1;
         }
-        Ok(CqInfo::new(CqHandle(self.shared.cqs.handle(index)), desc.entries))
+        Ok(CqInfo::new(CqHandle(self.resources.completions.cqs.handle(index)), desc.entries))
     }
 
     pub fn destroy_cq(&mut self, owner: Owner, handle: CqHandle) -> Result<()> {
-        let dev = &mut self.shared;
-        let index = dev.cqs.find(owner, handle.0)?;
-        let users = dev.cqs[index].users;
+        let dev = &mut self.resources;
+        let index = dev.completions.cqs.find(owner, handle.0)?;
+        let users = dev.completions.cqs[index].users;
         require!(users == 0, else Busy, "the CQ is in use by {users} work queues");
-        let cq = dev.cqs.remove(index);
-        dev.forget_events(owner, softverbs_api::raw::Element::Cq(handle));
+        let cq = dev.completions.cqs.remove(index);
+        dev.events.forget_async(owner, softverbs_api::raw::Element::Cq(handle));
         if let Some(channel) = cq.channel {
-            dev.channels[channel].users -= 1;
-            dev.channels[channel].events.retain(|event| *event != handle);
+            dev.events.detach_cq(channel, handle);
         }
         if let Some(pd) = cq.parent_domain {
             self.pds[pd].users -= 1;
@@ -100,28 +98,30 @@ impl Device {
     }
 
     pub fn resize_cq(&mut self, owner: Owner, cq: CqHandle, entries: u32) -> Result<u32> {
-        let index = self.shared.cqs.find(owner, cq.0)?;
-        let cq = &self.shared.cqs[index];
+        let index = self.resources.completions.cqs.find(owner, cq.0)?;
+        let cq = &self.resources.completions.cqs[index];
         let held = cq.entries.len();
         require!(
             entries >= held,
             "the CQ holds {held} completions, which do not fit {entries} entries"
         );
         let ring = self.cq_ring(entries, cq.parent_domain)?;
-        self.shared.cqs[index].entries.move_into(ring);
+        self.resources.completions.cqs[index].entries.move_into(ring);
         Ok(entries)
     }
 
     #[inline]
     pub fn poll_cq(&mut self, owner: Owner, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize> {
-        let index = self.shared.cqs.find(owner, cq.0)?;
+        let index = self.resources.completions.cqs.find(owner, cq.0)?;
         for (count, wc) in wcs.iter_mut().enumerate() {
-            let Some(cqe) = self.shared.cqs[index].entries.pop() else { return Ok(count) };
+            let Some(cqe) = self.resources.completions.cqs[index].entries.pop() else {
+                return Ok(count);
+            };
             *wc = cqe.wc;
             match cqe.frees {
-                Frees::Send(slots) => self.qps[cqe.qp].sq.occupied -= slots,
-                Frees::Recv => self.qps[cqe.qp].rq.occupied -= 1,
-                Frees::Srq(srq) => self.shared.srqs[srq].queue.occupied -= 1,
+                Frees::Send(slots) => self.qps[cqe.qp].requester.queue.occupied -= slots,
+                Frees::Recv => self.qps[cqe.qp].responder.receives.queue.occupied -= 1,
+                Frees::Srq(srq) => self.resources.srqs[srq].queue.occupied -= 1,
             }
         }
         Ok(wcs.len())
@@ -130,16 +130,13 @@ impl Device {
     /// Removes completions that have not been polled, as ConnectX drivers do with those of a QP that
     /// is reset or destroyed.
     pub(super) fn purge_cq(&mut self, index: u32, unwanted: impl Fn(&Cqe) -> bool) {
-        let dev = &mut self.shared;
-        let mut keep = |cqe: &Cqe| {
+        let dev = &mut self.resources;
+        dev.completions.retain(index, |cqe| {
             if let (true, Frees::Srq(srq)) = (unwanted(cqe), cqe.frees) {
                 dev.srqs[srq].queue.occupied -= 1;
             }
             !unwanted(cqe)
-        };
-        dev.late.retain(|(_, cq, cqe)| *cq != index || keep(cqe));
-        dev.cqs[index].lost.retain(&mut keep);
-        dev.cqs[index].entries.retain(keep);
+        });
     }
 
     pub fn req_notify_cq(
@@ -148,23 +145,25 @@ impl Device {
         cq: CqHandle,
         solicited_only: bool,
     ) -> Result<()> {
-        let index = self.shared.cqs.find(owner, cq.0)?;
+        let index = self.resources.completions.cqs.find(owner, cq.0)?;
         // The worst moment for a held completion is between the last poll and this call.
-        self.shared.release_late(Time(u64::MAX));
-        self.settle();
-        let cq = &mut self.shared.cqs[index];
+        self.resources.release_completions(Time::MAX);
+        self.fail_overrun_qps();
+        let cq = &mut self.resources.completions.cqs[index];
         cq.arm = cq.arm.max(if solicited_only { Arm::Solicited } else { Arm::Any });
         Ok(())
     }
 
     pub fn explain_cq(&self, owner: Owner, cq: CqHandle) -> Result<Option<String>> {
-        let cq = &self.shared.cqs[self.shared.cqs.find(owner, cq.0)?];
+        let cq =
+            &self.resources.completions.cqs[self.resources.completions.cqs.find(owner, cq.0)?];
         let size = cq.entries.capacity();
-        Ok(cq.broken.then(|| format!("the CQ overran its {size} entries, and takes no more")))
+        Ok(cq.overrun.then(|| format!("the CQ overran its {size} entries, and takes no more")))
     }
 
     pub fn explain(&self, wc: &Wc) -> Option<String> {
-        self.shared
+        self.resources
+            .completions
             .causes
             .get(wc.vendor_err)
             .filter(|_| wc.status != WcStatus::SUCCESS)

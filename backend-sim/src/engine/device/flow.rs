@@ -5,10 +5,10 @@ use softverbs_api::{FlowAttr, FlowSpec, Masked, QpType, Result};
 
 use super::Device;
 use super::query::check_port;
-use crate::DropReason;
 use crate::engine::errors::require;
 use crate::engine::table::Owner;
 use crate::engine::transport::frame_group;
+use crate::observe::DropReason;
 
 /// One for each header that a frame can have, and some.
 const MAX_SPECS: usize = 8;
@@ -28,7 +28,7 @@ impl Device {
     ) -> Result<FlowHandle> {
         let qp = self.qps.find(owner, qp.0)?;
         require!(
-            self.qps[qp].id.qp_type == QpType::RawPacket,
+            self.qps[qp].qpc.id.qp_type == QpType::RawPacket,
             "only a raw packet QP takes flow rules"
         );
         check_port(attr.port)?;
@@ -72,8 +72,8 @@ impl Device {
         let qps: std::collections::BTreeSet<u32> =
             reached.map(|flow| self.receiver(flow.qp, &frame)).collect();
         for &qp in &qps {
-            if let Err(reason) = self.qps[qp].handle_frame(&mut self.shared, bytes) {
-                self.shared.counters.count_drop(reason);
+            if let Err(reason) = self.qps[qp].handle_frame(&mut self.resources, bytes) {
+                self.resources.counters.count_drop(reason);
             }
         }
         if qps.is_empty() { Err(DropReason::NoListener) } else { Ok(()) }

@@ -10,7 +10,7 @@ use softverbs_api::{Access, Advice, Error, MwType, Result};
 
 use super::Device;
 use crate::engine::errors::{invalid, require};
-use crate::engine::memory::{KeyKind, Mode, Region, Span, Window, os};
+use crate::engine::memory::{AddressSpace, KeyKind, Mode, Region, Span, Window};
 use crate::engine::table::Owner;
 
 /// Access bits that a device without them ignores.
@@ -24,7 +24,7 @@ pub(super) struct DeviceMemory {
     regions: u32,
 }
 
-fn check_access(access: Access) -> Result<()> {
+fn check_access(space: &dyn AddressSpace, access: Access) -> Result<()> {
     let unknown = access.bits() & !Access::all().bits() & !OPTIONAL_ACCESS;
     require!(unknown == 0, "the access flags have unknown bits {unknown:#x}");
     let writes = access & (Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
@@ -33,7 +33,7 @@ fn check_access(access: Access) -> Result<()> {
         "{writes} needs LOCAL_WRITE as well"
     );
     let on_demand = access.contains(Access::ON_DEMAND);
-    require!(!on_demand || os::has_on_demand(), else Unsupported, "this system does not allow on-demand paging");
+    require!(!on_demand || space.has_on_demand(), else Unsupported, "this system does not allow on-demand paging");
     Ok(())
 }
 
@@ -47,9 +47,9 @@ fn not_mapped(what: &str, write: bool) -> Error {
 /// # Safety
 ///
 /// The contract of `Verbs::reg_mr`.
-pub(crate) unsafe fn pin(desc: &MrDesc) -> Result<Span> {
+pub(crate) unsafe fn pin(space: &'static dyn AddressSpace, desc: &MrDesc) -> Result<Span> {
     let MrDesc { ptr, len, access, .. } = *desc;
-    check_access(access)?;
+    check_access(space, access)?;
     require!(len > 0, "the region is empty");
     require!(
         ptr.addr().checked_add(len).is_some(),
@@ -61,13 +61,13 @@ pub(crate) unsafe fn pin(desc: &MrDesc) -> Result<Span> {
     );
     let mode = match (desc.shared, access.contains(Access::ON_DEMAND)) {
         (true, _) => Mode::Shared,
-        (false, true) => Mode::OnDemand,
+        (false, true) => Mode::OnDemand(space),
         (false, false) => Mode::Plain,
     };
     // SAFETY: the caller promises the memory, and the engine writes it only as `access` allows.
     let span = unsafe { Span::new(ptr, len, mode) };
     let write = access.contains(Access::LOCAL_WRITE);
-    if mode == Mode::Plain && desc.iova != Iova::Any && !span.populate(write) {
+    if matches!(mode, Mode::Plain) && desc.iova != Iova::Any && !space.populate(ptr, len, write) {
         return Err(not_mapped(&format!("the {len} B at {ptr:p}"), write));
     }
     Ok(span)
@@ -82,7 +82,8 @@ impl Device {
         desc: &MrDesc,
         span: Span,
     ) -> Result<MrInfo> {
-        let (address, page) = (desc.ptr.expose_provenance() as u64, os::page_size() as u64);
+        let (address, page) =
+            (desc.ptr.expose_provenance() as u64, self.resources.memory.space.page_size() as u64);
         let iova = match desc.iova {
             _ if desc.access.contains(Access::ZERO_BASED) => 0,
             Iova::At(iova) => {
@@ -113,13 +114,13 @@ impl Device {
 
     fn add_region(&mut self, owner: Owner, region: Region) -> Result<MrInfo> {
         let pd = region.pd;
-        let index = self.shared.memory.regions.insert(owner, region)?;
+        let index = self.resources.memory.regions.insert(owner, region)?;
         self.pds[pd].users += 1;
         Ok(self.region_info(index))
     }
 
     fn region_info(&self, index: u32) -> MrInfo {
-        let memory = &self.shared.memory;
+        let memory = &self.resources.memory;
         MrInfo::new(
             MrHandle(memory.regions.handle(index)),
             memory.region_key(KeyKind::Local, index),
@@ -130,15 +131,15 @@ impl Device {
 
     /// The index of a region that no window is bound to.
     fn find_free_region(&self, owner: Owner, mr: MrHandle) -> Result<u32> {
-        let index = self.shared.memory.regions.find(owner, mr.0)?;
-        let windows = self.shared.memory.regions[index].windows;
+        let index = self.resources.memory.regions.find(owner, mr.0)?;
+        let windows = self.resources.memory.regions[index].windows;
         require!(windows == 0, else Busy, "{windows} memory windows are bound to the region");
         Ok(index)
     }
 
     pub fn dereg_mr(&mut self, owner: Owner, mr: MrHandle) -> Result<()> {
         let index = self.find_free_region(owner, mr)?;
-        let region = self.shared.memory.regions.remove(index);
+        let region = self.resources.memory.regions.remove(index);
         self.pds[region.pd].users -= 1;
         if let Some(dm) = region.dm {
             self.dms[dm].regions -= 1;
@@ -156,7 +157,7 @@ impl Device {
         change: &MrChange,
     ) -> Result<MrInfo> {
         let index = self.find_free_region(owner, mr)?;
-        let old = &self.shared.memory.regions[index];
+        let old = &self.resources.memory.regions[index];
         let changes = change.memory.is_some() || change.pd.is_some() || change.access.is_some();
         require!(changes, "nothing is named to change");
         require!(old.dm.is_none(), else Unsupported, "a region of device memory cannot be registered again");
@@ -164,9 +165,11 @@ impl Device {
             change.pd.map_or(Ok((old.pd, old.domain)), |pd| self.find_pd(owner, pd))?;
         let access = change.access.unwrap_or(old.access);
         let (ptr, len) = change.memory.unwrap_or((old.span.start(), old.span.len()));
-        let shared = change.memory.is_none() && old.span.mode() == Mode::Shared;
+        let shared = change.memory.is_none() && old.span.is_shared();
         // SAFETY: the caller promises the memory for the region as it will be.
-        let span = unsafe { pin(&MrDesc::new(ptr, len, access).shared(shared))? };
+        let span = unsafe {
+            pin(self.resources.memory.space, &MrDesc::new(ptr, len, access).shared(shared))?
+        };
         let iova = match change.memory {
             _ if access.contains(Access::ZERO_BASED) => 0,
             Some(_) => ptr.addr() as u64,
@@ -174,7 +177,7 @@ impl Device {
         };
         self.pds[old.pd].users -= 1;
         self.pds[pd].users += 1;
-        self.shared.memory.regions[index] =
+        self.resources.memory.regions[index] =
             Region { pd, domain, access, iova, span, dm: None, windows: 0 };
         Ok(self.region_info(index))
     }
@@ -189,16 +192,19 @@ impl Device {
     ) -> Result<()> {
         let (_, domain) = self.find_pd(owner, pd)?;
         require!(!sges.is_empty(), "no range is given");
-        let write = advice == Advice::PrefetchWrite;
+        let (write, space) = (advice == Advice::PrefetchWrite, self.resources.memory.space);
         for sge in sges {
             let need =
                 if write { Access::ON_DEMAND | Access::LOCAL_WRITE } else { Access::ON_DEMAND };
-            let span = self.shared.memory.local(domain, sge, need);
+            let span = self.resources.memory.local(domain, sge, need);
             let span = span.map_err(|violation| {
                 Error::from_errno(libc::EFAULT, format!("a range {violation}"))
             })?;
             // Without a flush a prefetch is a hint, whose failure nobody hears of.
-            if advice != Advice::PrefetchNoFault && !span.populate(write) && flush {
+            if advice != Advice::PrefetchNoFault
+                && !space.populate(span.start(), span.len(), write)
+                && flush
+            {
                 return Err(not_mapped(&format!("the range at {:#x}", sge.addr), write));
             }
         }
@@ -212,7 +218,7 @@ impl Device {
         mw_type: MwType,
     ) -> Result<(MwHandle, u32)> {
         let (pd, domain) = self.find_pd(owner, pd)?;
-        let memory = &mut self.shared.memory;
+        let memory = &mut self.resources.memory;
         let tag = memory.windows.generation(memory.windows.vacancy()?) as u8;
         let window = Window { pd, domain, mw_type, tag, promised_tag: tag, binding: None };
         let index = memory.windows.insert(owner, window)?;
@@ -221,7 +227,7 @@ impl Device {
     }
 
     pub fn dealloc_mw(&mut self, owner: Owner, mw: MwHandle) -> Result<()> {
-        let memory = &mut self.shared.memory;
+        let memory = &mut self.resources.memory;
         let index = memory.windows.find(owner, mw.0)?;
         memory.unbind(index);
         self.pds[memory.windows.remove(index).pd].users -= 1;
@@ -283,7 +289,7 @@ impl Device {
         range: (u64, usize),
         access: Access,
     ) -> Result<MrInfo> {
-        check_access(access)?;
+        check_access(self.resources.memory.space, access)?;
         require!(
             access.contains(Access::ZERO_BASED),
             "a region of device memory must be ZERO_BASED"

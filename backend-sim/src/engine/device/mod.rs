@@ -15,6 +15,7 @@ mod rss;
 mod srq;
 mod xrc;
 
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -22,21 +23,23 @@ use softverbs_api::raw::Element;
 use softverbs_api::{AsyncEventKind, Error, QpState, Result};
 
 pub(crate) use self::memory::pin;
+pub(crate) use self::multicast::Membership;
 
 use self::domain::Pd;
 use self::flow::Flow;
 use self::memory::DeviceMemory;
 use self::multicast::Groups;
 use self::xrc::{QpShare, Xrcd};
-use super::WhySilent;
-use super::paths::packet_cost;
-use super::shared::{Actor, Shared};
+use super::events::Events;
+use super::resources::Resources;
+use super::scheduler::Task;
 use super::table::Table;
 use super::transport::{FRAME_QKEY, Qp};
-use super::{DeviceConfig, EngineConfig, Membership, Outbox};
+use super::{DeviceConfig, EngineConfig, PacketBatch, QueueId, WhySilent};
+use crate::observe::{Counters, DropReason};
+use crate::policy::TransportPolicy;
 use crate::time::Time;
-use crate::wire::{Bth, Envelope, MULTICAST_QPN, Packet, Transport};
-use crate::{Counters, DropReason};
+use crate::wire::{Bth, Envelope, Headers, MULTICAST_QPN, Packet, Transport};
 
 /// The only port's number.
 const PORT: u8 = 1;
@@ -44,7 +47,9 @@ const PORT: u8 = 1;
 #[derive(Debug)]
 pub(crate) struct Device {
     qps: Table<Box<Qp>>,
-    shared: Shared,
+    resources: Resources,
+    /// The responses that QPs still owed when they were reset or destroyed. They are sent first.
+    last_responses: VecDeque<(Envelope, Headers)>,
     pds: Table<Pd>,
     /// For each thread domain, the parent domains that have it.
     tds: Table<u32>,
@@ -52,8 +57,8 @@ pub(crate) struct Device {
     xrcds: Table<Xrcd>,
     qp_shares: Table<QpShare>,
     flows: Table<Flow>,
-    /// By the QP that spreads.
-    spreads: std::collections::BTreeMap<u32, rss::Spread>,
+    /// By the QP that rss.
+    rss: BTreeMap<u32, rss::Rss>,
     groups: Groups,
     guid: u64,
     /// The address of the next region whose address is ours to choose.
@@ -70,7 +75,7 @@ fn scramble(seed: u64) -> u64 {
 
 impl Device {
     pub fn new(host: &EngineConfig, index: usize) -> Self {
-        let config = host.devices[index].clone();
+        let config = &host.devices[index];
         let (limits, salt) =
             (config.limits, (scramble(scramble(host.seed) ^ index as u64) >> 32) as u32);
         // A locally administered EUI-64 from the address, so that all processes on it agree.
@@ -79,14 +84,15 @@ impl Device {
             | (address as u64 ^ (address >> 64) as u64) & 0xff_ffff_ffff;
         Self {
             qps: Table::new("QP", limits.max_qp, salt),
-            shared: Shared::new(host, config, salt),
+            resources: Resources::new(host, index, salt),
+            last_responses: VecDeque::new(),
             pds: Table::new("PD", limits.max_pd, salt),
             tds: Table::new("thread domain", limits.max_pd, salt),
             dms: Table::new("device memory allocation", limits.max_dm_size, salt),
             xrcds: Table::new("XRC domain", limits.max_pd, salt),
             qp_shares: Table::new("opened QP", limits.max_qp, salt),
             flows: Table::new("flow rule", limits.max_flow, salt),
-            spreads: Default::default(),
+            rss: Default::default(),
             groups: Groups::default(),
             guid,
             next_iova: 0x6000_0000_0000 | u64::from(salt) << 12,
@@ -96,30 +102,40 @@ impl Device {
     }
 
     pub fn config(&self) -> &DeviceConfig {
-        &self.shared.config
+        &self.resources.config
     }
 
     pub fn guid(&self) -> u64 {
         self.guid
     }
 
-    pub fn counters(&mut self) -> &mut Counters {
-        &mut self.shared.counters
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.resources.counters.clone();
+        counters.events_lost = self.resources.events.lost;
+        counters
+    }
+
+    pub fn count_drop(&mut self, reason: DropReason) {
+        self.resources.counters.count_drop(reason);
+    }
+
+    pub(super) fn events(&self) -> &Events {
+        &self.resources.events
     }
 
     /// Each kind of object that it has any of, with their number.
     pub fn live_objects(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        let dev = &self.shared;
+        let dev = &self.resources;
         let counts = [
-            dev.contexts.census(),
+            dev.events.contexts.census(),
             self.pds.census(),
             self.tds.census(),
             self.xrcds.census(),
             self.dms.census(),
             dev.memory.regions.census(),
             dev.memory.windows.census(),
-            dev.channels.census(),
-            dev.cqs.census(),
+            dev.events.channels.census(),
+            dev.completions.cqs.census(),
             dev.srqs.census(),
             dev.ahs.census(),
             self.qps.census(),
@@ -129,29 +145,19 @@ impl Device {
         counts.into_iter().filter(|(_, count)| *count > 0)
     }
 
-    pub fn set_time(&mut self, now: Time) {
-        self.shared.now = now;
+    pub(super) fn set_time(&mut self, now: Time) {
+        self.resources.scheduler.now = now;
     }
 
-    pub fn set_slot(&mut self, slot: u8) {
-        self.shared.numbering.slot = slot;
+    pub(super) fn attach(&mut self, process: u8, policy: TransportPolicy) {
+        self.resources.numbering.process = process;
+        self.resources.scheduler.set_policy(policy);
     }
 
-    pub fn set_budget(&mut self, bytes: u32) {
-        self.shared.paths.budget = bytes.clamp(packet_cost(4096), 64 << 20);
-    }
-
-    pub fn after_fork(&mut self) {
-        self.shared.last_answers.clear();
+    pub(super) fn after_fork(&mut self) {
+        self.last_responses.clear();
         for index in self.qps.indexes() {
-            self.qps[index].silence(&mut self.shared);
-        }
-    }
-
-    /// Has each QP acknowledge all the messages that it has taken, because the process is ending.
-    pub fn acknowledge_unasked(&mut self) {
-        for index in self.qps.indexes() {
-            self.qps[index].acknowledge_unasked(&mut self.shared);
+            self.qps[index].after_fork(&mut self.resources);
         }
     }
 
@@ -170,24 +176,23 @@ impl Device {
     }
 
     /// Fails the device for good: its QPs flush, and nothing more can be made on it.
-    pub fn fail(&mut self, now: Time) {
-        self.set_time(now);
+    pub fn fail(&mut self) {
         if !std::mem::replace(&mut self.failed, true) {
             let why = "the device failed for good; its objects can only be destroyed";
             self.raise_everywhere(AsyncEventKind::DEVICE_FATAL, Element::Device, Some(why));
             for index in self.qps.indexes() {
-                self.qps[index].fail(&mut self.shared, "the device failed");
+                self.qps[index].fail(&mut self.resources, "the device failed");
             }
-            self.settle();
+            self.fail_overrun_qps();
         }
     }
 
     /// Fails it with its host. No timer fires from here on, so no completion can be held back.
-    pub fn crash(&mut self, now: Time) {
-        self.shared.completion_delay = Duration::ZERO;
-        self.shared.release_late(Time(u64::MAX));
-        self.settle();
-        self.fail(now);
+    pub fn crash(&mut self) {
+        self.resources.completions.delay = Duration::ZERO;
+        self.resources.release_completions(Time::MAX);
+        self.fail_overrun_qps();
+        self.fail();
     }
 
     /// Refuses a call on a device that has failed.
@@ -201,194 +206,147 @@ impl Device {
 
     /// Holds each completion back this long, or until a CQ is armed.
     pub fn set_completion_delay(&mut self, delay: Duration) {
-        self.shared.completion_delay = delay;
+        self.resources.completions.delay = delay;
     }
 
     fn raise_everywhere(&mut self, kind: AsyncEventKind, element: Element, why: Option<&str>) {
-        for owner in self.shared.contexts.indexes() {
-            self.shared.raise(owner, kind, element, why.map(Into::into));
+        for owner in self.resources.events.contexts.indexes() {
+            self.resources.events.raise(owner, kind, element, why.map(Into::into));
         }
     }
 
-    /// Fails the QPs that have completed on a CQ which overran.
-    #[inline(always)]
-    fn settle(&mut self) {
-        if !self.shared.doomed.is_empty() {
-            self.fail_doomed();
-        }
-    }
-
-    #[cold]
-    fn fail_doomed(&mut self) {
-        while let Some(index) = self.shared.doomed.pop() {
-            if let Some(qp) = self
-                .qps
-                .get_mut(index)
-                .filter(|qp| !matches!(qp.state, QpState::Reset | QpState::Error))
+    /// Moves to Error the QPs that have completed on a CQ which overran.
+    #[inline]
+    fn fail_overrun_qps(&mut self) {
+        while let Some(index) = self.resources.completions.overrun_qps.pop() {
+            if let Some(qp) = self.qps.get_mut(index)
+                && !matches!(qp.qpc.state, QpState::Reset | QpState::Error)
             {
                 let why = "one of its CQs overran";
-                qp.raise(&mut self.shared, AsyncEventKind::QP_FATAL, Some(why.into()));
-                qp.fail(&mut self.shared, why);
+                qp.qpc.raise(&mut self.resources, AsyncEventKind::QP_FATAL, Some(why.into()));
+                qp.fail(&mut self.resources, why);
             }
         }
     }
 
-    #[inline]
     pub fn listens_to(&self, address: &IpAddr) -> bool {
-        self.config().addresses.first() == Some(address) || self.also_listens_to(address)
+        self.config().addresses.iter().any(|ours| ours == address) || self.groups.has(*address)
     }
 
-    #[inline(never)]
-    fn also_listens_to(&self, address: &IpAddr) -> bool {
-        self.config().addresses.contains(address) || self.groups.has(*address)
-    }
-
-    /// Counts an arrival and checks the port's state and the P_Key. False if it is dropped.
-    #[inline]
-    pub fn admit(&mut self, packet: &Packet<'_>, len: usize) -> bool {
-        let (up, counters) = (self.is_up(), &mut self.shared.counters);
-        counters.rx_packets += 1;
-        counters.rx_bytes += len as u64;
-        // The top bit is full membership, which our side has.
-        let in_partition = packet.headers.bth.pkey | 0x8000 == Bth::DEFAULT_PKEY;
-        if !up || !in_partition {
-            counters.count_drop(if up { DropReason::BadPkey } else { DropReason::PortDown });
+    /// Counts an arriving packet of `len` bytes, and checks the port's state and the P_Key.
+    pub(super) fn admit(&mut self, packet: &Packet<'_>, len: usize) -> Result<(), DropReason> {
+        self.resources.counters.rx_packets += 1;
+        self.resources.counters.rx_bytes += len as u64;
+        // The top bit of a P_Key means full membership, which our side has.
+        match packet.headers.bth.pkey | 0x8000 {
+            _ if !self.is_up() => Err(DropReason::PortDown),
+            Bth::DEFAULT_PKEY => Ok(()),
+            _ => Err(DropReason::BadPkey),
         }
-        up && in_partition
     }
 
     /// Takes a packet of `len` bytes that has been admitted.
-    #[inline]
-    pub fn handle_packet(&mut self, now: Time, from: &Envelope, packet: &Packet<'_>, len: usize) {
-        self.set_time(now);
-        if let Err(reason) = self.dispatch(from, packet, len) {
-            self.note_drop(from, &packet.headers.bth, reason);
-        }
-        self.settle();
-    }
-
-    #[cold]
-    fn note_drop(&mut self, from: &Envelope, bth: &Bth, reason: DropReason) {
-        self.shared.counters.count_drop(reason);
-        let unanswered = matches!(
-            reason,
-            DropReason::NoSuchQp
-                | DropReason::QpNotReady
-                | DropReason::WrongTransport
-                | DropReason::WrongPeer
-        );
-        if unanswered && !bth.opcode.operation().is_response() {
-            self.shared.witness.note_drop((from.dst, bth.dest_qp, bth.psn), reason);
-        }
-    }
-
-    #[inline]
-    fn dispatch(
+    pub(super) fn handle_packet(
         &mut self,
         from: &Envelope,
         packet: &Packet<'_>,
         len: usize,
     ) -> Result<(), DropReason> {
+        use DropReason::*;
         let bth = &packet.headers.bth;
-        match (bth.opcode.transport(), from.dst.is_multicast()) {
-            (Transport::Cnp, _) => Err(DropReason::Congestion),
-            (Transport::Ud, true) if bth.dest_qp != MULTICAST_QPN => Err(DropReason::NoSuchQp),
+        let outcome = match (bth.opcode.transport(), from.dst.is_multicast()) {
+            (Transport::Cnp, _) => Err(Congestion),
+            (Transport::Ud, true) if bth.dest_qp != MULTICAST_QPN => Err(NoSuchQp),
             (Transport::Ud, true) if packet.headers.deth.qkey == FRAME_QKEY => {
                 self.steer(packet.payload)
             }
             (Transport::Ud, true) => self.handle_multicast(from, packet, len),
-            (_, true) => Err(DropReason::WrongTransport),
-            (_, false) => {
-                let qp = self.qps.get_mut(self.shared.numbering.index(bth.dest_qp));
-                let qp = qp.filter(|qp| qp.id.num == bth.dest_qp).ok_or(DropReason::NoSuchQp)?;
-                qp.handle_packet(&mut self.shared, from, packet, len)
-            }
-        }
-    }
-
-    pub fn handle_timeout(&mut self, now: Time, why_silent: WhySilent<'_>) {
-        self.set_time(now);
-        let dev = &mut self.shared;
-        dev.release_late(now);
-        while let Some(actor) = dev.timers.pop_due(now) {
-            match actor {
-                Actor::Qp(index) => self.qps[index].handle_timeout(dev, why_silent),
-                Actor::Path(index) => {
-                    let path = &mut dev.paths.table[index];
-                    if dev.timers.fires(actor, &mut path.stall, now) && !path.waiters.is_empty() {
-                        path.forgive();
-                        dev.reopen_path(index);
-                    }
+            (_, true) => Err(WrongTransport),
+            (_, false) => match self.qps.get_mut(self.resources.numbering.index(bth.dest_qp)) {
+                Some(qp) if qp.qpc.id.num == bth.dest_qp => {
+                    qp.handle_packet(&mut self.resources, from, packet, len)
                 }
-            }
+                _ => Err(NoSuchQp),
+            },
+        };
+        // These requests get no answer, so only the log can tell their sender why it times out.
+        if let Err(reason @ (NoSuchQp | QpNotReady | WrongTransport | WrongPeer)) = outcome
+            && !bth.opcode.operation().is_response()
+        {
+            self.resources.logs.failures.note_drop((from.dst, bth.dest_qp, bth.psn), reason);
         }
-        self.settle();
+        self.fail_overrun_qps();
+        outcome
     }
 
-    /// Gives turns until nobody has anything to send, or `out` is full.
-    #[inline]
-    pub fn poll_transmit(&mut self, now: Time, out: &mut Outbox) {
-        self.set_time(now);
-        while !out.is_full() {
-            let (packets, bytes) = out.size();
-            if let Some((to, headers)) = self.shared.last_answers.pop_front() {
+    pub(super) fn handle_timeout(&mut self, why_silent: WhySilent<'_>) {
+        let dev = &mut self.resources;
+        dev.release_completions(dev.scheduler.now);
+        while let Some(task) = dev.scheduler.timers.pop_due(dev.scheduler.now) {
+            match task {
+                Task::Qp(index) => self.qps[index].handle_timeout(dev, why_silent),
+                Task::Path(index) => dev.scheduler.handle_path_timeout(index),
+            }
+        }
+        self.fail_overrun_qps();
+    }
+
+    /// Gives QPs their turns until none has anything to send, or `out` is full.
+    pub(super) fn poll_transmit(&mut self, out: &mut PacketBatch) {
+        while !out.is_full() && self.has_transmit() {
+            let (before, dev) = ((out.len(), out.byte_len()), &mut self.resources);
+            if let Some((to, headers)) = self.last_responses.pop_front() {
                 out.push(&to, &headers, 0);
-            } else {
-                match self.shared.ready.pop_front() {
-                    Some(Actor::Qp(index)) => {
+            } else if let Some(task) = dev.scheduler.ready.pop_front() {
+                match task {
+                    Task::Qp(index) => {
                         if let Some(qp) = self.qps.get_mut(index) {
-                            qp.transmit(&mut self.shared, out);
+                            qp.transmit(dev, out);
                         }
                     }
-                    Some(Actor::Path(index)) => self.serve_waiters(index, out),
-                    None => return,
+                    Task::Path(index) => {
+                        while let Some(qp) = dev.scheduler.next_waiter(index, !out.is_full()) {
+                            self.qps[qp].transmit_requests(dev, out, true);
+                        }
+                    }
                 }
             }
-            self.settle();
-            let (sent, up, counters) = (out.size(), self.is_up(), &mut self.shared.counters);
-            if up {
-                counters.tx_packets += (sent.0 - packets) as u64;
-                counters.tx_bytes += (sent.1 - bytes) as u64;
-            } else {
-                (packets..sent.0).for_each(|_| counters.count_drop(DropReason::PortDown));
-                out.truncate(packets);
-            }
+            self.fail_overrun_qps();
+            self.pass_port(out, before);
         }
     }
 
-    #[inline(never)]
-    fn serve_waiters(&mut self, index: u32, out: &mut Outbox) {
-        let dev = &mut self.shared;
-        while let Some(path) = dev.paths.table.get_mut(index) {
-            path.scheduled = false;
-            if path.in_flight >= dev.paths.budget || path.waiters.is_empty() {
-                return;
-            }
-            if out.is_full() {
-                return dev.reopen_path(index);
-            }
-            if let Some(qp) = path.waiters.pop_front() {
-                self.qps[qp].resume(dev, out);
-            }
+    /// Counts what has been added to `out` since it had this many packets and bytes. If the port is
+    /// down, takes those packets out again.
+    pub(super) fn pass_port(&mut self, out: &mut PacketBatch, (packets, bytes): (usize, usize)) {
+        if self.is_up() {
+            self.resources.counters.tx_packets += (out.len() - packets) as u64;
+            self.resources.counters.tx_bytes += (out.byte_len() - bytes) as u64;
+        } else {
+            (packets..out.len()).for_each(|_| self.count_drop(DropReason::PortDown));
+            out.truncate(packets);
         }
     }
 
-    /// A number that changes when a call leaves the driver something to send or a deadline to keep.
-    #[inline]
-    pub fn backlog(&self) -> (usize, bool) {
-        let dev = &self.shared;
-        (dev.ready.len() + dev.last_answers.len(), dev.late.is_empty())
+    pub fn has_transmit(&self) -> bool {
+        !self.resources.scheduler.ready.is_empty() || !self.last_responses.is_empty()
     }
 
-    pub fn poll_membership(&mut self) -> Option<Membership> {
+    /// Returns a value that changes when a verb leaves the node a packet to send or a new deadline.
+    pub fn pending_work(&self) -> (usize, Option<Time>) {
+        (self.resources.scheduler.ready.len(), self.resources.completions.next_deadline())
+    }
+
+    pub(super) fn poll_membership(&mut self) -> Option<Membership> {
         self.groups.changes.pop_front()
     }
 
-    #[inline]
-    pub fn next_deadline(&self) -> Option<Time> {
-        Time::earliest(
-            self.shared.timers.next_deadline(),
-            self.shared.late.front().map(|late| late.0),
-        )
+    pub(super) fn poll_changed_queue(&mut self) -> Option<QueueId> {
+        self.resources.events.changed.pop()
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Time> {
+        let Resources { scheduler, completions, .. } = &self.resources;
+        Time::earliest(scheduler.timers.next_deadline(), completions.next_deadline())
     }
 }

@@ -7,11 +7,19 @@ use softverbs_api::raw::QpHandle;
 use softverbs_api::{Gid, QpType, Result};
 
 use super::Device;
-use crate::DropReason;
-use crate::engine::Membership;
 use crate::engine::errors::require;
 use crate::engine::table::Owner;
+use crate::observe::DropReason;
 use crate::wire::{Envelope, Packet};
+
+/// A device starts or stops listening to a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Membership {
+    /// The device's address. It is of the group's IP version, if the device has such an address.
+    pub local: IpAddr,
+    pub group: IpAddr,
+    pub joined: bool,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Groups {
@@ -45,7 +53,7 @@ impl Device {
     pub fn attach_mcast(&mut self, owner: Owner, qp: QpHandle, gid: Gid) -> Result<()> {
         let (index, group) = (self.qps.find(owner, qp.0)?, gid.to_ip());
         require!(
-            self.qps[index].id.qp_type == QpType::Ud,
+            self.qps[index].qpc.id.qp_type == QpType::Ud,
             "only a UD QP can be attached to a group"
         );
         require!(group.is_multicast(), "{gid} is not a multicast GID");
@@ -102,9 +110,10 @@ impl Device {
         len: usize,
     ) -> Result<(), DropReason> {
         for &index in self.groups.attached.get(&from.dst).ok_or(DropReason::NoListener)? {
-            if let Err(reason) = self.qps[index].handle_packet(&mut self.shared, from, packet, len)
+            if let Err(reason) =
+                self.qps[index].handle_packet(&mut self.resources, from, packet, len)
             {
-                self.shared.counters.count_drop(reason);
+                self.resources.counters.count_drop(reason);
             }
         }
         Ok(())

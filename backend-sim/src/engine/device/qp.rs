@@ -12,7 +12,7 @@ use crate::engine::errors::{invalid, require};
 use crate::engine::recv_queue::RecvQueue;
 use crate::engine::ring::{Purpose, Ring};
 use crate::engine::table::Owner;
-use crate::engine::transport::{Identity, Qp, SendQueue};
+use crate::engine::transport::{Identity, Qp, Requester, Responder, SendQueue};
 use crate::wire::{Envelope, MASK_24};
 
 /// Runs `post` on each request, up to the first that it refuses.
@@ -39,18 +39,22 @@ impl Device {
             cap.max_recv_sge,
         );
         let info = QpInfo::new(id.handle, id.num, cap);
-        let index = self.qps.insert(owner, Box::new(Qp::new(id, sq, rq)))?;
+        let index = self
+            .qps
+            .insert(owner, Box::new(Qp::new(id, Requester::new(sq), Responder::new(rq))))?;
         self.count_parents(index, 1);
         Ok(info)
     }
 
     /// Checks what a new QP is to have, and finds it.
     fn identify(&self, owner: Owner, desc: &QpDesc) -> Result<Identity> {
-        let (qp_type, dev) = (desc.qp_type, &self.shared);
+        let (qp_type, dev) = (desc.qp_type, &self.resources);
         let sends = qp_type != QpType::XrcRecv;
         let receives = sends && qp_type != QpType::XrcSend;
         let lacks = |what: &str| invalid!("a QP of type {qp_type} needs {what}");
-        let cq = |cq: Option<CqHandle>, what| dev.cqs.find(owner, cq.ok_or_else(|| lacks(what))?.0);
+        let cq = |cq: Option<CqHandle>, what| {
+            dev.completions.cqs.find(owner, cq.ok_or_else(|| lacks(what))?.0)
+        };
         let pd = sends
             .then(|| self.find_pd(owner, desc.pd.ok_or_else(|| lacks("a PD"))?))
             .transpose()?;
@@ -109,12 +113,12 @@ impl Device {
 
     /// Adds `change` to the use counts of all that a QP keeps alive.
     fn count_parents(&mut self, index: u32, change: i32) {
-        let id = &self.qps[index].id;
+        let id = &self.qps[index].qpc.id;
         let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
         id.pd.inspect(|pd| count(&mut self.pds[*pd].users));
-        id.send_cq.inspect(|cq| count(&mut self.shared.cqs[*cq].users));
-        id.recv_cq.inspect(|cq| count(&mut self.shared.cqs[*cq].users));
-        id.srq.inspect(|srq| count(&mut self.shared.srqs[*srq].users));
+        id.send_cq.inspect(|cq| count(&mut self.resources.completions.cqs[*cq].users));
+        id.recv_cq.inspect(|cq| count(&mut self.resources.completions.cqs[*cq].users));
+        id.srq.inspect(|srq| count(&mut self.resources.srqs[*srq].users));
         id.xrcd.inspect(|xrcd| count(&mut self.xrcds[*xrcd].users));
     }
 
@@ -125,22 +129,23 @@ impl Device {
         let index = self.qps.find(owner, handle.0)?;
         let users = self.qps[index].users;
         require!(users == 0, else Busy, "the QP is attached to {users} multicast groups, flow rules or RSS tables");
-        self.end_spread(index);
+        self.remove_rss(index);
         self.count_parents(index, -1);
-        self.shared.forget_events(owner, Element::Qp(handle));
+        self.resources.events.forget_async(owner, Element::Qp(handle));
         self.disown_qp(index);
         Ok(())
     }
 
     /// Removes a QP that nothing names any longer.
     pub(super) fn remove_qp(&mut self, index: u32) {
-        self.qps[index].reset(&mut self.shared);
+        self.last_responses.extend(self.qps[index].take_last_responses());
+        self.qps[index].reset(&mut self.resources);
         self.purge_completions(index);
         self.qps.remove(index);
     }
 
     fn purge_completions(&mut self, index: u32) {
-        let Identity { send_cq, recv_cq, srq, .. } = self.qps[index].id;
+        let Identity { send_cq, recv_cq, srq, .. } = self.qps[index].qpc.id;
         // An XRC SRQ's completions outlive their QP, whose index this one may have inherited.
         let of_xrc = |cqe: &Cqe| matches!(cqe.frees, Frees::Srq(its) if Some(its) != srq);
         for cq in send_cq.into_iter().chain(recv_cq.filter(|_| recv_cq != send_cq)) {
@@ -150,24 +155,30 @@ impl Device {
 
     pub fn modify_qp(&mut self, owner: Owner, qp: QpHandle, attr: &QpAttr) -> Result<()> {
         let index = self.find_qp(owner, qp)?;
-        require!(!self.spreads.contains_key(&index), else Unsupported, "a QP that spreads its frames has no states");
+        require!(!self.rss.contains_key(&index), else Unsupported, "a QP that spreads its frames has no states");
         let qp = &self.qps[index];
-        let (from, to) = (qp.state, attr.state.unwrap_or(qp.state));
+        let (from, to) = (qp.qpc.state, attr.state.unwrap_or(qp.qpc.state));
         if !matches!(to, QpState::Reset | QpState::Error) {
             self.check_alive()?;
         }
-        transition::check(qp.id.qp_type, from, to, attr.mask())?;
+        transition::check(qp.qpc.id.qp_type, from, to, attr.mask())?;
         require!(
             attr.cur_state.is_none_or(|state| state == from),
             "the QP is in {from}, which CUR_STATE does not say"
         );
-        require!(to != QpState::Sqd || !qp.is_draining(), "the send queue has not drained yet");
+        require!(
+            to != QpState::Sqd || !qp.requester.is_draining(&qp.qpc),
+            "the send queue has not drained yet"
+        );
         let route = self.check_attributes(attr)?;
-        self.qps[index].modify(&mut self.shared, attr, route);
+        if to == QpState::Reset {
+            self.last_responses.extend(self.qps[index].take_last_responses());
+        }
+        self.qps[index].modify(&mut self.resources, attr, route);
         if to == QpState::Reset {
             self.purge_completions(index);
         }
-        self.settle();
+        self.fail_overrun_qps();
         Ok(())
     }
 
@@ -226,6 +237,8 @@ impl Device {
         self.query_ece(owner, qp)
     }
 
+    /// Posts requests, and returns whether their packets may wait to be batched with later ones.
+    ///
     /// # Safety
     ///
     /// The contract of `Verbs::post_send`.
@@ -235,35 +248,24 @@ impl Device {
         owner: Owner,
         qp: QpHandle,
         wrs: &[SendWr<'_>],
-    ) -> Result<(), BadWr> {
+    ) -> Result<bool, BadWr> {
         let index = self.qps.find(owner, qp.0).map_err(first_wr)?;
-        let (qp, dev) = (&mut self.qps[index], &mut self.shared);
-        let check =
-            |qp: &Qp, dev: &crate::engine::shared::Shared, wr: &SendWr<'_>, behind: usize| {
-                if let SendOp::BindMw { mw, .. } = wr.op {
-                    let window = &dev.memory.windows[dev.memory.windows.find(owner, mw.0)?];
-                    require!(
-                        window.mw_type == MwType::Type2,
-                        "a type 1 window is bound by bind_mw, not by a request"
-                    );
-                }
-                qp.check_send(dev, wr, behind as u32)
-            };
-        if qp.id.send_ops.is_some() {
-            let whole_list = each(wrs, |behind, wr| check(qp, dev, wr, behind));
-            whole_list.map_err(|bad| first_wr(bad.error))?;
+        let (qp, dev) = (&mut self.qps[index], &mut self.resources);
+        // The extended interface posts a list whole or not at all.
+        if qp.qpc.id.send_ops.is_some() {
+            let check =
+                |behind, wr: &_| qp.requester.queue.check_posted(&qp.qpc, dev, wr, behind as u32);
+            each(wrs, check).map_err(|bad| first_wr(bad.error))?;
         }
         let result = each(wrs, |_, wr| {
-            // SAFETY: the caller promises inline data.
-            check(qp, dev, wr, 0).map(|()| unsafe { qp.push_send(dev, wr) })
+            qp.requester.queue.check_posted(&qp.qpc, dev, wr, 0)?;
+            // SAFETY: the caller promises that inline data is readable.
+            unsafe { qp.post_send(dev, wr) };
+            Ok(())
         });
-        self.settle();
-        result
-    }
-
-    #[inline]
-    pub fn sends_can_wait(&self, owner: Owner, qp: QpHandle) -> bool {
-        self.qps.find(owner, qp.0).is_ok_and(|index| self.qps[index].sends_can_wait())
+        let can_batch = qp.requester.can_batch(&qp.qpc);
+        self.fail_overrun_qps();
+        result.map(|()| can_batch)
     }
 
     pub fn bind_mw(
@@ -274,7 +276,7 @@ impl Device {
         wr: (u64, SendFlags),
         bind: &MwBind,
     ) -> Result<u32> {
-        let (index, dev) = (self.qps.find(owner, qp.0)?, &mut self.shared);
+        let (index, dev) = (self.qps.find(owner, qp.0)?, &mut self.resources);
         let window = dev.memory.windows.find(owner, mw.0)?;
         require!(
             dev.memory.windows[window].mw_type == MwType::Type1,
@@ -285,11 +287,12 @@ impl Device {
         let tag = dev.memory.windows[window].promised_tag.wrapping_add(1);
         let rkey = dev.memory.window_key(window, tag);
         let wr = SendWr::new(wr.0, SendOp::BindMw { mw, rkey, bind: *bind }, &[]).flags(wr.1);
-        self.qps[index].check_send(dev, &wr, 0)?;
+        let qp = &mut self.qps[index];
+        qp.requester.queue.check(&qp.qpc, dev, &wr, 0)?;
         dev.memory.windows[window].promised_tag = tag;
         // SAFETY: the request has no entries.
-        unsafe { self.qps[index].push_send(dev, &wr) };
-        self.settle();
+        unsafe { qp.post_send(dev, &wr) };
+        self.fail_overrun_qps();
         Ok(rkey)
     }
 
@@ -301,21 +304,8 @@ impl Device {
         wrs: &[RecvWr<'_>],
     ) -> Result<(), BadWr> {
         let index = self.qps.find(owner, qp.0).map_err(first_wr)?;
-        let qp = &mut self.qps[index];
-        let result = each(wrs, |_, wr| {
-            require!(
-                qp.state != QpState::Reset,
-                "the QP is in RESET; receives can be posted from INIT on"
-            );
-            require!(qp.id.srq.is_none(), "the QP takes its receives from an SRQ; post them there");
-            let qp_type = qp.id.qp_type;
-            require!(qp.id.recv_cq.is_some(), "a QP of type {qp_type} has no receive queue");
-            qp.rq.post(wr)
-        });
-        if qp.state == QpState::Error {
-            qp.flush_receives(&mut self.shared);
-            self.settle();
-        }
+        let result = each(wrs, |_, wr| self.qps[index].post_recv(&mut self.resources, wr));
+        self.fail_overrun_qps();
         result
     }
 }

@@ -6,9 +6,8 @@ use softverbs_api::{
 };
 
 use super::{Device, PORT};
-use crate::DropReason;
 use crate::engine::errors::require;
-use crate::engine::memory::os;
+use crate::observe::DropReason;
 use crate::wire::Bth;
 
 /// A locally administered number, so no real vendor's.
@@ -32,7 +31,7 @@ pub(super) fn check_pkey_index(index: u16) -> Result<()> {
 
 impl Device {
     pub fn query_device(&self) -> DeviceAttr {
-        let limits = &self.config().limits;
+        let (limits, space) = (&self.config().limits, self.resources.memory.space);
         let mut attr = DeviceAttr::default();
         attr.fw_ver = env!("CARGO_PKG_VERSION").into();
         (attr.node_guid, attr.sys_image_guid) = (self.guid, self.guid);
@@ -49,7 +48,7 @@ impl Device {
             | DeviceCaps::MEM_MGT_EXTENSIONS
             | DeviceCaps::XRC
             | DeviceCaps::MANAGED_FLOW_STEERING;
-        (attr.max_mr_size, attr.page_size_cap) = (u64::MAX, !(os::page_size() as u64 - 1));
+        (attr.max_mr_size, attr.page_size_cap) = (u64::MAX, !(space.page_size() as u64 - 1));
         (attr.max_qp, attr.max_qp_wr) = (limits.max_qp, limits.max_qp_wr);
         (attr.max_sge, attr.max_sge_rd, attr.max_srq_sge) =
             (limits.max_sge, limits.max_sge, limits.max_sge);
@@ -66,7 +65,7 @@ impl Device {
         (attr.max_srq, attr.max_srq_wr) = (limits.max_srq, limits.max_srq_wr);
         (attr.max_pkeys, attr.local_ca_ack_delay, attr.phys_port_cnt, attr.num_comp_vectors) =
             (1, 15, 1, 1);
-        if os::has_on_demand() {
+        if space.has_on_demand() {
             (attr.odp.explicit, attr.odp.implicit) = (true, true);
             (attr.odp.rc, attr.odp.xrc) = (OdpOps::all(), OdpOps::all() - OdpOps::RECV);
             attr.odp.uc = OdpOps::SEND | OdpOps::RECV | OdpOps::WRITE;
@@ -81,7 +80,8 @@ impl Device {
     pub fn query_port(&self, port: u8) -> Result<PortAttr> {
         check_port(port)?;
         let config = self.config();
-        let dropped = |reason| self.shared.counters.dropped(reason).try_into().unwrap_or(u32::MAX);
+        let dropped =
+            |reason| self.resources.counters.dropped(reason).try_into().unwrap_or(u32::MAX);
         let mut attr = PortAttr::default();
         (attr.state, attr.phys_state) =
             if self.is_up() { (PortState::ACTIVE, 5) } else { (PortState::DOWN, 3) };

@@ -9,7 +9,7 @@ use crate::engine::errors::require;
 use crate::engine::table::Owner;
 
 #[derive(Debug)]
-pub(super) struct Spread {
+pub(super) struct Rss {
     key: [u8; RssDesc::KEY_LEN],
     fields: u8,
     queues: Vec<u32>,
@@ -34,37 +34,37 @@ impl Device {
         let queues = desc.queues.iter().map(|queue| self.qps.find(owner, queue.0));
         let queues = queues.collect::<Result<Vec<u32>>>()?;
         let is_queue = |qp: &u32| {
-            self.qps[*qp].id.qp_type == QpType::RawPacket && !self.spreads.contains_key(qp)
+            self.qps[*qp].qpc.id.qp_type == QpType::RawPacket && !self.rss.contains_key(qp)
         };
         require!(
             queues.iter().all(is_queue),
             "frames can be spread only over plain raw packet QPs"
         );
         // It completes nothing, so any CQ will do.
-        let cq = self.qps[queues[0]].id.recv_cq.expect("a raw packet QP has a receive CQ");
-        let cq = softverbs_api::raw::CqHandle(self.shared.cqs.handle(cq));
+        let cq = self.qps[queues[0]].qpc.id.recv_cq.expect("a raw packet QP has a receive CQ");
+        let cq = softverbs_api::raw::CqHandle(self.resources.completions.cqs.handle(cq));
         let info =
             self.create_qp(owner, &QpDesc::new(QpType::RawPacket, QpCap::new(0, 0)).pd(pd).cq(cq))?;
         queues.iter().for_each(|&queue| self.qps[queue].users += 1);
-        self.spreads.insert(self.qps.find(owner, info.handle.0)?, Spread { key, fields, queues });
+        self.rss.insert(self.qps.find(owner, info.handle.0)?, Rss { key, fields, queues });
         Ok(info)
     }
 
-    /// Frees the queues of a QP that is going, if it spreads.
-    pub(super) fn end_spread(&mut self, qp: u32) {
-        let queues = self.spreads.remove(&qp).into_iter().flat_map(|spread| spread.queues);
+    /// Frees the queues of a QP that is going, if it rss.
+    pub(super) fn remove_rss(&mut self, qp: u32) {
+        let queues = self.rss.remove(&qp).into_iter().flat_map(|rss| rss.queues);
         queues.for_each(|queue| self.qps[queue].users -= 1);
     }
 
     /// The QPs of `owner` that spread.
-    pub(super) fn spreaders(&self, owner: Owner) -> Vec<QpHandle> {
-        let ids = self.spreads.keys().map(|&qp| &self.qps[qp].id);
+    pub(super) fn rss_qps(&self, owner: Owner) -> Vec<QpHandle> {
+        let ids = self.rss.keys().map(|&qp| &self.qps[qp].qpc.id);
         ids.filter(|id| id.owner == owner).map(|id| id.handle).collect()
     }
 
     /// The QP that receives a frame which is steered to `qp`.
     pub(super) fn receiver(&self, qp: u32, frame: &Frame<'_>) -> u32 {
-        let Some(Spread { key, fields, queues }) = self.spreads.get(&qp) else { return qp };
+        let Some(Rss { key, fields, queues }) = self.rss.get(&qp) else { return qp };
         let ports =
             |protocol| frame.ports.filter(|ports| ports.0 == protocol).map(|ports| &ports.1[..]);
         // Each is a source and then a destination, in the order of the bits of `fields`.

@@ -23,17 +23,20 @@ impl Device {
         let (max_sge, most) = (desc.attr.max_sge, self.config().limits.max_sge);
         require!(max_sge <= most, "max_sge is {max_sge}, and the device allows {most}");
         let xrc = desc.xrc.map(|(xrcd, cq)| -> Result<_> {
-            let (xrcd, cq) = (self.xrcds.find(owner, xrcd.0)?, self.shared.cqs.find(owner, cq.0)?);
+            let (xrcd, cq) = (
+                self.xrcds.find(owner, xrcd.0)?,
+                self.resources.completions.cqs.find(owner, cq.0)?,
+            );
             Ok(XrcSrq { xrcd, xrc_domain: self.xrcds[xrcd].domain, cq })
         });
         let xrc = xrc.transpose()?;
         let queue = RecvQueue::new(self.srq_ring(pd, desc.attr.max_wr)?, max_sge);
-        let dev = &mut self.shared;
+        let dev = &mut self.resources;
         let index = dev.srqs.insert(owner, Srq { queue, pd, domain, limit: 0, xrc, users: 0 })?;
         self.pds[pd].users += 1;
         if let Some(xrc) = xrc {
             self.xrcds[xrc.xrcd].users += 1;
-            dev.cqs[xrc.cq].users += 1;
+            dev.completions.cqs[xrc.cq].users += 1;
         }
         Ok(SrqInfo::new(
             SrqHandle(dev.srqs.handle(index)),
@@ -43,18 +46,20 @@ impl Device {
     }
 
     pub fn destroy_srq(&mut self, owner: Owner, handle: SrqHandle) -> Result<()> {
-        let index = self.shared.srqs.find(owner, handle.0)?;
-        let Srq { users, xrc, pd, .. } = self.shared.srqs[index];
+        let index = self.resources.srqs.find(owner, handle.0)?;
+        let Srq { users, xrc, pd, .. } = self.resources.srqs[index];
         require!(users == 0, else Busy, "the SRQ is in use by {users} QPs");
         if let Some(xrc) = xrc {
-            self.qps.indexes().into_iter().for_each(|qp| self.qps[qp].forget_srq(index));
+            for qp in self.qps.indexes() {
+                self.qps[qp].responder.receives.forget_srq(index);
+            }
             self.purge_cq(xrc.cq, |cqe| matches!(cqe.frees, Frees::Srq(srq) if srq == index));
             self.xrcds[xrc.xrcd].users -= 1;
-            self.shared.cqs[xrc.cq].users -= 1;
+            self.resources.completions.cqs[xrc.cq].users -= 1;
         }
         self.pds[pd].users -= 1;
-        self.shared.forget_events(owner, Element::Srq(handle));
-        self.shared.srqs.remove(index);
+        self.resources.events.forget_async(owner, Element::Srq(handle));
+        self.resources.srqs.remove(index);
         Ok(())
     }
 
@@ -65,8 +70,8 @@ impl Device {
         max_wr: Option<u32>,
         limit: Option<u32>,
     ) -> Result<()> {
-        let index = self.shared.srqs.find(owner, srq.0)?;
-        let srq = &self.shared.srqs[index];
+        let index = self.resources.srqs.find(owner, srq.0)?;
+        let srq = &self.resources.srqs[index];
         let (size, occupied) = (max_wr.unwrap_or(srq.queue.waiting.capacity()), srq.queue.occupied);
         let limit = limit.unwrap_or(srq.limit);
         require!(limit <= size, "the limit {limit} is over the SRQ's size of {size}");
@@ -75,7 +80,7 @@ impl Device {
             "the SRQ holds {occupied} requests, which do not fit a size of {size}"
         );
         let ring = max_wr.map(|max_wr| self.srq_ring(srq.pd, max_wr)).transpose()?;
-        let srq = &mut self.shared.srqs[index];
+        let srq = &mut self.resources.srqs[index];
         srq.limit = limit;
         if let Some(ring) = ring {
             srq.queue.waiting.move_into(ring);
@@ -84,7 +89,7 @@ impl Device {
     }
 
     pub fn query_srq(&self, owner: Owner, srq: SrqHandle) -> Result<SrqAttr> {
-        let srq = &self.shared.srqs[self.shared.srqs.find(owner, srq.0)?];
+        let srq = &self.resources.srqs[self.resources.srqs.find(owner, srq.0)?];
         let mut attr = SrqAttr::new(srq.queue.waiting.capacity(), srq.queue.max_sge);
         attr.limit = srq.limit;
         Ok(attr)
@@ -96,8 +101,8 @@ impl Device {
         srq: SrqHandle,
         wrs: &[RecvWr<'_>],
     ) -> Result<(), BadWr> {
-        let index = self.shared.srqs.find(owner, srq.0).map_err(first_wr)?;
-        let queue = &mut self.shared.srqs[index].queue;
+        let index = self.resources.srqs.find(owner, srq.0).map_err(first_wr)?;
+        let queue = &mut self.resources.srqs[index].queue;
         each(wrs, |_, wr| queue.post(wr))
     }
 }

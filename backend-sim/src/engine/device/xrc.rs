@@ -63,14 +63,14 @@ impl Device {
     }
 
     pub fn open_qp(&mut self, owner: Owner, xrcd: XrcdHandle, qp_num: u32) -> Result<QpInfo> {
-        let (xrcd, qp) = (self.xrcds.find(owner, xrcd.0)?, self.shared.numbering.index(qp_num));
-        let id = self.qps.get(qp).map(|qp| &qp.id);
+        let (xrcd, qp) = (self.xrcds.find(owner, xrcd.0)?, self.resources.numbering.index(qp_num));
+        let id = self.qps.get(qp).map(|qp| &qp.qpc.id);
         let id = id.filter(|id| id.num == qp_num && id.xrc_domain == Some(self.xrcds[xrcd].domain));
         let cap = id.ok_or_else(|| invalid!("the XRC domain has no receiving QP {qp_num:#x}"))?.cap;
         let index = self.qp_shares.insert(owner, QpShare { qp, xrcd })?;
         self.xrcds[xrcd].users += 1;
         let handle = QpHandle(self.qp_shares.handle(index) | SHARE);
-        self.qps[qp].shares.push((owner, handle));
+        self.qps[qp].qpc.shares.push((owner, handle));
         Ok(QpInfo::new(handle, qp_num, cap))
     }
 
@@ -92,8 +92,8 @@ impl Device {
         let QpShare { qp, xrcd } = self.qp_shares.remove(index);
         self.xrcds[xrcd].users -= 1;
         let handle = QpHandle(share.0 | SHARE);
-        self.qps[qp].shares.retain(|share| share.1 != handle);
-        self.shared.forget_events(owner, Element::Qp(handle));
+        self.qps[qp].qpc.shares.retain(|share| share.1 != handle);
+        self.resources.events.forget_async(owner, Element::Qp(handle));
         if self.qps.owner(qp) == NOBODY {
             self.disown_qp(qp);
         }
@@ -103,8 +103,8 @@ impl Device {
     /// Takes a QP from its maker, and removes it unless someone has a share in it.
     pub(super) fn disown_qp(&mut self, index: u32) {
         let qp = &mut self.qps[index];
-        if !qp.shares.is_empty() {
-            qp.id.owner = NOBODY;
+        if !qp.qpc.shares.is_empty() {
+            qp.qpc.id.owner = NOBODY;
             self.qps.set_owner(index, NOBODY);
         } else {
             self.remove_qp(index);

@@ -1,6 +1,5 @@
 //! Registered memory: regions and windows, their keys, and the checks on every access.
 
-pub(crate) mod os;
 mod span;
 mod window;
 
@@ -9,12 +8,11 @@ use std::fmt;
 use softverbs_api::raw::Sge;
 use softverbs_api::{Access, RemoteAddr};
 
-pub(crate) use span::{Mode, PageFault, Span};
+pub(crate) use span::{AddressSpace, Mode, PageFault, Span};
 pub(crate) use window::Window;
 
-use super::Payload;
 use super::table::Table;
-use crate::Limits;
+use crate::limits::Limits;
 
 /// What is protected together: the index of a PD that is no parent domain.
 pub(crate) type Domain = u32;
@@ -114,15 +112,16 @@ impl fmt::Display for Size {
 pub(crate) struct Memory {
     pub regions: Table<Region>,
     pub windows: Table<Window>,
+    pub space: &'static dyn AddressSpace,
     /// Mixed into key indexes, so that one device's keys open nothing on another.
     salt: u32,
 }
 
 impl Memory {
-    pub fn new(limits: &Limits, salt: u32) -> Self {
+    pub fn new(limits: &Limits, salt: u32, space: &'static dyn AddressSpace) -> Self {
         let regions = Table::new("memory region", limits.max_mr, salt);
         let windows = Table::new("memory window", limits.max_mw, salt);
-        Self { regions, windows, salt: salt >> 8 & KEY_INDEX }
+        Self { regions, windows, space, salt: salt >> 8 & KEY_INDEX }
     }
 
     fn key(&self, kind: KeyKind, index: u32, low_byte: u8) -> u32 {
@@ -206,10 +205,10 @@ impl Memory {
         domain: Domain,
         sges: &[Sge],
         offset: u32,
-        mut out: Payload<'_>,
+        out: &mut [u8],
     ) -> Result<(), Violation> {
-        self.walk(domain, sges, (offset, out.bytes.len()), Access::empty(), |span, at| {
-            span.read_into(&mut out, at)
+        self.walk(domain, sges, (offset, out.len()), Access::empty(), |span, at| {
+            span.read(&mut out[at..][..span.len()])
         })
     }
 

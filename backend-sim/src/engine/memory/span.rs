@@ -5,19 +5,35 @@ use std::{ptr, slice};
 
 use softverbs_api::raw::words;
 
-use super::os;
-use crate::engine::Payload;
-use crate::wire::icrc::Sum;
+/// What only the operating system can do with a program's addresses, which may not be mapped.
+pub(crate) trait AddressSpace: std::fmt::Debug + Sync {
+    fn page_size(&self) -> usize;
+
+    /// Returns whether [`read`](Self::read) and [`write`](Self::write) work on this system.
+    fn has_on_demand(&self) -> bool;
+
+    /// Brings pages in as pinning would. Returns false if one is not mapped with that access.
+    fn populate(&self, start: *mut u8, len: usize, write: bool) -> bool;
+
+    fn read(&self, from: *const u8, out: &mut [u8]) -> Result<(), PageFault>;
+
+    /// Writes `data`, with its last byte last.
+    ///
+    /// # Safety
+    ///
+    /// Whatever is mapped at `to` may be overwritten.
+    unsafe fn write(&self, to: *mut u8, data: &[u8]) -> Result<(), PageFault>;
+}
 
 /// How memory must be touched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Mode {
     /// By plain copies: no Rust code uses it meanwhile.
     Plain,
     /// By aligned 64-bit atomics alone: Rust code may use it at any time.
     Shared,
     /// Through the kernel, which reports an address that is not mapped.
-    OnDemand,
+    OnDemand(&'static dyn AddressSpace),
 }
 
 /// An on-demand page is not mapped, or not writable.
@@ -52,8 +68,8 @@ impl Span {
         self.len
     }
 
-    pub fn mode(&self) -> Mode {
-        self.mode
+    pub fn is_shared(&self) -> bool {
+        matches!(self.mode, Mode::Shared)
     }
 
     /// The `len` bytes at `offset`, if it has them all.
@@ -71,11 +87,6 @@ impl Span {
         self.start.addr().is_multiple_of(8)
     }
 
-    /// Whether all its pages are mapped, and if asked writable, which also brings them in.
-    pub fn populate(&self, write: bool) -> bool {
-        os::populate(self.start, self.len, write)
-    }
-
     /// The words that cover shared memory, and where in them it starts.
     fn words(&self) -> (&[AtomicU64], usize) {
         let lead = self.start.addr() % 8;
@@ -85,20 +96,6 @@ impl Span {
             slice::from_raw_parts(self.start.sub(lead).cast(), (lead + self.len).div_ceil(8))
         };
         (words, lead)
-    }
-
-    /// Copies the span to the bytes at `at` of a payload, and sums it if it is a full one.
-    #[inline]
-    pub fn read_into(&self, payload: &mut Payload<'_>, at: usize) -> Result<(), PageFault> {
-        let out = &mut payload.bytes[at..][..self.len];
-        match ((&mut *out).try_into(), &mut payload.sum, self.mode) {
-            (Ok(full), Some(sum), Mode::Plain) => {
-                // SAFETY: the memory is registered, and as long as `full`.
-                **sum = Some(unsafe { Sum::copy(self.start, full) });
-                Ok(())
-            }
-            _ => self.read(out),
-        }
     }
 
     /// Copies the span into `out`, which is as long.
@@ -114,7 +111,7 @@ impl Span {
                 let (words, lead) = self.words();
                 words::load(words, lead, out);
             }
-            Mode::OnDemand => return os::read(self.start, out),
+            Mode::OnDemand(space) => return space.read(self.start, out),
         }
         Ok(())
     }
@@ -135,7 +132,7 @@ impl Span {
                 words::store(words, lead, data);
             }
             // SAFETY: the memory is registered as writable, wherever it is mapped.
-            Mode::OnDemand => return unsafe { os::write(self.start, data) },
+            Mode::OnDemand(space) => return unsafe { space.write(self.start, data) },
         }
         Ok(())
     }
@@ -143,7 +140,7 @@ impl Span {
     /// Replaces the aligned word that is the whole span, as one step, and gives its old value.
     pub fn update(&self, change: impl Fn(u64) -> u64) -> Result<u64, PageFault> {
         assert!(self.len == 8 && self.is_aligned());
-        if self.mode == Mode::OnDemand {
+        if let Mode::OnDemand(_) = self.mode {
             // The device's lock makes this atomic against the device's other operations.
             let mut old = [0; 8];
             self.read(&mut old)?;

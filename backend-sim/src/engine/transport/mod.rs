@@ -1,288 +1,300 @@
-//! A queue pair at work: what it does with posted requests, packets and time.
+//! A queue pair: a requester and a responder, and the state that governs both.
 //!
-//! | File | Job |
-//! |---|---|
-//! | `send_queue` | posting and completing send-queue requests |
-//! | `requester` | turning them into packets |
-//! | `acks` | what acknowledgements and responses do to them |
-//! | `timeouts` | what their absence does |
-//! | `window` | how much of them may be in flight |
-//! | `responder` | checking and carrying out a peer's requests |
-//! | `responses` | answering those |
-//! | `receive` | filling and completing receives |
-//! | `datagram` | UD and raw packet QPs, in both directions |
+//! The two are separate state machines. Each reads the [`QpContext`], uses the device's
+//! [`Resources`], and knows nothing of the other. When one fails, it returns a [`TransportError`],
+//! and the [`Qp`] changes state and flushes both.
 
-mod acks;
+mod context;
 mod datagram;
-mod receive;
 mod requester;
 mod responder;
-mod responses;
-mod send_queue;
-mod timeouts;
-mod window;
 
-use std::net::Ipv4Addr;
+use softverbs_api::raw::{RecvWr, SendWr};
+use softverbs_api::{AsyncEventKind, QpAttr, QpState, QpType, Result};
 
-use softverbs_api::raw::{Element, QpHandle};
-use softverbs_api::{AsyncEventKind, QpAttr, QpCap, QpState, QpType, SendOps};
+pub(crate) use self::context::{Identity, QpContext};
+pub(crate) use self::datagram::{FRAME_QKEY, frame_group};
+pub(crate) use self::requester::{Requester, SendQueue};
+pub(crate) use self::responder::Responder;
 
-pub(crate) use datagram::{FRAME_QKEY, frame_group};
-pub(crate) use send_queue::SendQueue;
+use self::requester::SendFailure;
+use super::errors::require;
+use super::resources::Resources;
+use super::scheduler::Task;
+use super::{PacketBatch, WhySilent};
+use crate::observe::{Change, DropReason};
+use crate::wire::{Envelope, Headers, Packet, Psn};
 
-use self::requester::Requester;
-use self::responder::Responder;
-use super::Outbox;
-use super::memory::Domain;
-use super::recv_queue::RecvQueue;
-use super::shared::{Actor, Shared};
-use super::table::Owner;
-use crate::DropReason;
-use crate::observe::Change;
-use crate::wire::{Envelope, Headers, Opcode, Packet, Psn, Transport};
+/// The most packets that a requester or responder sends before other QPs get their turn.
+const QUANTUM: u32 = 64;
 
-/// What a QP is given when it is made, and keeps.
-#[derive(Debug)]
-pub(crate) struct Identity {
-    pub index: u32,
-    pub handle: QpHandle,
-    pub owner: Owner,
-    pub num: u32,
-    pub qp_type: QpType,
-    pub cap: QpCap,
-    pub sig_all: bool,
-    pub send_ops: Option<SendOps>,
-    /// The PD or parent domain that it keeps alive.
-    pub pd: Option<u32>,
-    /// Unused on an `XrcRecv` QP, where each request's SRQ has the domain.
-    pub domain: Domain,
-    pub send_cq: Option<u32>,
-    pub recv_cq: Option<u32>,
-    pub srq: Option<u32>,
-    /// The opened XRC domain that it keeps alive.
-    pub xrcd: Option<u32>,
-    /// The identity of the domain of an `XrcRecv` QP.
-    pub xrc_domain: Option<u64>,
+/// What the requester or the responder could not handle by itself.
+enum TransportError {
+    /// The packet is ignored, and the QP goes on.
+    Dropped(DropReason),
+    /// The oldest request in the send queue has failed.
+    Send(SendFailure),
+    /// An incoming request has failed, for the reason in this sentence.
+    Receive(String),
+}
+
+impl From<DropReason> for TransportError {
+    fn from(reason: DropReason) -> Self {
+        Self::Dropped(reason)
+    }
+}
+
+impl From<SendFailure> for TransportError {
+    fn from(failure: SendFailure) -> Self {
+        Self::Send(failure)
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Qp {
-    pub id: Identity,
-    pub state: QpState,
-    /// The attributes as they were set, but for the state.
-    pub attr: QpAttr,
-    /// The addresses of a connected QP's packets.
-    pub route: Envelope,
-    /// The most payload in a packet.
-    pub mtu: u32,
-    pub sq: SendQueue,
-    pub rq: RecvQueue,
-    requester: Requester,
-    responder: Responder,
-    /// Whether it is in the queue of those that have something to send.
-    scheduled: bool,
-    /// The multicast attachments and flow rules that name it.
+    pub qpc: QpContext,
+    pub requester: Requester,
+    pub responder: Responder,
+    /// The number of multicast attachments, flow rules and RSS tables that name it.
     pub users: u32,
-    /// The handles that were opened to an `XrcRecv` QP, each of which gets its events.
-    pub shares: Vec<(Owner, QpHandle)>,
-    /// Why it is in Error or SQE: the cause of its flushed completions.
-    flush_cause: u32,
-    /// A forked child's copy of its parent's QP, which must not speak for it.
-    silent: bool,
+    /// Whether it is in the scheduler's queue of ready tasks.
+    scheduled: bool,
+    /// Whether it is a forked child's copy of its parent's QP, which must not send or receive.
+    inherited: bool,
 }
 
 impl Qp {
-    pub fn new(id: Identity, sq: SendQueue, rq: RecvQueue) -> Self {
-        let nowhere = Ipv4Addr::UNSPECIFIED.into();
-        Self {
-            id,
-            state: QpState::Reset,
-            attr: QpAttr::default(),
-            route: Envelope::new(nowhere, nowhere),
-            mtu: 256,
-            sq,
-            rq,
-            requester: Requester::default(),
-            responder: Responder::default(),
-            scheduled: false,
-            users: 0,
-            shares: Vec::new(),
-            flush_cause: 0,
-            silent: false,
+    pub fn new(id: Identity, requester: Requester, responder: Responder) -> Self {
+        let qpc = QpContext::new(id);
+        Self { qpc, requester, responder, users: 0, scheduled: false, inherited: false }
+    }
+
+    /// Queues a request that has passed [`SendQueue::check`].
+    ///
+    /// # Safety
+    ///
+    /// The entries of an inline request are readable.
+    pub unsafe fn post_send(&mut self, dev: &mut Resources, wr: &SendWr<'_>) {
+        // SAFETY: the caller promises the same.
+        unsafe { self.requester.queue.push(&self.qpc, wr) };
+        match self.qpc.state {
+            QpState::Sqe | QpState::Error => self.requester.queue.flush(&self.qpc, dev),
+            _ => self.schedule(dev),
         }
     }
 
-    fn transport(&self) -> Transport {
-        match self.id.qp_type {
-            QpType::Rc => Transport::Rc,
-            QpType::Uc => Transport::Uc,
-            QpType::XrcSend | QpType::XrcRecv => Transport::Xrc,
-            _ => Transport::Ud,
+    pub fn post_recv(&mut self, dev: &mut Resources, wr: &RecvWr<'_>) -> Result<()> {
+        let QpContext { id, state, .. } = &self.qpc;
+        require!(
+            *state != QpState::Reset,
+            "the QP is in RESET; receives can be posted from INIT on"
+        );
+        require!(id.srq.is_none(), "the QP takes its receives from an SRQ; post them there");
+        require!(id.recv_cq.is_some(), "a QP of type {} has no receive queue", id.qp_type);
+        self.responder.receives.queue.post(wr)?;
+        if *state == QpState::Error {
+            self.responder.receives.flush(&self.qpc, dev);
         }
+        Ok(())
     }
 
-    pub fn is_reliable(&self) -> bool {
-        matches!(self.transport(), Transport::Rc | Transport::Xrc)
-    }
-
-    fn peer_qp(&self) -> u32 {
-        self.attr.dest_qp_num.unwrap_or(0)
-    }
-
-    /// The headers of a packet to the peer, from the RC opcode of its kind.
-    #[inline]
-    fn headers(&self, opcode: Opcode, psn: Psn) -> Headers {
-        let opcode = opcode.on(self.transport()).expect("posting refuses what a transport lacks");
-        Headers::new(opcode, self.peer_qp(), psn)
-    }
-
-    pub fn raise(&self, dev: &mut Shared, kind: AsyncEventKind, why: Option<String>) {
-        for &(owner, share) in &self.shares {
-            dev.raise(owner, kind, Element::Qp(share), why.clone());
-        }
-        dev.raise(self.id.owner, kind, Element::Qp(self.id.handle), why);
-    }
-
-    /// Asks for a turn to transmit.
-    #[inline]
-    pub fn schedule(&mut self, dev: &mut Shared) {
-        if !std::mem::replace(&mut self.scheduled, true) {
-            dev.ready.push_back(Actor::Qp(self.id.index));
-        }
-    }
-
-    /// Takes a turn: requests first, so that a short ACK can end their batch.
-    pub fn transmit(&mut self, dev: &mut Shared, out: &mut Outbox) {
-        self.scheduled = false;
-        if self.silent {
-            return;
-        }
-        match self.transport() {
-            Transport::Ud => self.send_datagrams(dev, out),
-            _ => {
-                self.send_requests(dev, out, false);
-                self.send_responses(dev, out);
-            }
-        }
-    }
-
-    /// Takes a packet that carries this QP's number, or a multicast one.
+    /// Takes a packet of `len` bytes that carries this QP's number, or a multicast packet.
     pub fn handle_packet(
         &mut self,
-        dev: &mut Shared,
+        dev: &mut Resources,
         from: &Envelope,
         packet: &Packet<'_>,
         len: usize,
     ) -> Result<(), DropReason> {
-        let opcode = packet.headers.bth.opcode;
-        if !self.receives() {
-            return Err(DropReason::QpNotReady);
+        self.check_receives()?;
+        let (qpc, opcode) = (&self.qpc, packet.headers.bth.opcode);
+        let from_peer = from.src == qpc.route.dst && from.dst == qpc.route.src;
+        let outcome = match (qpc.id.qp_type, opcode.operation().is_response()) {
+            _ if opcode.transport() != qpc.transport() => return Err(DropReason::WrongTransport),
+            (QpType::RawPacket, _) => return Err(DropReason::WrongTransport),
+            (QpType::Ud, _) => datagram::receive(&mut self.responder, qpc, dev, from, packet, len),
+            _ if !from_peer => return Err(DropReason::WrongPeer),
+            (QpType::XrcRecv, true) | (QpType::XrcSend, false) => {
+                return Err(DropReason::WrongTransport);
+            }
+            (_, true) => self.requester.handle_response(qpc, dev, packet),
+            (_, false) => self.responder.handle_request(qpc, dev, packet),
+        };
+        self.conclude(dev, outcome)
+    }
+
+    /// Takes an Ethernet frame that a flow rule has steered here.
+    pub fn handle_frame(&mut self, dev: &mut Resources, frame: &[u8]) -> Result<(), DropReason> {
+        self.check_receives()?;
+        let outcome = datagram::receive_frame(&mut self.responder, &self.qpc, dev, frame);
+        self.conclude(dev, outcome)
+    }
+
+    /// Handles its timer, which the timer queue has found due.
+    pub fn handle_timeout(&mut self, dev: &mut Resources, why_silent: WhySilent<'_>) {
+        if let Err(failure) = self.requester.handle_timeout(&self.qpc, dev, why_silent) {
+            self.fail_send(dev, failure);
         }
-        if opcode.transport() != self.transport() || self.id.qp_type == QpType::RawPacket {
-            return Err(DropReason::WrongTransport);
+        self.schedule_if_ready(dev);
+    }
+
+    /// Takes its turn to transmit. Requests go first, so that a short ACK can end their batch.
+    pub fn transmit(&mut self, dev: &mut Resources, out: &mut PacketBatch) {
+        self.scheduled = false;
+        if self.inherited {
+            return;
         }
-        if self.id.qp_type == QpType::Ud {
-            return self.handle_datagram(dev, from, packet, len);
+        self.transmit_requests(dev, out, false);
+        if let Err(why) = self.responder.transmit(&self.qpc, dev, out) {
+            self.enter_error(dev, &why);
         }
-        if from.src != self.route.dst || from.dst != self.route.src {
-            return Err(DropReason::WrongPeer);
-        }
-        match (opcode.operation().is_response(), self.id.qp_type) {
-            (true, QpType::XrcRecv) | (false, QpType::XrcSend) => Err(DropReason::WrongTransport),
-            (true, _) => self.handle_response(dev, packet),
-            (false, _) => self.handle_request(dev, packet),
+        if self.responder.has_transmit() {
+            self.schedule(dev);
         }
     }
 
-    pub fn receives(&self) -> bool {
-        !self.silent && !matches!(self.state, QpState::Reset | QpState::Init | QpState::Error)
-    }
-
-    fn set_state(&mut self, dev: &Shared, state: QpState) {
-        let from = std::mem::replace(&mut self.state, state);
-        tracing::debug!(qp = self.id.num, %from, to = %state, "QP state");
-        dev.witness.journal.change(dev.config.addresses[0], Change::Qp(self.id.num, from, state));
-    }
-
-    /// Makes a move that has been checked. `route` comes with a new address vector.
-    pub fn modify(&mut self, dev: &mut Shared, attr: &QpAttr, route: Option<Envelope>) {
-        let (from, to) = (self.state, attr.state.unwrap_or(self.state));
-        self.attr = self.attr.merged(attr);
-        self.mtu = self.attr.path_mtu.unwrap_or(dev.config.active_mtu).bytes();
-        if let Some(route) = route {
-            self.route = route;
-            self.choose_path(dev);
+    /// Sends requests. `after_waiting` says that the QP has been waiting for its path's budget, and
+    /// is now first in line.
+    pub fn transmit_requests(
+        &mut self,
+        dev: &mut Resources,
+        out: &mut PacketBatch,
+        after_waiting: bool,
+    ) {
+        match self.requester.transmit(&self.qpc, dev, out, after_waiting) {
+            Ok(true) => self.schedule(dev),
+            Ok(false) => {}
+            Err(failure) => self.fail_send(dev, failure),
         }
+    }
+
+    /// Makes a transition that has been checked. A new address vector comes with its `route`.
+    pub fn modify(&mut self, dev: &mut Resources, attr: &QpAttr, route: Option<Envelope>) {
+        let qpc = &mut self.qpc;
+        let (from, to) = (qpc.state, attr.state.unwrap_or(qpc.state));
+        qpc.attr = qpc.attr.merged(attr);
+        qpc.mtu = qpc.attr.path_mtu.unwrap_or(dev.config.active_mtu).bytes();
+        qpc.route = route.unwrap_or(qpc.route);
+        self.requester.configure(qpc, dev, attr);
         if let Some(psn) = attr.rq_psn {
             self.responder.expect(Psn::new(psn));
-        }
-        if let Some(psn) = attr.sq_psn {
-            self.requester.start_at(Psn::new(psn));
-        }
-        if attr.retry_cnt.or(attr.rnr_retry).is_some() {
-            self.reload_retries();
         }
         match to {
             QpState::Reset => self.reset(dev),
             QpState::Error => self.fail(dev, "the program moved it there"),
-            _ => {
-                self.set_state(dev, to);
-                if (from, to) == (QpState::Rts, QpState::Sqd) {
-                    self.begin_drain(dev, attr.sqd_async_notify == Some(true));
-                } else if to == QpState::Rts {
-                    self.schedule(dev);
-                }
-            }
+            _ => self.set_state(dev, to),
         }
+        if (from, to) == (QpState::Rts, QpState::Sqd) {
+            self.requester.begin_drain(&self.qpc, dev, attr.sqd_async_notify == Some(true));
+        }
+        self.schedule_if_ready(dev);
     }
 
-    /// Stops all its work, on its own requests and on its peer's.
-    pub fn fail(&mut self, dev: &mut Shared, why: &str) {
-        self.abandon_reads(dev);
+    /// Moves to Error and stops all work, on its own requests and on its peer's.
+    pub fn fail(&mut self, dev: &mut Resources, why: &str) {
+        self.responder.abandon_reads();
         self.enter_error(dev, why);
     }
 
-    /// Enters Error, unless it is there, and flushes both queues.
-    fn enter_error(&mut self, dev: &mut Shared, why: &str) {
-        if self.state == QpState::Error {
-            return;
-        }
-        self.set_state(dev, QpState::Error);
-        self.flush_cause =
-            dev.causes.add(format!("QP {:#x} is in the error state: {why}", self.id.num));
-        self.stop_requester(dev);
-        self.flush_sends(dev);
-        self.flush_receives(dev);
-        if self.id.srq.is_some() || self.id.qp_type == QpType::XrcRecv {
-            self.raise(dev, AsyncEventKind::QP_LAST_WQE_REACHED, None);
-        }
+    /// Returns the ACKs, NAKs and atomic results that it has yet to send. The device sends them in
+    /// its place when it is reset or destroyed, because a NIC would have sent them by then.
+    pub fn take_last_responses(&mut self) -> Vec<(Envelope, Headers)> {
+        let responses = self.responder.take_last_responses(&self.qpc).filter(|_| !self.inherited);
+        responses.map(|headers| (self.qpc.route, headers)).collect()
     }
 
     /// Forgets all work and attributes. The device removes its completions.
-    pub fn reset(&mut self, dev: &mut Shared) {
+    pub fn reset(&mut self, dev: &mut Resources) {
         self.set_state(dev, QpState::Reset);
-        self.stop_requester(dev);
-        self.leave_path(dev);
-        self.abandon_receive(dev);
-        self.hand_over_answers(dev);
-        (self.attr, self.requester, self.responder) = Default::default();
-        self.sq.clear();
-        self.rq.waiting.clear();
-        self.rq.occupied = 0;
+        self.requester.reset(&self.qpc, dev);
+        self.responder.reset(dev);
+        self.qpc.attr = QpAttr::default();
     }
 
     /// Stops a forked child's copy of its parent's QP from sending, receiving or timing out.
-    pub fn silence(&mut self, dev: &mut Shared) {
-        self.silent = true;
-        self.stop_requester(dev);
-        self.leave_path(dev);
+    pub fn after_fork(&mut self, dev: &mut Resources) {
+        self.inherited = true;
+        self.requester.disconnect(&self.qpc, dev);
     }
 
-    /// The attributes as `ibv_query_qp` has them, with the PSNs that are next.
+    /// Returns the attributes as `ibv_query_qp` reports them, with the PSNs that come next.
     pub fn query(&self) -> QpAttr {
-        let mut attr = self.attr.state(self.state).cur_state(self.state).cap(self.id.cap);
+        let QpContext { id, state, attr, .. } = &self.qpc;
+        let mut attr = attr.state(*state).cur_state(*state).cap(id.cap);
         attr.sq_psn = attr.sq_psn.map(|_| self.requester.next_psn().get());
-        attr.rq_psn = attr.rq_psn.map(|_| self.responder.expected().get());
+        attr.rq_psn = attr.rq_psn.map(|_| self.responder.expected_psn().get());
         attr
+    }
+
+    fn check_receives(&self) -> Result<(), DropReason> {
+        let stopped = matches!(self.qpc.state, QpState::Reset | QpState::Init | QpState::Error);
+        if stopped || self.inherited { Err(DropReason::QpNotReady) } else { Ok(()) }
+    }
+
+    /// Acts on the outcome of a packet, and asks for a turn if it has left something to send.
+    #[inline]
+    fn conclude(
+        &mut self,
+        dev: &mut Resources,
+        outcome: Result<(), TransportError>,
+    ) -> Result<(), DropReason> {
+        let mut result = Ok(());
+        match outcome {
+            Ok(()) => {}
+            Err(TransportError::Dropped(reason)) => result = Err(reason),
+            Err(TransportError::Send(failure)) => self.fail_send(dev, failure),
+            // Earlier requests are still answered, since the NAK is queued behind them.
+            Err(TransportError::Receive(why)) => self.enter_error(dev, &why),
+        }
+        self.schedule_if_ready(dev);
+        result
+    }
+
+    fn schedule_if_ready(&mut self, dev: &mut Resources) {
+        if self.responder.has_transmit() || self.requester.has_transmit(&self.qpc) {
+            self.schedule(dev);
+        }
+    }
+
+    fn schedule(&mut self, dev: &mut Resources) {
+        if !std::mem::replace(&mut self.scheduled, true) {
+            dev.scheduler.ready.push_back(Task::Qp(self.qpc.id.index));
+        }
+    }
+
+    fn set_state(&mut self, dev: &Resources, state: QpState) {
+        let (qp, from) = (self.qpc.id.num, std::mem::replace(&mut self.qpc.state, state));
+        tracing::debug!(qp, %from, to = %state, "QP state");
+        let (now, host) = (dev.scheduler.now, dev.config.addresses[0]);
+        dev.logs.journal.change(now, host, Change::Qp(qp, from, state));
+    }
+
+    /// Fails the oldest request. A reliable QP enters Error, and any other enters SQE.
+    #[cold]
+    fn fail_send(&mut self, dev: &mut Resources, failure: SendFailure) {
+        let why = self.requester.queue.fail_oldest(&self.qpc, dev, failure);
+        if self.qpc.is_reliable() {
+            return self.fail(dev, &why);
+        }
+        self.set_state(dev, QpState::Sqe);
+        let why = format!("QP {:#x} is in SQE: {why}", self.qpc.id.num);
+        self.qpc.flush_cause = dev.completions.causes.add(why);
+        self.requester.flush(&self.qpc, dev);
+    }
+
+    /// Enters Error, unless it is there already, and flushes both work queues.
+    #[cold]
+    fn enter_error(&mut self, dev: &mut Resources, why: &str) {
+        if self.qpc.state == QpState::Error {
+            return;
+        }
+        self.set_state(dev, QpState::Error);
+        let why = format!("QP {:#x} is in the error state: {why}", self.qpc.id.num);
+        self.qpc.flush_cause = dev.completions.causes.add(why);
+        self.requester.flush(&self.qpc, dev);
+        self.responder.receives.flush(&self.qpc, dev);
+        if self.qpc.id.srq.is_some() || self.qpc.id.qp_type == QpType::XrcRecv {
+            self.qpc.raise(dev, AsyncEventKind::QP_LAST_WQE_REACHED, None);
+        }
     }
 }

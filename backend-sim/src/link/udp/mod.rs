@@ -1,18 +1,15 @@
 //! The `udp` link: RoCEv2 on real sockets, without root.
 
-mod claims;
+mod bound;
 mod interface;
-mod multicast;
-mod neighbours;
 #[cfg_attr(linux_io, path = "linux/mod.rs")]
 #[cfg_attr(not(linux_io), path = "portable.rs")]
-mod os;
-mod place;
+mod io_calls;
+mod multicast;
 mod plan;
 mod receive;
 mod route;
 mod send;
-mod slot;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -21,24 +18,25 @@ mod tunnel;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use softverbs_api::{Error, ErrorKind, Mtu, Result};
+use softverbs_api::{Error, ErrorKind, Result};
 
-pub(crate) use plan::{Plan, Scope};
+pub(crate) use self::interface::Interface;
+pub(crate) use self::plan::{AddressPlan, Scope};
 
-use self::claims::CmPort;
-use self::interface::Interface;
-use self::place::Place;
+use self::bound::BoundSockets;
 use self::receive::Receiver;
 use self::send::Sender;
 use self::socket::Socket;
-use super::{Attachment, Claim, Intake, Link, Sink};
-use crate::engine::{Membership, Outbox, Silence};
-use crate::node::{Core, Errands};
-use crate::sys::failed;
+use super::{Attachment, Intake, Link, Runnable, Sink};
+use crate::engine::cm::Claim;
+use crate::engine::numbering::process_of_qp;
+use crate::engine::{Membership, PacketBatch};
+use crate::local::CmPort;
+use crate::os::failed;
+use crate::policy::{Silence, TransportPolicy};
 use crate::time::Time;
-use crate::wire::{MAX_PACKET, MAX_PAYLOAD};
 
 /// One of a node's addresses.
 #[derive(Clone, Copy, Debug)]
@@ -57,25 +55,18 @@ impl Local {
     }
 }
 
-/// What a device takes from the interface behind its address.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wire {
-    pub ifindex: u32,
-    pub mtu: Mtu,
-}
-
 pub(crate) struct UdpLink {
-    plan: Arc<Plan>,
+    plan: Arc<AddressPlan>,
     locals: Vec<Local>,
     /// The base ports of fresh addresses, bound since they were chosen.
     reserved: Vec<Socket>,
     /// The groups that the engine has joined, by local address. A forked child joins them anew.
     memberships: BTreeSet<(IpAddr, IpAddr)>,
-    attached: Option<(Place, Sender, Receiver)>,
+    attached: Option<(BoundSockets, Sender, Receiver)>,
 }
 
 impl UdpLink {
-    pub fn new(plan: Arc<Plan>) -> Self {
+    pub fn new(plan: Arc<AddressPlan>) -> Self {
         let (locals, reserved, memberships, attached) = Default::default();
         Self { plan, locals, reserved, memberships, attached }
     }
@@ -94,33 +85,26 @@ impl UdpLink {
     }
 
     /// Gives the node an address of this machine.
-    pub fn add_address(&mut self, ip: IpAddr) -> Result<Wire> {
-        const IP_AND_UDP: usize = 48;
-        let refuse = |why: String| Error::new(ErrorKind::AddrNotAvailable, why);
-        let wire = if ip.is_loopback() {
-            if !self.plan.covers(ip) {
-                return Err(refuse(format!("{ip} is outside the subnet of network {}", self.plan)));
+    pub fn add_address(&mut self, ip: IpAddr) -> Result<Interface> {
+        let interface = match ip.is_loopback() {
+            true if self.plan.covers(ip) => Interface::loopback(),
+            true => {
+                let why = format!("{ip} is outside the subnet of network {}", self.plan);
+                return Err(Error::new(ErrorKind::AddrNotAvailable, why));
             }
-            Wire { ifindex: interface::loopback_index(), mtu: Mtu::B4096 }
-        } else {
-            let interface = Interface::with_address(ip)
-                .map_err(|error| failed(&error, "cannot list the network interfaces"))?
-                .ok_or_else(|| refuse(format!("no network interface of this machine has {ip}")))?;
-            let room = interface.mtu.saturating_sub(IP_AND_UDP + MAX_PACKET - MAX_PAYLOAD);
-            let mtu = Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() as usize <= room);
-            let too_small = || refuse(format!("the MTU at {ip}, {}, is too small", interface.mtu));
-            Wire { ifindex: interface.index, mtu: mtu.ok_or_else(too_small)? }
+            false => Interface::with_address(ip)?,
         };
-        self.locals.push(Local { ip, ifindex: wire.ifindex });
-        Ok(wire)
+        self.locals.push(Local { ip, ifindex: interface.index });
+        Ok(interface)
     }
 
-    fn take_place(&mut self) -> Result<Attachment> {
-        let place = Place::take(&self.plan, &self.locals, std::mem::take(&mut self.reserved))?;
-        let attachment =
-            Attachment { slot: place.slot, budget: place.granted_buffer(), seals: true };
-        let sender = Sender::new(&place);
-        self.attached = Some((place, sender, Receiver::new()));
+    fn bind(&mut self) -> Result<Attachment> {
+        let bound =
+            BoundSockets::new(&self.plan, &self.locals, std::mem::take(&mut self.reserved))?;
+        let policy = TransportPolicy::sockets(bound.granted_buffer());
+        let attachment = Attachment { process: bound.process, policy };
+        let sender = Sender::new(&bound);
+        self.attached = Some((bound, sender, Receiver::new()));
         for (local, group) in self.memberships.clone() {
             self.set_membership(Membership { local, group, joined: true })
                 .inspect_err(|_| self.detach())?;
@@ -132,14 +116,14 @@ impl UdpLink {
         self.locals.iter().copied().find(|local| local.ip == ip)
     }
 
-    fn place(&self) -> Option<&Place> {
-        self.attached.as_ref().map(|(place, ..)| place)
+    fn bound(&self) -> Option<&BoundSockets> {
+        self.attached.as_ref().map(|(bound, ..)| bound)
     }
 }
 
 impl Link for UdpLink {
-    fn attach(&mut self, _: &Arc<Core>) -> Result<Attachment> {
-        self.take_place()
+    fn attach(&mut self, _: Weak<dyn Runnable>) -> Result<Attachment> {
+        self.bind()
     }
 
     fn detach(&mut self) {
@@ -152,41 +136,43 @@ impl Link for UdpLink {
         true
     }
 
-    fn send(&mut self, _: Time, batch: &mut Outbox, sink: &mut dyn Sink, _: &mut Errands) {
-        if let Some((place, sender, _)) = &mut self.attached {
-            sender.send(place, batch, sink);
+    fn send(&mut self, _: Time, batch: &mut PacketBatch, sink: &mut dyn Sink) {
+        if let Some((bound, sender, _)) = &mut self.attached {
+            sender.send(bound, batch, sink);
         }
     }
 
     fn receive(&mut self, _: Time, sink: &mut dyn Sink) -> Intake {
-        let Some((place, _, receiver)) = &mut self.attached else { return Intake::Nothing };
-        receiver.receive(place, sink)
+        let Some((bound, _, receiver)) = &mut self.attached else { return Intake::Nothing };
+        receiver.receive(bound, sink)
     }
 
-    fn serve(&mut self, now: Time, signalled: bool, sink: &mut dyn Sink, _: &mut Errands) {
-        let Some((place, _, receiver)) = &mut self.attached else { return };
+    fn serve(&mut self, now: Time, signalled: bool, sink: &mut dyn Sink) {
+        let Some((bound, _, receiver)) = &mut self.attached else { return };
         if signalled {
-            place.count_overflows();
-            place.neighbours.look();
+            bound.count_overflows();
+            bound.peers.serve();
         }
-        if place.neighbours.any_gone() {
+        if bound.peers.any_ended() {
             // What a node sent before it ended comes first: a DREQ, say, or the last ACK.
-            receiver.drain(place, sink);
-            place.neighbours.report_gone(|_| true, sink);
+            Intake::drain(|| receiver.receive(bound, sink));
+            while let Some((address, process)) = bound.peers.take_ended() {
+                sink.peer_died(address, process);
+            }
         }
-        place.mind_doors(now);
+        bound.take_over_base_ports(now);
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        self.place()?.next_deadline()
+        self.bound()?.next_deadline()
     }
 
     fn data_fds(&self, each: &mut dyn FnMut(RawFd)) {
-        self.place().into_iter().flat_map(Place::sockets).map(Socket::fd).for_each(each);
+        self.bound().into_iter().flat_map(BoundSockets::sockets).map(Socket::fd).for_each(each);
     }
 
     fn control_fd(&self) -> Option<RawFd> {
-        self.place()?.neighbours.fd()
+        self.bound()?.peers.monitor.fd()
     }
 
     fn set_membership(&mut self, Membership { local, group, joined }: Membership) -> Result<()> {
@@ -194,14 +180,14 @@ impl Link for UdpLink {
             true => self.memberships.insert((local, group)),
             false => self.memberships.remove(&(local, group)),
         };
-        let (Some(local), Some((place, ..))) = (self.local(local), &mut self.attached) else {
+        let (Some(local), Some((bound, ..))) = (self.local(local), &mut self.attached) else {
             return Ok(());
         };
         if !joined {
-            place.groups.leave(local.ip, group);
+            bound.groups.leave(local.ip, group);
             return Ok(());
         }
-        let outcome = place.groups.join(&self.plan, local, group);
+        let outcome = bound.groups.join(&self.plan, local, group);
         outcome.map_err(|error| failed(&error, format!("cannot join {group} on {}", local.ip)))
     }
 
@@ -216,16 +202,16 @@ impl Link for UdpLink {
     }
 
     fn why_silent(&mut self, now: Time, peer: IpAddr, qpn: u32) -> Silence {
-        let Some((place, ..)) = &mut self.attached else { return Silence::Unexplained };
-        place.count_overflows();
-        place.neighbours.why_silent(now, peer, slot::slot_of_qp(qpn))
+        let Some((bound, ..)) = &mut self.attached else { return Silence::Unexplained };
+        bound.count_overflows();
+        bound.peers.why_silent(now, peer, process_of_qp(qpn))
     }
 
     fn claim_port(&mut self, address: IpAddr, space: u16, port: u16) -> Result<Claim> {
         let service = u32::from(space) << 16 | u32::from(port);
         let claimed = CmPort { base: self.plan.port_of(address, 0), service };
-        match claimed.claim(self.place().map_or(0, |place| place.slot)) {
-            Ok(names) => Ok(Claim { _names: Some(Box::new(names)) }),
+        match claimed.claim(self.bound().map_or(0, |bound| bound.process)) {
+            Ok(names) => Ok(Box::new(names)),
             Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
                 Err(failed(&error, format!("another process or host on {address} has port {port}")))
             }

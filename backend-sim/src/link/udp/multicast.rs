@@ -1,14 +1,14 @@
 //! Multicast membership.
 //!
 //! On a real interface a group is the IP group of the same address. Loopback has no IPv6 multicast
-//! and is common to all networks, so there every group travels through the network's one carrier.
+//! and is common to all networks, so there every group travels through the network's one tunnel.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
 use super::Local;
-use super::plan::Plan;
+use super::plan::AddressPlan;
 use super::socket::Socket;
 
 /// A socket that receives one IP group on one interface.
@@ -26,10 +26,10 @@ pub(super) struct Groups(pub Vec<Subscription>);
 
 impl Groups {
     /// Receives `group` on the interface of `on`.
-    pub fn join(&mut self, plan: &Plan, on: Local, group: IpAddr) -> io::Result<()> {
+    pub fn join(&mut self, plan: &AddressPlan, on: Local, group: IpAddr) -> io::Result<()> {
         let Local { ip: local, ifindex } = on;
         let (interface, bound) = match local.is_loopback() {
-            true => (Ipv4Addr::LOCALHOST.into(), plan.multicast_carrier()),
+            true => (Ipv4Addr::LOCALHOST.into(), plan.multicast_tunnel()),
             false => (local, on.scoped(plan.port_of(group, 0))),
         };
         let same = |it: &&mut Subscription| (it.interface, it.socket.local) == (interface, bound);

@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use softverbs_api::{Error, ErrorKind, Result};
 
-use super::os;
-use super::slot::SLOTS;
+use super::io_calls;
 use super::socket::Socket;
-use crate::sys::failed;
+use crate::engine::numbering::MAX_PROCESSES;
+use crate::os::failed;
 use crate::wire::ROCE_PORT;
 
 /// Hosts are `.1` to this; the next address marks the subnet as taken.
 const LAST_HOST: u8 = 253;
 /// How many subnets are tried before giving up.
 const SUBNET_TRIES: usize = 1024;
-/// A block of ports is one for each slot and one that marks the block as taken.
-const BLOCK: usize = SLOTS + 1;
+/// A block of ports is one for each process and one that marks the block as taken.
+const BLOCK: usize = MAX_PROCESSES as usize + 1;
 const FIRST_BLOCK: usize = 5000;
 /// Where Linux starts its ephemeral ports. Blocks above are the last resort.
 const EPHEMERAL: usize = 32_768;
@@ -36,7 +36,7 @@ pub(crate) enum Scope {
 
 /// What the hosts of one UDP network have in common.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct AddressPlan {
     pub scope: Scope,
     pub base_port: u16,
     /// The bytes to ask for in each socket buffer.
@@ -47,13 +47,14 @@ pub(crate) struct Plan {
     hosts: AtomicUsize,
 }
 
-impl Plan {
+impl AddressPlan {
     pub const DEFAULT_SOCKET_BUFFER: usize = 4 << 20;
 
     /// A network that is already agreed on, which claims nothing.
     pub fn agreed(scope: Scope, base_port: u16) -> Result<Self> {
-        if base_port == 0 || base_port.checked_add(SLOTS as u16 - 1).is_none() {
-            let why = format!("base port {base_port} does not start a run of {SLOTS} ports");
+        if base_port == 0 || base_port.checked_add(u16::from(MAX_PROCESSES) - 1).is_none() {
+            let why =
+                format!("base port {base_port} does not start a run of {MAX_PROCESSES} ports");
             return Err(Error::new(ErrorKind::InvalidInput, why));
         }
         let socket_buffer = Self::DEFAULT_SOCKET_BUFFER;
@@ -62,7 +63,7 @@ impl Plan {
 
     /// Whether this system lets a network have a subnet.
     pub const fn has_subnets() -> bool {
-        os::WIDE_LOOPBACK
+        io_calls::WIDE_LOOPBACK
     }
 
     /// A private network on a free loopback /24.
@@ -81,7 +82,11 @@ impl Plan {
         let start = random(quiet);
         let candidates = (start..quiet).chain(0..start).chain(quiet..all).map(|block| {
             let base = (FIRST_BLOCK + block * BLOCK) as u16;
-            ((Ipv4Addr::LOCALHOST, base + SLOTS as u16).into(), Scope::Address(address), base)
+            (
+                (Ipv4Addr::LOCALHOST, base + u16::from(MAX_PROCESSES)).into(),
+                Scope::Address(address),
+                base,
+            )
         });
         Self::claim_first(candidates, "block of UDP ports")
     }
@@ -146,13 +151,13 @@ impl Plan {
         }
     }
 
-    /// The UDP address of a slot.
-    pub fn port_of(&self, address: IpAddr, slot: u8) -> SocketAddr {
-        (address, self.base_port + u16::from(slot)).into()
+    /// The UDP address of a process.
+    pub fn port_of(&self, address: IpAddr, process: u8) -> SocketAddr {
+        (address, self.base_port + u16::from(process)).into()
     }
 
     /// The one group through which the network's loopback addresses send all their multicast.
-    pub(super) fn multicast_carrier(&self) -> SocketAddr {
+    pub(super) fn multicast_tunnel(&self) -> SocketAddr {
         let [a, b] = if let Scope::Subnet(subnet) = self.scope { subnet } else { [0, 0] };
         ([239, 255, a, b], self.base_port).into()
     }
@@ -182,7 +187,7 @@ impl Plan {
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for AddressPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.scope {
             Scope::Subnet([a, b]) => write!(f, "{PREFIX}127.{a}.{b}.0/24:{}", self.base_port),
@@ -197,5 +202,5 @@ fn is_taken(port: SocketAddr) -> bool {
 }
 
 fn random(bound: usize) -> usize {
-    crate::sys::random() as usize % bound
+    crate::os::random() as usize % bound
 }

@@ -1,21 +1,12 @@
-//! The same services as on Linux, from what every Unix has.
-//!
-//! Each datagram takes a system call. Names hold within the process alone, and nothing tells when
-//! another node has gone.
+//! The link's I/O on any Unix system, where each datagram takes a system call.
 
-use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::RawFd;
-use std::sync::{Mutex, MutexGuard};
 
-use super::socket::{Received, Socket, Train};
-use crate::engine::Silence;
-use crate::time::Time;
+use super::socket::{GsoBatch, Received, Socket};
 
 pub(super) const WIDE_LOOPBACK: bool = cfg!(target_os = "linux");
-pub(super) const NAMES_SPAN_PROCESSES: bool = false;
 
 pub(super) fn configure(socket: &socket2::Socket, local: SocketAddr) -> io::Result<()> {
     // The BSDs let sockets share a multicast address only with this.
@@ -31,9 +22,9 @@ pub(super) fn interface_mtu(_: &CStr) -> io::Result<usize> {
     Ok(1500)
 }
 
-pub(super) fn send(socket: &Socket, buffer: &[u8], trains: &[Train]) -> io::Result<usize> {
-    let train = &trains[0];
-    socket.inner.send_to(&buffer[train.bytes.clone()], &train.to.into()).map(|_| 1)
+pub(super) fn send(socket: &Socket, buffer: &[u8], batches: &[GsoBatch]) -> io::Result<usize> {
+    let batch = &batches[0];
+    socket.inner.send_to(&buffer[batch.bytes.clone()], &batch.to.into()).map(|_| 1)
 }
 
 pub(super) struct Inbox(Box<[u8]>);
@@ -61,67 +52,4 @@ impl Inbox {
         let more = received.is_some();
         (received.into_iter(), more)
     }
-}
-
-fn names() -> MutexGuard<'static, BTreeSet<String>> {
-    static NAMES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    crate::sys::lock(&NAMES)
-}
-
-#[derive(Debug)]
-pub(super) struct Name(String);
-
-impl Name {
-    pub fn claim(name: &str) -> io::Result<Self> {
-        let fresh = names().insert(name.to_owned());
-        fresh.then(|| Self(name.to_owned())).ok_or(io::Error::from_raw_os_error(libc::EADDRINUSE))
-    }
-}
-
-impl Drop for Name {
-    fn drop(&mut self) {
-        names().remove(&self.0);
-    }
-}
-
-pub(super) struct Prober;
-
-impl Prober {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self)
-    }
-
-    pub fn is_held(&self, name: &str) -> bool {
-        names().contains(name)
-    }
-}
-
-pub(super) struct Lifelines;
-
-impl Lifelines {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self)
-    }
-
-    pub fn fd(&self) -> Option<RawFd> {
-        None
-    }
-
-    pub fn offer(&mut self, _: SocketAddr) -> io::Result<()> {
-        Ok(())
-    }
-
-    pub fn is_watching(&self, _: SocketAddr) -> bool {
-        false
-    }
-
-    pub fn watch(&mut self, _: SocketAddr) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    pub fn tug(&mut self, _: Time, _: SocketAddr) -> Silence {
-        Silence::Unexplained
-    }
-
-    pub fn serve(&mut self, _: u32, _: &mut Vec<SocketAddr>) {}
 }

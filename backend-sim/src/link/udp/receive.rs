@@ -1,18 +1,17 @@
-//! The way in: split trains, check each ICRC, and deliver the packet or relay it to its slot.
+//! The way in: split batches, check each ICRC, and deliver the packet or relay it to its process.
 
 use std::net::SocketAddr;
 
+use super::bound::BoundSockets;
+use super::io_calls::Inbox;
 use super::multicast::Subscription;
-use super::neighbours::Neighbours;
-use super::os::Inbox;
-use super::place::Place;
-use super::plan::Plan;
+use super::plan::AddressPlan;
 use super::send::envelope_of;
-use super::slot::{CmRoute, slot_of_packet};
-use super::socket::{Received, Socket, Train};
+use super::socket::{GsoBatch, Received, Socket};
 use super::tunnel;
-use crate::DropReason;
 use crate::link::{Intake, Sink};
+use crate::local::{CmRoute, LocalPeers, process_of_packet};
+use crate::observe::DropReason;
 use crate::wire::icrc::Flow;
 use crate::wire::{Envelope, Packet};
 
@@ -26,24 +25,15 @@ impl Receiver {
         Self { reader: Reader { inbox: Inbox::new(), last: None }, wrapped: Vec::new() }
     }
 
-    /// Receives until nothing is left, or for as long as the fullest socket buffer could last.
-    pub fn drain(&mut self, place: &mut Place, sink: &mut dyn Sink) {
-        for _ in 0..Intake::MAX_ROUNDS {
-            if self.receive(place, sink) != Intake::More {
-                break;
-            }
-        }
-    }
-
     /// Takes one batch from each socket.
     #[inline]
-    pub fn receive(&mut self, place: &mut Place, sink: &mut dyn Sink) -> Intake {
-        let Place { plan, slot, unicast, groups, neighbours, .. } = place;
-        let mut sorter = Sorter { plan, slot: *slot, neighbours, wrapped: &mut self.wrapped };
+    pub fn receive(&mut self, bound: &mut BoundSockets, sink: &mut dyn Sink) -> Intake {
+        let BoundSockets { plan, process, unicast, groups, peers, .. } = bound;
+        let mut demux = Demux { plan, process: *process, peers, wrapped: &mut self.wrapped };
         let mut intake = Intake::Nothing;
         for socket in unicast {
             let found = self.reader.each_datagram(socket, sink, |socket, outer, datagram, sink| {
-                sorter.sort(socket, outer, datagram, sink);
+                demux.route(socket, outer, datagram, sink);
             });
             intake = intake.max(found);
         }
@@ -53,18 +43,17 @@ impl Receiver {
         intake
     }
 
-    #[inline(never)]
     fn receive_multicast(&mut self, from: &mut Subscription, sink: &mut dyn Sink) -> Intake {
-        let (carrier, members) = (from.interface.is_loopback(), &from.members);
+        let (tunnel, members) = (from.interface.is_loopback(), &from.members);
         self.reader.each_datagram(&mut from.socket, sink, |_, outer, datagram, sink| {
-            let opened = match carrier {
+            let opened = match tunnel {
                 true => Arrival::unwrap(datagram).filter(|_| outer.envelope.src.is_loopback()),
                 false => Some((*outer, datagram)),
             };
             let Some((mut arrival, packet)) = opened else {
                 return sink.dropped(&outer.envelope, DropReason::Malformed);
             };
-            // The carrier brings every group of the network, where a switch would not.
+            // The tunnel brings every group of the network, where a switch would not.
             let wanted = members.iter().any(|&(_, group)| group == arrival.envelope.dst);
             if wanted && arrival.verify(packet, sink) {
                 sink.packet(&arrival.envelope, packet);
@@ -81,7 +70,6 @@ struct Arrival {
 }
 
 impl Arrival {
-    #[inline(never)]
     fn new(envelope: Envelope) -> Self {
         Self { envelope, flow: Flow::of(&envelope) }
     }
@@ -91,13 +79,13 @@ impl Arrival {
     }
 
     /// Checks the ICRC, and puts the true IPv4 ID in the envelope. Reports a packet that fails.
-    #[inline(always)]
+    #[inline]
     fn verify(&mut self, packet: &[u8], sink: &mut dyn Sink) -> bool {
         let envelope = &mut self.envelope;
-        // On loopback the ID is the place in a train, which leaves nearly all of the check.
+        // On loopback the ID is the place in a batch, which leaves nearly all of the check.
         let plausible = |&id: &u16| {
             id == envelope.ip_id
-                || usize::from(id) < Train::MAX_DATAGRAMS
+                || usize::from(id) < GsoBatch::MAX_DATAGRAMS
                 || !envelope.src.is_loopback()
         };
         let id = self.flow.recover_ip_id(envelope.ip_id, packet).filter(plausible);
@@ -118,25 +106,25 @@ fn refuse(envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink) {
 /// Turns what sockets hold into datagrams.
 struct Reader {
     inbox: Inbox,
-    /// The two ends of the last train, which the next is likely to share, and what follows from them.
+    /// The two ends of the last batch, which the next is likely to share, and what follows from them.
     last: Option<(SocketAddr, SocketAddr, Arrival)>,
 }
 
 impl Reader {
     /// Takes one batch from `socket`, and gives `handle` each datagram.
-    #[inline(always)]
+    #[inline]
     fn each_datagram(
         &mut self,
         socket: &mut Socket,
         sink: &mut dyn Sink,
         mut handle: impl FnMut(&Socket, &mut Arrival, &[u8], &mut dyn Sink),
     ) -> Intake {
-        let (trains, more) = self.inbox.receive(socket);
-        socket.quiet = trains.len() == 0;
+        let (batches, more) = self.inbox.receive(socket);
+        socket.quiet = batches.len() == 0;
         if socket.quiet {
             return Intake::Nothing;
         }
-        for Received { from, traffic_class, hop_limit, bytes, segment, overflows } in trains {
+        for Received { from, traffic_class, hop_limit, bytes, segment, overflows } in batches {
             let (.., arrival) = match &mut self.last {
                 Some(last) if last.0 == from && last.1 == socket.local => last,
                 last => {
@@ -166,43 +154,61 @@ impl Reader {
 }
 
 /// Tells this node's packets from those that only came in by its door.
-struct Sorter<'a> {
-    plan: &'a Plan,
-    slot: u8,
-    neighbours: &'a mut Neighbours,
+struct Demux<'a> {
+    plan: &'a AddressPlan,
+    process: u8,
+    peers: &'a mut LocalPeers,
     wrapped: &'a mut Vec<u8>,
 }
 
-impl Sorter<'_> {
-    #[inline(always)]
-    fn sort(&mut self, socket: &Socket, outer: &mut Arrival, datagram: &[u8], sink: &mut dyn Sink) {
-        if slot_of_packet(datagram) != Some(self.slot) || tunnel::is_wrapped(datagram) {
-            self.sort_any(socket, outer, datagram, sink);
+impl Demux<'_> {
+    #[inline]
+    fn route(
+        &mut self,
+        socket: &Socket,
+        outer: &mut Arrival,
+        datagram: &[u8],
+        sink: &mut dyn Sink,
+    ) {
+        if process_of_packet(datagram) != Some(self.process) || tunnel::is_wrapped(datagram) {
+            self.route_any(socket, outer, datagram, sink);
         } else if outer.verify(datagram, sink) {
             sink.packet(&outer.envelope, datagram);
         }
     }
 
-    /// Also takes CM messages, packets for other slots and packets that the door has relayed.
-    #[inline(never)]
-    fn sort_any(&mut self, socket: &Socket, outer: &Arrival, datagram: &[u8], sink: &mut dyn Sink) {
-        let door = self.plan.port_of(socket.ip(), 0);
-        let from_door = (outer.envelope.src, outer.envelope.src_port) == (door.ip(), door.port());
-        let relayed = from_door.then(|| Arrival::unwrap(datagram)).flatten();
+    /// Also takes CM messages, packets for other process indexes and packets that the door has relayed.
+    fn route_any(
+        &mut self,
+        socket: &Socket,
+        outer: &Arrival,
+        datagram: &[u8],
+        sink: &mut dyn Sink,
+    ) {
+        let base_port = self.plan.port_of(socket.ip(), 0);
+        let from_base_port =
+            (outer.envelope.src, outer.envelope.src_port) == (base_port.ip(), base_port.port());
+        let relayed = from_base_port.then(|| Arrival::unwrap(datagram)).flatten();
         let (mut arrival, packet) = relayed.unwrap_or((*outer, datagram));
         if !arrival.verify(packet, sink) {
             return;
         }
-        let (envelope, at_door) = (&arrival.envelope, socket.local.port() == door.port());
-        let target = if at_door { self.neighbours.slot_for(door.ip(), packet) } else { self.slot };
-        if target == self.slot || target == 0 {
-            if let Some(slot) = CmRoute::of(packet).and_then(CmRoute::new_peer) {
-                self.neighbours.meet(envelope.src, slot, sink);
+        let (envelope, at_base_port) = (&arrival.envelope, socket.local.port() == base_port.port());
+        let target = if at_base_port {
+            self.peers.process_for(base_port.ip(), packet)
+        } else {
+            self.process
+        };
+        if target == self.process || target == 0 {
+            if let Some(process) = CmRoute::of(packet).and_then(CmRoute::new_peer)
+                && self.peers.watch_new_peer(envelope.src, process)
+            {
+                sink.peer_died(envelope.src, process);
             }
             return sink.packet(envelope, packet);
         }
         let mut to = socket.local;
-        to.set_port(self.plan.port_of(door.ip(), target).port());
+        to.set_port(self.plan.port_of(base_port.ip(), target).port());
         tunnel::wrap(envelope, packet, self.wrapped);
         if socket.inner.send_to(self.wrapped, &to.into()).is_err() {
             sink.dropped(envelope, DropReason::NoRoute);

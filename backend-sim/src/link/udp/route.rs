@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::place::Place;
+use super::bound::BoundSockets;
 use super::send::envelope_of;
-use super::slot::slot_of_packet;
+use crate::local::process_of_packet;
 use crate::wire::Envelope;
 use crate::wire::icrc::Flow;
 
@@ -17,37 +17,37 @@ pub(super) struct Route {
     /// The addresses and ports of its packets.
     pub envelope: Envelope,
     pub flow: Flow,
-    /// Whether its packets must be wrapped, and sent to the network's multicast carrier.
-    pub by_carrier: bool,
-    /// The slot whose packets can all take it, and the count of departures that this holds for.
+    /// Whether its packets must be wrapped, and sent to the network's multicast tunnel.
+    pub tunnelled: bool,
+    /// The process whose packets can all take it, and the count of departures that this holds for.
     reusable: Option<(u8, u32)>,
 }
 
 impl Route {
     /// `None` if nothing may go between these addresses.
-    pub fn find(place: &mut Place, src: IpAddr, dst: IpAddr, packet: &[u8]) -> Option<Self> {
-        let Place { plan, locals, unicast, neighbours, .. } = place;
+    pub fn find(bound: &mut BoundSockets, src: IpAddr, dst: IpAddr, packet: &[u8]) -> Option<Self> {
+        let BoundSockets { plan, locals, unicast, peers, .. } = bound;
         let source = locals.iter().position(|local| local.ip == src && plan.allows(src, dst))?;
-        let near = neighbours.is_local(dst);
-        let slot = if near { neighbours.slot_for(dst, packet) } else { 0 };
-        let to = locals[source].scoped(plan.port_of(dst, slot));
+        let near = peers.is_local(dst);
+        let process = if near { peers.process_for(dst, packet) } else { 0 };
+        let to = locals[source].scoped(plan.port_of(dst, process));
         let envelope = envelope_of(unicast[source].local, to);
-        let named = slot_of_packet(packet).filter(|&named| neighbours.is_settled(dst, named));
+        let named = process_of_packet(packet).filter(|&named| peers.is_route_stable(dst, named));
         Some(Self {
             source,
             to,
             envelope,
             flow: Flow::of(&envelope),
-            by_carrier: dst.is_multicast() && src.is_loopback(),
-            reusable: named.map(|slot| (slot, neighbours.departures)),
+            tunnelled: dst.is_multicast() && src.is_loopback(),
+            reusable: named.map(|process| (process, peers.departures)),
         })
     }
 
     /// Whether [`find`](Self::find) would give this route again.
     #[inline]
-    pub fn serves(&self, place: &Place, envelope: &Envelope, packet: &[u8]) -> bool {
-        self.reusable.is_some_and(|(slot, departures)| {
-            slot_of_packet(packet) == Some(slot) && departures == place.neighbours.departures
+    pub fn serves(&self, bound: &BoundSockets, envelope: &Envelope, packet: &[u8]) -> bool {
+        self.reusable.is_some_and(|(process, departures)| {
+            process_of_packet(packet) == Some(process) && departures == bound.peers.departures
         }) && self.envelope.dst == envelope.dst
             && self.envelope.src == envelope.src
     }

@@ -4,17 +4,19 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, Type};
 
-use super::os;
+use super::io_calls;
 use crate::wire::Envelope;
 
 /// Datagrams to one destination that lie back to back, all as long as the first but for the last.
 ///
-/// The kernel takes a train in one piece (GSO) and, on loopback, hands it over in one (GRO).
+/// The kernel takes a batch in one piece (GSO) and, on loopback, hands it over in one (GRO).
 #[derive(Clone, Debug)]
-pub(super) struct Train {
+pub(super) struct GsoBatch {
     pub to: SocketAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
@@ -25,21 +27,21 @@ pub(super) struct Train {
     pub datagrams: usize,
 }
 
-impl Train {
-    /// The most payload that one IP datagram holds, which bounds a train too.
+impl GsoBatch {
+    /// The most payload that one IP datagram holds, which bounds a batch too.
     const MAX_BYTES: usize = 65_507;
     /// The most datagrams that every kernel with GSO accepts in one.
     pub const MAX_DATAGRAMS: usize = 64;
 
-    /// A train of the one datagram at `bytes`.
+    /// A batch of the one datagram at `bytes`.
     #[inline]
     pub fn new(to: SocketAddr, envelope: &Envelope, bytes: Range<usize>) -> Self {
         let Envelope { traffic_class, hop_limit, .. } = *envelope;
         Self { to, traffic_class, hop_limit, segment: bytes.len(), bytes, datagrams: 1 }
     }
 
-    /// Each datagram as a train of its own.
-    pub fn uncoupled(&self) -> impl Iterator<Item = Self> {
+    /// Each datagram as a batch of its own.
+    pub fn split(&self) -> impl Iterator<Item = Self> {
         self.bytes.clone().step_by(self.segment).map(|start| {
             let segment = self.segment.min(self.bytes.end - start);
             Self { bytes: start..start + segment, segment, datagrams: 1, ..self.clone() }
@@ -47,9 +49,9 @@ impl Train {
     }
 
     /// Appends a datagram for the same destination if it can follow, with at most `limit` in the
-    /// train. Gives its place there, which is its IPv4 ID.
+    /// batch. Gives its place there, which is its IPv4 ID.
     #[inline]
-    pub fn couple(&mut self, next: &Envelope, bytes: &Range<usize>, limit: usize) -> Option<u16> {
+    pub fn append(&mut self, next: &Envelope, bytes: &Range<usize>, limit: usize) -> Option<u16> {
         let (place, start) = (self.datagrams, self.bytes.start);
         let fits = (self.traffic_class, self.hop_limit) == (next.traffic_class, next.hop_limit)
             && self.bytes.end == bytes.start
@@ -64,7 +66,7 @@ impl Train {
     }
 }
 
-/// A train as it arrived.
+/// A batch as it arrived.
 pub(super) struct Received<'a> {
     pub from: SocketAddr,
     pub traffic_class: u8,
@@ -101,7 +103,7 @@ impl Socket {
         // The system may grant less, or refuse: the in-flight budget follows what it grants.
         let _ = inner.set_recv_buffer_size(buffer);
         let _ = inner.set_send_buffer_size(buffer);
-        os::configure(&inner, local)?;
+        io_calls::configure(&inner, local)?;
         inner.bind(&local.into())?;
         Ok(Self { inner, local, overflows: 0, quiet: false, hop_limit: None, other_hop_limits: 0 })
     }
@@ -133,10 +135,8 @@ impl Socket {
 
     /// Waits a moment for room in the send buffer, as a NIC would for the wire.
     pub fn wait_for_room(&self) -> bool {
-        const PATIENCE_MS: i32 = 10;
-        let mut entry = libc::pollfd { fd: self.fd(), events: libc::POLLOUT, revents: 0 };
-        // SAFETY: `entry` is one valid `pollfd`.
-        unsafe { libc::poll(&mut entry, 1, PATIENCE_MS) > 0 }
+        let entry = PollFd::new(&self.inner, PollFlags::OUT);
+        crate::os::poll(&mut [entry], Some(Duration::from_millis(10)))
     }
 }
 
@@ -144,31 +144,31 @@ impl Socket {
 mod tests {
     use super::*;
 
-    /// The number of datagrams in each train that datagrams of these lengths form.
-    fn trains(lengths: &[usize], limit: usize) -> Vec<usize> {
-        let (mut trains, mut at) = (Vec::<Train>::new(), 0);
+    /// The number of datagrams in each batch that datagrams of these lengths form.
+    fn batches(lengths: &[usize], limit: usize) -> Vec<usize> {
+        let (mut batches, mut at) = (Vec::<GsoBatch>::new(), 0);
         let to = SocketAddr::from(([127, 0, 0, 1], 4791));
         let envelope = Envelope::new(to.ip(), to.ip());
         for &len in lengths {
             let bytes = at..at + len;
             at += len;
-            if trains.last_mut().and_then(|last| last.couple(&envelope, &bytes, limit)).is_none() {
-                trains.push(Train::new(to, &envelope, bytes));
+            if batches.last_mut().and_then(|last| last.append(&envelope, &bytes, limit)).is_none() {
+                batches.push(GsoBatch::new(to, &envelope, bytes));
             }
         }
-        trains.iter().map(|train| train.datagrams).collect()
+        batches.iter().map(|batch| batch.datagrams).collect()
     }
 
     #[test]
     fn only_the_last_datagram_of_a_train_is_short() {
-        assert_eq!(trains(&[80, 80, 20, 20, 80], 64), [3, 1, 1]);
-        assert_eq!(trains(&[4128, 4112, 4112, 4112], 64), [2, 2]);
+        assert_eq!(batches(&[80, 80, 20, 20, 80], 64), [3, 1, 1]);
+        assert_eq!(batches(&[4128, 4112, 4112, 4112], 64), [2, 2]);
     }
 
     #[test]
     fn a_train_is_bounded_in_datagrams_and_bytes() {
-        assert_eq!(trains(&[96; 65], 64), [64, 1]);
-        assert_eq!(trains(&[4112; 16], 64), [15, 1]);
-        assert_eq!(trains(&[96; 2], 1), [1, 1]);
+        assert_eq!(batches(&[96; 65], 64), [64, 1]);
+        assert_eq!(batches(&[4112; 16], 64), [15, 1]);
+        assert_eq!(batches(&[96; 2], 1), [1, 1]);
     }
 }

@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::DropReason;
-use crate::engine::QPN_SLOT_SHIFT;
+use crate::engine::numbering::QPN_SERIAL_BITS;
+use crate::observe::DropReason;
 use crate::wire::{Envelope, Headers, MULTICAST_QPN, Opcode, Packet, Psn, ROCE_PORT, icrc};
 
 const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -28,44 +28,48 @@ impl Sink for Record {
         self.drops.push(reason);
     }
 
-    fn peer_died(&mut self, address: IpAddr, slot: u8) {
-        self.deaths.push((address, slot));
+    fn peer_died(&mut self, address: IpAddr, process: u8) {
+        self.deaths.push((address, process));
+    }
+
+    fn wake(&mut self, _: &Weak<dyn Runnable>) {
+        panic!("the kernel wakes a receiver");
     }
 }
 
 struct End {
     link: UdpLink,
     ip: IpAddr,
-    slot: u8,
+    process: u8,
     seen: Record,
     start: Instant,
 }
 
 impl End {
-    fn new(plan: &Arc<Plan>) -> Self {
+    fn new(plan: &Arc<AddressPlan>) -> Self {
         let mut link = UdpLink::new(plan.clone());
         let ip = link.choose_address().unwrap();
         link.add_address(ip).unwrap();
-        let slot = link.take_place().unwrap().slot;
-        Self { link, ip, slot, seen: Record::default(), start: Instant::now() }
+        let process = link.bind().unwrap().process;
+        Self { link, ip, process, seen: Record::default(), start: Instant::now() }
     }
 
     fn qpn(&self) -> u32 {
-        u32::from(self.slot) << QPN_SLOT_SHIFT | 77
+        u32::from(self.process) << QPN_SERIAL_BITS | 77
     }
 
     fn send(&mut self, envelope: Envelope, qpn: u32, payloads: &[Vec<u8>]) {
         let (mut batch, headers) =
-            (Outbox::default(), Headers::new(Opcode::SEND_ONLY, qpn, Psn::new(0)));
+            (PacketBatch::default(), Headers::new(Opcode::SEND_ONLY, qpn, Psn::new(0)));
         for payload in payloads {
             batch.push(&envelope, &headers, payload.len()).copy_from_slice(payload);
         }
-        self.link.send(Time::ZERO, &mut batch, &mut self.seen, &mut Errands::default());
+        self.link.send(Time::ZERO, &mut batch, &mut self.seen);
     }
 
     fn turn(&mut self) {
         let now = Time::ZERO + self.start.elapsed();
-        self.link.serve(now, true, &mut self.seen, &mut Errands::default());
+        self.link.serve(now, true, &mut self.seen);
         while self.link.receive(now, &mut self.seen) == Intake::More {}
     }
 
@@ -88,17 +92,17 @@ impl End {
     }
 }
 
-fn shared(address: IpAddr) -> Arc<Plan> {
-    Arc::new(Plan::claim_ports(address).unwrap())
+fn shared(address: IpAddr) -> Arc<AddressPlan> {
+    Arc::new(AddressPlan::claim_ports(address).unwrap())
 }
 
-/// Sends to the door as a peer that knows nothing of slots, from any port.
-fn knock(plan: &Plan, ip: IpAddr, qpn: u32, payload: &[u8]) -> u16 {
-    let (socket, door) = (UdpSocket::bind((ip, 0)).unwrap(), plan.port_of(ip, 0));
+/// Sends to the door as a peer that knows nothing of process indexes, from any port.
+fn send_to_base_port(plan: &AddressPlan, ip: IpAddr, qpn: u32, payload: &[u8]) -> u16 {
+    let (socket, base_port) = (UdpSocket::bind((ip, 0)).unwrap(), plan.port_of(ip, 0));
     let from = socket.local_addr().unwrap();
     let mut packet = Headers::new(Opcode::SEND_ONLY, qpn, Psn::new(0)).to_packet(payload);
-    icrc::seal(&send::envelope_of(from, door), &mut packet);
-    socket.send_to(&packet, door).unwrap();
+    icrc::seal(&send::envelope_of(from, base_port), &mut packet);
+    socket.send_to(&packet, base_port).unwrap();
     from.port()
 }
 
@@ -113,7 +117,7 @@ fn a_batch_arrives_whole_and_in_order_with_its_envelope() {
         assert_eq!(b.payloads(payloads.len()), payloads);
         assert_eq!((&a.seen.drops, &b.seen.drops), (&vec![], &vec![]));
         let last = b.seen.packets.last().unwrap().0;
-        assert_eq!(last.dst_port, plan.base_port + u16::from(b.slot));
+        assert_eq!(last.dst_port, plan.base_port + u16::from(b.process));
         if cfg!(linux_io) {
             assert_eq!((last.traffic_class, last.hop_limit), (0x68, 9));
         }
@@ -131,26 +135,26 @@ fn each_datagram_keeps_its_hop_limit_whichever_is_in_steady_use() {
         }
         b.payloads(limits.len());
         assert_eq!(Vec::from_iter(b.seen.packets.iter().map(|it| it.0.hop_limit)), limits);
-        assert_eq!(a.link.place().unwrap().unicast[0].hop_limit, Some(64));
+        assert_eq!(a.link.bound().unwrap().unicast[0].hop_limit, Some(64));
     }
 }
 
 #[test]
-fn the_door_relays_and_is_taken_over() {
+fn the_base_port_relays_and_is_taken_over() {
     for ip in [V4, V6] {
         let plan = shared(ip);
         let [mut first, mut second, mut third] = [(); 3].map(|()| End::new(&plan));
-        assert_eq!(first.slot, 0);
-        let port = knock(&plan, ip, third.qpn(), b"relayed");
+        assert_eq!(first.process, 0);
+        let port = send_to_base_port(&plan, ip, third.qpn(), b"relayed");
         first.turn();
         assert_eq!(third.payloads(1), [b"relayed"]);
         assert_eq!((third.seen.packets[0].0.src_port, first.seen.packets.len()), (port, 0));
 
         second.turn();
         drop(first);
-        second.until(|end| end.link.place().unwrap().unicast.len() == 2);
-        knock(&plan, ip, third.qpn(), b"relayed again");
-        knock(&plan, ip, second.qpn(), b"kept");
+        second.until(|end| end.link.bound().unwrap().unicast.len() == 2);
+        send_to_base_port(&plan, ip, third.qpn(), b"relayed again");
+        send_to_base_port(&plan, ip, second.qpn(), b"kept");
         assert_eq!(second.payloads(1), [b"kept"]);
         assert_eq!(third.payloads(2)[1], b"relayed again");
     }
@@ -163,19 +167,19 @@ fn a_death_is_reported_after_the_last_packet_and_only_once() {
     let (mut a, mut b) = (End::new(&plan), End::new(&plan));
     a.send(Envelope::new(V4, V4), b.qpn(), &[b"hello".to_vec()]);
     b.send(Envelope::new(V4, V4), a.qpn(), &[b"goodbye".to_vec()]);
-    let (slot, qpn) = (b.slot, b.qpn());
+    let (process, qpn) = (b.process, b.qpn());
     drop(b);
-    a.link.serve(Time::ZERO, true, &mut a.seen, &mut Errands::default());
+    a.link.serve(Time::ZERO, true, &mut a.seen);
     assert_eq!(a.seen.packets.len(), a.seen.deaths.len());
     a.until(|end| !end.seen.deaths.is_empty());
 
-    // What is sent to the empty slot now goes to a node that can count it.
+    // What is sent to the empty process now goes to a node that can count it.
     a.send(Envelope::new(V4, V4), qpn, &[b"late".to_vec()]);
     assert_eq!(a.payloads(2)[1], b"late");
-    assert_eq!(a.seen.deaths, [(V4, slot)]);
+    assert_eq!(a.seen.deaths, [(V4, process)]);
     assert_eq!(a.link.next_deadline(), None);
 
-    // The slot's next holder is sent to at once, and is watched in its turn.
+    // The process's next holder is sent to at once, and is watched in its turn.
     let mut c = End::new(&plan);
     a.send(Envelope::new(V4, V4), qpn, &[b"again".to_vec()]);
     assert_eq!(c.payloads(1), [b"again"]);
@@ -190,8 +194,9 @@ fn a_peer_that_could_not_be_watched_is_tried_again_at_the_next_packet() {
     let plan = shared(V4);
     let (mut a, b) = (End::new(&plan), End::new(&plan));
     // Watchers that have gone stay in its backlog until it takes a turn.
-    let port = plan.port_of(V4, b.slot);
-    let full = (0..100_000).find_map(|_| os::Lifelines::new().unwrap().watch(port).err());
+    let port = plan.port_of(V4, b.process);
+    let full =
+        (0..100_000).find_map(|_| crate::local::PeerMonitor::new().unwrap().watch(port).err());
     assert_eq!(full.unwrap().kind(), std::io::ErrorKind::WouldBlock);
     let qpn = b.qpn();
     a.send(Envelope::new(V4, V4), qpn, &[b"early".to_vec()]);
@@ -204,7 +209,7 @@ fn a_peer_that_could_not_be_watched_is_tried_again_at_the_next_packet() {
 fn each_packet_of_a_batch_takes_its_own_route() {
     let plan = shared(V4);
     let [mut sender, mut near, mut far] = [(); 3].map(|()| End::new(&plan));
-    let (mut batch, mut expected) = (Outbox::default(), [vec![], vec![]]);
+    let (mut batch, mut expected) = (PacketBatch::default(), [vec![], vec![]]);
     let nowhere = Ipv4Addr::UNSPECIFIED.into();
     // 2 stands for a packet that is dropped between the others.
     for (nth, to) in (0..).zip([0, 0, 1, 0, 2, 0, 1, 1, 2, 0]) {
@@ -213,7 +218,7 @@ fn each_packet_of_a_batch_takes_its_own_route() {
         batch.push(&Envelope::new(V4, dst), &headers, 8).fill(nth);
         expected.get_mut(to).into_iter().for_each(|payloads| payloads.push(vec![nth; 8]));
     }
-    sender.link.send(Time::ZERO, &mut batch, &mut sender.seen, &mut Errands::default());
+    sender.link.send(Time::ZERO, &mut batch, &mut sender.seen);
     assert_eq!([near.payloads(5), far.payloads(3)], expected);
     assert_eq!(sender.seen.drops, [DropReason::NoRoute; 2]);
 }
@@ -222,7 +227,7 @@ fn each_packet_of_a_batch_takes_its_own_route() {
 fn senders_that_take_turns_each_get_their_own_envelope() {
     let plan = shared(V4);
     let mut end = End::new(&plan);
-    let ports = [(); 4].map(|()| knock(&plan, V4, end.qpn(), b"knock"));
+    let ports = [(); 4].map(|()| send_to_base_port(&plan, V4, end.qpn(), b"knock"));
     UdpSocket::bind((V4, 0)).unwrap().send_to(&[], plan.port_of(V4, 0)).unwrap();
     end.until(|end| !end.seen.drops.is_empty());
     assert_eq!(Vec::from_iter(end.seen.packets.iter().map(|it| it.0.src_port)), ports);
@@ -244,7 +249,7 @@ fn multicast_reaches_the_members_of_one_network() {
         // As in a forked child, whose engine takes itself for a member still.
         for end in [&mut member, &mut leaver] {
             assert!(end.link.after_fork());
-            end.link.take_place().unwrap();
+            end.link.bind().unwrap();
         }
 
         sender.send(Envelope::new(sender.ip, group), MULTICAST_QPN, &[b"all".to_vec()]);
@@ -257,10 +262,10 @@ fn multicast_reaches_the_members_of_one_network() {
 
 #[test]
 fn nothing_from_loopback_leaves_the_network() {
-    if !Plan::has_subnets() {
+    if !AddressPlan::has_subnets() {
         return assert!(!shared(V4).allows(V4, V6));
     }
-    let [ours, theirs] = [(); 2].map(|()| Arc::new(Plan::claim_subnet(ROCE_PORT).unwrap()));
+    let [ours, theirs] = [(); 2].map(|()| Arc::new(AddressPlan::claim_subnet(ROCE_PORT).unwrap()));
     let (mut a, mut b) = (End::new(&ours), End::new(&theirs));
     assert!(!a.link.reaches(a.ip, b.ip) && a.link.reaches(a.ip, a.ip));
     assert!(!ours.allows(a.ip, [192, 0, 2, 1].into()) && !ours.allows(a.ip, V6));
@@ -272,7 +277,7 @@ fn nothing_from_loopback_leaves_the_network() {
 #[cfg(linux_io)]
 #[test]
 fn what_overflows_the_socket_buffer_is_counted() {
-    let mut plan = Plan::claim_ports(V4).unwrap();
+    let mut plan = AddressPlan::claim_ports(V4).unwrap();
     plan.socket_buffer = 16 << 10;
     let mut end = End::new(&Arc::new(plan));
     let mut send = |count| {

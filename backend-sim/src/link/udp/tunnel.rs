@@ -1,6 +1,6 @@
 //! A packet inside another datagram, behind the IP and UDP headers that its ICRC covers.
 //!
-//! It is used on this machine only: to relay a packet to the slot that it is for, and to carry
+//! It is used on this machine only: to relay a packet to the process that it is for, and to carry
 //! multicast on loopback.
 
 use crate::wire::Envelope;

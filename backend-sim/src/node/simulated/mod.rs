@@ -3,37 +3,45 @@
 //! There is no scheduler thread. Whoever blocks works through the agenda itself, running nodes in
 //! passing, until it comes to a thread: if that is its own, it returns without any switch.
 
-mod agenda;
+mod simulator;
+mod tasks;
 mod threads;
-mod world;
 
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 use softverbs_api::raw::Waitable;
 use softverbs_api::{Error, ErrorKind, Result};
 
-pub(crate) use world::World;
+pub(crate) use simulator::Simulator;
 
 use super::{Core, Runtime};
-use crate::signal::Signal;
+use crate::node::signal::Signal;
 use crate::time::Time;
 
-/// One node's share of a [`World`].
+/// One node's share of a [`Simulator`].
 pub(crate) struct SimulatedTime {
-    world: Arc<World>,
+    simulator: Arc<Simulator>,
     /// Its place in the agenda.
     index: usize,
     /// What reports call it.
     address: IpAddr,
+    /// The start and end of its latest stall.
+    stall: [AtomicU64; 2],
 }
 
 impl SimulatedTime {
-    pub fn new(world: &Arc<World>, address: IpAddr) -> Arc<Self> {
-        Arc::new(Self { world: world.clone(), index: world.add_node(), address })
+    pub fn new(simulator: &Arc<Simulator>, address: IpAddr) -> Arc<Self> {
+        Arc::new(Self {
+            simulator: simulator.clone(),
+            index: simulator.add_node(),
+            address,
+            stall: Default::default(),
+        })
     }
 }
 
@@ -44,31 +52,37 @@ impl Runtime for SimulatedTime {
 
     #[inline]
     fn now(&self) -> Time {
-        self.world.now()
+        self.simulator.now()
     }
 
     #[inline]
     fn enter(&self) -> Result<()> {
-        self.world.enter()
+        self.simulator.enter()
     }
 
     fn wake_at(&self, core: &Arc<Core>, at: Time) -> Result<()> {
-        self.world.set_alarm(self.index, Some((at, core)));
+        let stall_end = Time(self.stall[1].load(Relaxed));
+        self.simulator.set_alarm(self.index, Some((at.max(stall_end), core)));
         Ok(())
     }
 
-    fn polled(&self) -> bool {
-        false
+    fn stalled_since(&self) -> Option<Time> {
+        (self.now().0 < self.stall[1].load(Relaxed)).then(|| Time(self.stall[0].load(Relaxed)))
     }
 
-    fn end_lease(&self) {}
+    fn stall(&self, core: &Arc<Core>, time: Duration) {
+        let (start, end) = (self.stalled_since().unwrap_or(self.now()), self.now() + time);
+        self.stall[0].store(start.0, Relaxed);
+        self.stall[1].store(end.0, Relaxed);
+        self.simulator.set_alarm(self.index, Some((end, core)));
+    }
 
     fn idle(&self, _streak: u32) {
-        self.world.idle(self.address);
+        self.simulator.idle(self.address);
     }
 
     fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
-        self.world.enter()?;
+        self.simulator.enter()?;
         let signals = on.iter().map(|&waitable| {
             (waitable as &dyn Any).downcast_ref().ok_or_else(|| {
                 let why =
@@ -77,15 +91,15 @@ impl Runtime for SimulatedTime {
             })
         });
         let signals: SmallVec<[&Signal; 4]> = signals.collect::<Result<_>>()?;
-        self.world.wait(self.address, &signals, timeout)
+        self.simulator.wait(self.address, &signals, timeout)
     }
 
     fn spawn(&self, name: &str, body: Box<dyn FnOnce() + Send>) -> Result<()> {
-        self.world.enter()?;
-        self.world.spawn(name, body)
+        self.simulator.enter()?;
+        self.simulator.spawn(name, body)
     }
 
     fn stop(&self) {
-        self.world.set_alarm(self.index, None);
+        self.simulator.set_alarm(self.index, None);
     }
 }

@@ -12,12 +12,13 @@ use std::thread::{self, JoinHandle};
 
 use softverbs_api::{Error, ErrorKind, Result};
 
-use super::agenda::Ticket;
-use super::world::{Schedule, World};
-use crate::signal::Signal;
-use crate::sys::{failed, lock};
+use super::simulator::{Schedule, Simulator};
+use super::tasks::TaskKey;
+use crate::node::signal::Signal;
+use crate::os::failed;
+use crate::sync::lock;
 
-/// The thread that made the world. It hears of deadlocks and of other threads' panics.
+/// The thread that made the simulator. It hears of deadlocks and of other threads' panics.
 pub(super) const OWNER: usize = 0;
 const MAX_THREADS: usize = 16_384;
 
@@ -59,21 +60,21 @@ impl Interruption {
     }
 }
 
-/// How a thread is woken: by a signal, into the agenda, and by its predecessor, to run.
-struct Seat {
-    world: Weak<World>,
+/// How a thread is woken: by a signal, into the tasks, and by its predecessor, to run.
+struct ThreadWaker {
+    simulator: Weak<Simulator>,
     index: usize,
     turn: Condvar,
 }
 
-impl Wake for Seat {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if let Some(world) = self.world.upgrade() {
-            lock(&world.state).book_soon(self.index, world.now());
+        if let Some(simulator) = self.simulator.upgrade() {
+            lock(&simulator.state).schedule_soon(self.index, simulator.now());
         }
     }
 }
@@ -81,19 +82,20 @@ impl Wake for Seat {
 pub(super) struct Thread {
     pub name: Cow<'static, str>,
     /// What it waited for when it last gave way.
-    pub doing: String,
-    pub ticket: Option<Ticket>,
+    pub waits_for: String,
+    pub task_key: Option<TaskKey>,
     pub interruption: Option<Interruption>,
     live: bool,
-    seat: Arc<Seat>,
+    waker: Arc<ThreadWaker>,
     handle: Option<JoinHandle<()>>,
 }
 
 impl Thread {
-    fn new(world: &Weak<World>, index: usize, name: Cow<'static, str>) -> Self {
-        let seat = Arc::new(Seat { world: world.clone(), index, turn: Condvar::new() });
-        let (doing, ticket, interruption, handle) = Default::default();
-        Self { name, doing, ticket, interruption, live: true, seat, handle }
+    fn new(simulator: &Weak<Simulator>, index: usize, name: Cow<'static, str>) -> Self {
+        let waker =
+            Arc::new(ThreadWaker { simulator: simulator.clone(), index, turn: Condvar::new() });
+        let (waits_for, task_key, interruption, handle) = Default::default();
+        Self { name, waits_for, task_key, interruption, live: true, waker, handle }
     }
 }
 
@@ -107,8 +109,8 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    pub fn new(world: &Weak<World>) -> Self {
-        let all = vec![Thread::new(world, OWNER, "main".into())];
+    pub fn new(simulator: &Weak<Simulator>) -> Self {
+        let all = vec![Thread::new(simulator, OWNER, "main".into())];
         Self { all, free: Vec::new(), current: OWNER, ending: false }
     }
 
@@ -144,10 +146,10 @@ impl Drop for Subscription<'_> {
     }
 }
 
-impl World {
+impl Simulator {
     pub(super) fn subscribe<'a>(&self, signals: &'a [&'a Signal]) -> Subscription<'a> {
         let state = lock(&self.state);
-        let waker = Waker::from(state.threads[state.threads.current].seat.clone());
+        let waker = Waker::from(state.threads[state.threads.current].waker.clone());
         drop(state);
         signals.iter().for_each(|signal| signal.subscribe(&waker));
         Subscription(signals, waker)
@@ -159,21 +161,22 @@ impl World {
         state: MutexGuard<'a, Schedule>,
         next: usize,
     ) -> MutexGuard<'a, Schedule> {
-        let seat = state.threads[state.threads.current].seat.clone();
+        let waker = state.threads[state.threads.current].waker.clone();
         self.hand_over(state, next);
-        self.await_turn(&seat)
+        self.await_turn(&waker)
     }
 
     fn hand_over(&self, mut state: MutexGuard<'_, Schedule>, next: usize) {
         self.running.store(0, Relaxed);
         state.threads.current = next;
-        let seat = state.threads[next].seat.clone();
+        let waker = state.threads[next].waker.clone();
         drop(state);
-        seat.turn.notify_one();
+        waker.turn.notify_one();
     }
 
-    fn await_turn(&self, seat: &Seat) -> MutexGuard<'_, Schedule> {
-        let state = seat.turn.wait_while(lock(&self.state), |it| it.threads.current != seat.index);
+    fn await_turn(&self, waker: &ThreadWaker) -> MutexGuard<'_, Schedule> {
+        let state =
+            waker.turn.wait_while(lock(&self.state), |it| it.threads.current != waker.index);
         self.running.store(token(), Relaxed);
         state.unwrap_or_else(PoisonError::into_inner)
     }
@@ -194,8 +197,9 @@ impl World {
             return Err(Error::new(ErrorKind::Exhausted, why));
         }
         let mut thread = Thread::new(&Arc::downgrade(self), index, name.replace('\0', "").into());
-        thread.doing = "has not started".into();
-        let (world, seat, name) = (self.clone(), thread.seat.clone(), thread.name.to_string());
+        thread.waits_for = "has not started".into();
+        let (simulator, waker, name) =
+            (self.clone(), thread.waker.clone(), thread.name.to_string());
         let predecessor = match threads.all.get_mut(index) {
             Some(old) => std::mem::replace(old, thread).handle,
             None => {
@@ -206,7 +210,7 @@ impl World {
         drop(state);
         predecessor.map(JoinHandle::join);
 
-        let spawned = thread::Builder::new().name(name).spawn(move || world.run(&seat, body));
+        let spawned = thread::Builder::new().name(name).spawn(move || simulator.run(&waker, body));
         let mut state = lock(&self.state);
         match spawned {
             Ok(handle) => state.threads[index].handle = Some(handle),
@@ -216,20 +220,20 @@ impl World {
                 return Err(failed(&error, "no thread could be started"));
             }
         }
-        state.book_soon(index, self.now());
+        state.schedule_soon(index, self.now());
         Ok(())
     }
 
     /// The whole life of a spawned thread.
-    fn run(&self, seat: &Seat, body: Box<dyn FnOnce() + Send>) {
-        let too_late = self.await_turn(seat).threads.ending;
+    fn run(&self, waker: &ThreadWaker, body: Box<dyn FnOnce() + Send>) {
+        let too_late = self.await_turn(waker).threads.ending;
         let work = AssertUnwindSafe(move || if too_late { drop(body) } else { body() });
         let outcome = panic::catch_unwind(work);
 
         let mut state = lock(&self.state);
-        state.book(seat.index, None);
-        state.threads[seat.index].live = false;
-        state.threads.free.push(seat.index);
+        state.schedule(waker.index, None);
+        state.threads[waker.index].live = false;
+        state.threads.free.push(waker.index);
         let ending = state.threads.ending;
         drop(state);
         // Even if a node panics, somebody must get the next turn.

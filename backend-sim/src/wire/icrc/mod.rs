@@ -5,15 +5,12 @@
 //! looked up, and a packet takes one pass where it lies.
 
 mod polynomial;
-mod sum;
 
 use crc32fast::Hasher;
 
-pub use sum::Sum;
-
 use self::polynomial::{Field, multiply, shifts};
 use super::ip::{IPV4_LEN, IPV6_LEN, UDP_LEN};
-use super::{Bth, Envelope, ICRC_LEN, MAX_PAYLOAD};
+use super::{Bth, Envelope, ICRC_LEN};
 
 /// Ones that stand in for InfiniBand's local route header.
 const LRH_LEN: usize = 8;
@@ -42,7 +39,7 @@ impl Flow {
     }
 
     /// The CRC of the masked headers of one packet.
-    #[inline(always)]
+    #[inline]
     fn with(self, packet_len: usize, ip_id: u16) -> u32 {
         let udp_len = (UDP_LEN + packet_len) as u16;
         let add = |field: &Field<2>, value: u16| field.of(value.to_be_bytes());
@@ -53,11 +50,10 @@ impl Flow {
         self.crc ^ in_ip ^ add(&UDP_LENGTH, udp_len)
     }
 
-    /// The CRC of all that the ICRC covers, up to the last `spared` bytes of `packet`. `None` if that
-    /// leaves no room for a BTH.
+    /// Returns the right ICRC for `packet`, or `None` if it has no room for a BTH and an ICRC.
     #[inline]
-    fn crc(self, ip_id: u16, packet: &[u8], spared: usize) -> Option<u32> {
-        let covered = &packet[..packet.len().checked_sub(spared)?];
+    fn crc(self, ip_id: u16, packet: &[u8]) -> Option<u32> {
+        let (covered, _) = packet.split_last_chunk::<ICRC_LEN>()?;
         // The congestion bits count as ones.
         let zeros = !covered.first_chunk::<{ Bth::LEN }>()?[CONGESTION_AT];
         let mut hasher =
@@ -67,19 +63,16 @@ impl Flow {
     }
 
     /// Writes the ICRC into the last four bytes of `packet`. Leaves alone what is too short for one.
-    ///
-    /// `payload` is the sum of its payload, if that is full and the sum is known.
     #[inline]
-    pub fn seal(self, ip_id: u16, packet: &mut [u8], payload: Option<Sum>) {
-        let crc = self.crc(ip_id, packet, ICRC_LEN + payload.map_or(0, |_| MAX_PAYLOAD));
-        if let (Some(crc), Some(place)) = (crc, packet.last_chunk_mut()) {
-            *place = payload.map_or(crc, |sum| sum.after(crc)).to_le_bytes();
+    pub fn seal(self, ip_id: u16, packet: &mut [u8]) {
+        if let (Some(crc), Some(place)) = (self.crc(ip_id, packet), packet.last_chunk_mut()) {
+            *place = crc.to_le_bytes();
         }
     }
 
     /// Changes the ICRC of a packet whose IPv4 ID changes. One that was wrong stays wrong.
     pub fn renumber(self, old_id: u16, new_id: u16, packet: &mut [u8]) {
-        let icrc = self.mismatch(old_id, packet).zip(self.crc(new_id, packet, ICRC_LEN));
+        let icrc = self.mismatch(old_id, packet).zip(self.crc(new_id, packet));
         if let (Some((mismatch, right)), Some(place)) = (icrc, packet.last_chunk_mut()) {
             *place = (right ^ mismatch).to_le_bytes();
         }
@@ -101,13 +94,13 @@ impl Flow {
     /// The bits in which the ICRC of `packet` differs from the right one.
     #[inline]
     fn mismatch(self, ip_id: u16, packet: &[u8]) -> Option<u32> {
-        Some(self.crc(ip_id, packet, ICRC_LEN)? ^ u32::from_le_bytes(*packet.last_chunk()?))
+        Some(self.crc(ip_id, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?))
     }
 }
 
 /// [`Flow::seal`] for a lone packet.
 pub fn seal(envelope: &Envelope, packet: &mut [u8]) {
-    Flow::of(envelope).seal(envelope.ip_id, packet, None);
+    Flow::of(envelope).seal(envelope.ip_id, packet);
 }
 
 /// Whether `packet` ends in the right ICRC for exactly this envelope.

@@ -17,7 +17,7 @@ pub const fn multiply(mut a: u32, mut b: u32) -> u32 {
 }
 
 /// What a CRC is multiplied by when this many more bytes follow, or fewer: x^8n.
-pub const fn shift(bytes: isize) -> u32 {
+const fn shift(bytes: isize) -> u32 {
     let mut base = if bytes < 0 { X_INVERSE } else { X };
     let (mut power, mut exponent) = (ONE, 8 * bytes.unsigned_abs());
     while exponent > 0 {
@@ -57,7 +57,7 @@ impl<const N: usize> Field<N> {
         Self(tables)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn of(&self, value: [u8; N]) -> u32 {
         self.0.iter().zip(value).fold(0, |sum, (table, byte)| sum ^ table[usize::from(byte)])
     }

@@ -9,7 +9,7 @@ pub(super) trait Field: Sized {
 }
 
 /// The bytes that a field touches, and how far its last bit is from their end.
-#[inline(always)]
+#[inline]
 fn span(at: usize, width: usize) -> (std::ops::Range<usize>, usize) {
     let end = (at + width).div_ceil(8);
     (at / 8..end, end * 8 - at - width)
@@ -18,14 +18,14 @@ fn span(at: usize, width: usize) -> (std::ops::Range<usize>, usize) {
 impl Field for u64 {
     const ZERO: Self = 0;
 
-    #[inline(always)]
+    #[inline]
     fn get(bytes: &[u8], at: usize, width: usize) -> Self {
         let (range, shift) = span(at, width);
         let word = bytes[range].iter().fold(0, |word, byte| word << 8 | Self::from(*byte));
         word >> shift & Self::MAX >> (64 - width)
     }
 
-    #[inline(always)]
+    #[inline]
     fn put(&self, bytes: &mut [u8], at: usize, width: usize) {
         let (range, shift) = span(at, width);
         let word = (self & Self::MAX >> (64 - width)) << shift;
@@ -40,12 +40,12 @@ macro_rules! narrow_fields {
         impl Field for $ty {
             const ZERO: Self = $zero;
 
-            #[inline(always)]
+            #[inline]
             fn get(bytes: &[u8], at: usize, width: usize) -> Self {
                 $narrow(u64::get(bytes, at, width))
             }
 
-            #[inline(always)]
+            #[inline]
             fn put(&self, bytes: &mut [u8], at: usize, width: usize) {
                 u64::from(*self).put(bytes, at, width);
             }
@@ -63,12 +63,12 @@ narrow_fields! {
 impl<const N: usize> Field for [u8; N] {
     const ZERO: Self = [0; N];
 
-    #[inline(always)]
+    #[inline]
     fn get(bytes: &[u8], at: usize, _width: usize) -> Self {
         crate::wire::field(bytes, at / 8)
     }
 
-    #[inline(always)]
+    #[inline]
     fn put(&self, bytes: &mut [u8], at: usize, _width: usize) {
         bytes[at / 8..][..N].copy_from_slice(self);
     }

@@ -1,21 +1,19 @@
 //! Many datagrams for one system call: `sendmmsg` with GSO, and `recvmmsg` with GRO.
-//!
-//! The calls go straight to the kernel: the C library's are cancellation points, which costs two
-//! atomic operations each.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::c_int;
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::net::{SocketAddr, SocketAddrV6};
 
-use crate::link::udp::socket::{Received, Socket, Train};
+use super::check;
+use crate::link::udp::socket::{GsoBatch, Received, Socket};
 
-/// The most trains in one `sendmmsg`.
+/// The most batches in one `sendmmsg`.
 const SEND_BATCH: usize = 16;
-/// The most trains in one `recvmmsg`.
+/// The most batches in one `recvmmsg`.
 const RECEIVE_BATCH: usize = 8;
-const MAX_TRAIN: usize = 1 << 16;
-/// The most control messages with one train.
+const MAX_GSO_BYTES: usize = 1 << 16;
+/// The most control messages with one batch.
 const CONTROLS: usize = 4;
 
 /// A control message whose value fits an `int`, which all of ours do.
@@ -60,14 +58,14 @@ impl Parts {
         header
     }
 
-    /// Fills itself in for `train`, and returns the number of control messages.
-    #[inline(always)]
-    fn describe(&mut self, socket: &Socket, train: &Train, buffer: &[u8]) -> usize {
-        let bytes = &buffer[train.bytes.clone()];
+    /// Fills itself in for `batch`, and returns the number of control messages.
+    #[inline]
+    fn describe(&mut self, socket: &Socket, batch: &GsoBatch, buffer: &[u8]) -> usize {
+        let bytes = &buffer[batch.bytes.clone()];
         self.data =
             libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-        self.address.sin6_port = train.to.port().to_be();
-        let (level, class, hops) = match train.to {
+        self.address.sin6_port = batch.to.port().to_be();
+        let (level, class, hops) = match batch.to {
             SocketAddr::V4(to) => {
                 self.address.sin6_family = libc::AF_INET as _;
                 // `sin_addr` of a `sockaddr_in` lies where `sin6_flowinfo` does.
@@ -91,14 +89,14 @@ impl Parts {
             count += 1;
         };
         // The kernel refuses a hop limit of 0.
-        if Some(train.hop_limit) != socket.hop_limit || train.to.ip().is_multicast() {
-            add(level, hops, &c_int::from(train.hop_limit.max(1)).to_ne_bytes());
+        if Some(batch.hop_limit) != socket.hop_limit || batch.to.ip().is_multicast() {
+            add(level, hops, &c_int::from(batch.hop_limit.max(1)).to_ne_bytes());
         }
-        if train.traffic_class != 0 {
-            add(level, class, &c_int::from(train.traffic_class).to_ne_bytes());
+        if batch.traffic_class != 0 {
+            add(level, class, &c_int::from(batch.traffic_class).to_ne_bytes());
         }
-        if train.datagrams > 1 {
-            add(libc::SOL_UDP, libc::UDP_SEGMENT, &(train.segment as u16).to_ne_bytes());
+        if batch.datagrams > 1 {
+            add(libc::SOL_UDP, libc::UDP_SEGMENT, &(batch.segment as u16).to_ne_bytes());
         }
         count
     }
@@ -113,61 +111,50 @@ impl Parts {
     }
 }
 
-/// Sends some of `trains`, at least one, and says how many. An error is that of the first.
+/// Sends some of `batches`, at least one, and says how many. An error is that of the first.
 #[inline]
 pub(in crate::link::udp) fn send(
     socket: &Socket,
     buffer: &[u8],
-    trains: &[Train],
+    batches: &[GsoBatch],
 ) -> io::Result<usize> {
-    match trains {
-        [train] => send_one(socket, buffer, train).map(|_| 1),
-        _ => send_many(socket, buffer, trains),
+    match batches {
+        [batch] => send_one(socket, buffer, batch).map(|_| 1),
+        _ => send_many(socket, buffer, batches),
     }
 }
 
-#[inline(never)]
-fn send_many(socket: &Socket, buffer: &[u8], trains: &[Train]) -> io::Result<usize> {
+fn send_many(socket: &Socket, buffer: &[u8], batches: &[GsoBatch]) -> io::Result<usize> {
     let mut parts = [const { MaybeUninit::<Parts>::uninit() }; SEND_BATCH];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BATCH];
-    for ((train, parts), header) in trains.iter().zip(&mut parts).zip(&mut headers) {
+    for ((batch, parts), header) in batches.iter().zip(&mut parts).zip(&mut headers) {
         let parts = parts.write(Parts::zeroed());
-        let controls = parts.describe(socket, train, buffer);
+        let controls = parts.describe(socket, batch, buffer);
         header.write(parts.header(controls));
     }
-    let (fd, count) = (c_long::from(socket.fd()), trains.len().min(SEND_BATCH));
+    let count = batches.len().min(SEND_BATCH) as _;
     // SAFETY: the first `count` headers are written, and point into `parts` and `buffer`.
-    counted(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers.as_mut_ptr(), count, NONE) })
+    check(unsafe { libc::sendmmsg(socket.fd(), headers.as_mut_ptr().cast(), count, 0) })
 }
 
-/// Sends by the simplest call that can, which is the quickest.
-#[inline]
-fn send_one(socket: &Socket, buffer: &[u8], train: &Train) -> io::Result<usize> {
+/// Sends with the simplest call that can do it, which is also the quickest.
+fn send_one(socket: &Socket, buffer: &[u8], batch: &GsoBatch) -> io::Result<usize> {
     let mut parts = Parts::zeroed();
-    let controls = parts.describe(socket, train, buffer);
-    let (data, message) = (parts.data, parts.header(controls).msg_hdr);
-    let (fd, to, to_len) =
-        (c_long::from(socket.fd()), message.msg_name, message.msg_namelen as usize);
+    let controls = parts.describe(socket, batch, buffer);
+    let (fd, data, message) = (socket.fd(), parts.data, parts.header(controls).msg_hdr);
+    let (to, to_len) = (message.msg_name.cast(), message.msg_namelen);
     // SAFETY: the pointers lead into `parts` and `buffer`, and come with their true lengths.
-    counted(unsafe {
+    check(unsafe {
         match controls {
-            0 => libc::syscall(libc::SYS_sendto, fd, data.iov_base, data.iov_len, NONE, to, to_len),
-            _ => libc::syscall(libc::SYS_sendmsg, fd, &raw const message, NONE),
+            0 => libc::sendto(fd, data.iov_base, data.iov_len, 0, to, to_len),
+            _ => libc::sendmsg(fd, &message, 0),
         }
     })
 }
 
-/// No flags, or no timeout.
-const NONE: c_long = 0;
-
-#[inline]
-fn counted(returned: c_long) -> io::Result<usize> {
-    usize::try_from(returned).map_err(|_| io::Error::last_os_error())
-}
-
-/// Room for the trains of one receive call.
+/// Room for the batches of one receive call.
 pub(in crate::link::udp) struct Inbox {
-    /// Pages that no train has reached are never touched, so they cost nothing.
+    /// Pages that no batch has reached are never touched, so they cost nothing.
     data: Vec<MaybeUninit<u8>>,
     parts: Vec<Parts>,
     /// They point into the two above, which nothing but the kernel changes.
@@ -181,19 +168,19 @@ unsafe impl Send for Inbox {}
 
 impl Inbox {
     pub fn new() -> Self {
-        let mut data = Box::new_uninit_slice(RECEIVE_BATCH * MAX_TRAIN).into_vec();
+        let mut data = Box::new_uninit_slice(RECEIVE_BATCH * MAX_GSO_BYTES).into_vec();
         let mut parts = Vec::from_iter((0..RECEIVE_BATCH).map(|_| Parts::zeroed()));
-        let mut rooms = parts.iter_mut().zip(data.chunks_exact_mut(MAX_TRAIN));
+        let mut rooms = parts.iter_mut().zip(data.chunks_exact_mut(MAX_GSO_BYTES));
         let headers = std::array::from_fn(|_| {
             let (parts, room) = rooms.next().expect("there is one for each header");
-            parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_TRAIN };
+            parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_GSO_BYTES };
             parts.header(CONTROLS)
         });
         Self { data, parts, headers, used: 0 }
     }
 
     /// Takes what is queued on `socket`, without blocking. Also says whether more may be queued.
-    #[inline(always)]
+    #[inline]
     pub fn receive<'a>(
         &'a mut self,
         socket: &Socket,
@@ -204,30 +191,30 @@ impl Inbox {
             header.msg_hdr.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
             header.msg_hdr.msg_controllen = size_of::<[Control; CONTROLS]>() as _;
         }
-        let (fd, headers) = (c_long::from(socket.fd()), self.headers.as_mut_ptr());
+        let (fd, headers) = (socket.fd(), self.headers.as_mut_ptr());
         // SAFETY: each header points into `parts` and `data`, with their true lengths.
         let count = unsafe {
             if wanted == 1 {
-                let len = libc::syscall(libc::SYS_recvmsg, fd, headers, NONE);
+                let len = libc::recvmsg(fd, &raw mut (*headers).msg_hdr, 0);
                 (*headers).msg_len = len as _;
-                c_long::from(len >= 0)
+                c_int::from(len >= 0)
             } else {
-                libc::syscall(libc::SYS_recvmmsg, fd, headers, wanted, NONE, NONE)
+                libc::recvmmsg(fd, headers, wanted as _, 0, std::ptr::null_mut())
             }
         };
         self.used = usize::try_from(count).unwrap_or(0);
         let this = &*self;
-        ((0..this.used).map(move |index| this.train(index)), this.used == wanted)
+        ((0..this.used).map(move |index| this.batch(index)), this.used == wanted)
     }
 
-    /// A train that the last `receive` took.
-    #[inline(always)]
-    fn train(&self, index: usize) -> Received<'_> {
+    /// A batch that the last `receive` took.
+    #[inline]
+    fn batch(&self, index: usize) -> Received<'_> {
         let (parts, header) = (&self.parts[index], &self.headers[index]);
-        let len = (header.msg_len as usize).min(MAX_TRAIN);
+        let len = (header.msg_len as usize).min(MAX_GSO_BYTES);
         // SAFETY: the kernel has written `msg_len` bytes to this room.
-        let bytes = unsafe { self.data[index * MAX_TRAIN..][..len].assume_init_ref() };
-        let mut train = Received {
+        let bytes = unsafe { self.data[index * MAX_GSO_BYTES..][..len].assume_init_ref() };
+        let mut batch = Received {
             from: parts.source(),
             traffic_class: 0,
             hop_limit: 64,
@@ -240,16 +227,16 @@ impl Inbox {
         for control in parts.controls.iter().take(controls) {
             let value = u32::from_ne_bytes(control.value);
             match (control.header.cmsg_level, control.header.cmsg_type) {
-                (libc::SOL_UDP, libc::UDP_GRO) => train.segment = value as usize,
-                (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => train.overflows = Some(value),
-                (libc::IPPROTO_IP, libc::IP_TOS) => train.traffic_class = control.value[0],
-                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => train.traffic_class = value as u8,
+                (libc::SOL_UDP, libc::UDP_GRO) => batch.segment = value as usize,
+                (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => batch.overflows = Some(value),
+                (libc::IPPROTO_IP, libc::IP_TOS) => batch.traffic_class = control.value[0],
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => batch.traffic_class = value as u8,
                 (libc::IPPROTO_IP, libc::IP_TTL) | (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
-                    train.hop_limit = value as u8;
+                    batch.hop_limit = value as u8;
                 }
                 _ => {}
             }
         }
-        train
+        batch
     }
 }

@@ -1,8 +1,6 @@
-//! What the link takes from Linux: batched I/O, abstract Unix names and a known IPv4 ID.
+//! What the link takes from Linux: batched I/O and a known IPv4 ID.
 
 mod batch;
-mod lifeline;
-mod names;
 
 use std::ffi::{CStr, c_int};
 use std::io;
@@ -12,15 +10,9 @@ use std::os::fd::AsRawFd;
 use socket2::{Domain, Socket, Type};
 
 pub(super) use batch::{Inbox, send};
-pub(super) use lifeline::Lifelines;
-pub(super) use names::{Name, Prober};
-
-use crate::sys::check;
 
 /// Whether all of 127.0.0.0/8 can be bound.
 pub(super) const WIDE_LOOPBACK: bool = true;
-/// Whether other processes see a [`Name`].
-pub(super) const NAMES_SPAN_PROCESSES: bool = true;
 
 /// Sets the options of a socket that is about to bind `local`.
 pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
@@ -30,7 +22,7 @@ pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
         check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, pointer, len) })
     };
     if local.is_ipv4() {
-        // With DF forced, an unconnected socket numbers the datagrams of each train from 0.
+        // With DF forced, an unconnected socket numbers the datagrams of each batch from 0.
         set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
         set(libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
         set(libc::IPPROTO_IP, libc::IP_RECVTTL, 1)?;
@@ -49,7 +41,7 @@ pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether the kernel splits a train. One that does not would send it as a single datagram.
+/// Whether the kernel splits a batch. One that does not would send it as a single datagram.
 pub(super) fn can_segment(socket: &Socket) -> bool {
     let (mut size, mut len): (c_int, _) = (0, size_of::<c_int>() as libc::socklen_t);
     let (fd, place) = (socket.as_raw_fd(), (&raw mut size).cast());
@@ -69,4 +61,9 @@ pub(super) fn interface_mtu(name: &CStr) -> io::Result<usize> {
         check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request))?;
         Ok(request.ifr_ifru.ifru_mtu as usize)
     }
+}
+
+/// Turns the return value of a system call into a result.
+fn check(returned: impl TryInto<usize>) -> io::Result<usize> {
+    returned.try_into().map_err(|_| io::Error::last_os_error())
 }

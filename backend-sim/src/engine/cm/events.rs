@@ -1,0 +1,143 @@
+//! Event channels.
+
+use std::collections::BTreeMap;
+
+use softverbs_api::raw::{CmChannelHandle, CmEvent, CmIdHandle};
+use softverbs_api::{CmEventKind, Error, ErrorKind, Result};
+
+use super::ids::Phase;
+use super::{HOST, Manager};
+use crate::engine::QueueId;
+use crate::engine::errors::require;
+
+/// The most events that a program can queue for one id by its own calls. Its peer adds only a few.
+const MAX_QUEUED: usize = 4096;
+
+#[derive(Debug, Default)]
+pub(super) struct Channel {
+    /// In order of arrival, each with the id that lists it.
+    events: BTreeMap<u64, (u32, CmEvent)>,
+    /// How many ids are on it.
+    pub ids: usize,
+}
+
+impl Manager {
+    pub(super) fn find_channel(&self, channel: CmChannelHandle) -> Result<u32> {
+        self.channels.find(HOST, channel.0)
+    }
+
+    pub fn create_channel(&mut self) -> Result<CmChannelHandle> {
+        let index = self.channels.insert(HOST, Channel::default())?;
+        Ok(CmChannelHandle(self.channels.handle(index)))
+    }
+
+    pub fn destroy_channel(&mut self, channel: CmChannelHandle) -> Result<()> {
+        let index = self.find_channel(channel)?;
+        let ids = self.channels[index].ids;
+        require!(ids == 0, else Busy, "{ids} ids are on the channel");
+        self.channels.remove(index);
+        self.changed.push(QueueId::Cm(index));
+        Ok(())
+    }
+
+    pub fn channel_queue(&self, channel: CmChannelHandle) -> Result<QueueId> {
+        self.find_channel(channel).map(QueueId::Cm)
+    }
+
+    pub fn poll_changed_queue(&mut self) -> Option<QueueId> {
+        self.changed.pop()
+    }
+
+    /// Returns whether the channel at `index` holds events, or `None` if it has gone.
+    pub fn has_events(&self, index: u32) -> Option<bool> {
+        self.channels.get(index).map(|channel| !channel.events.is_empty())
+    }
+
+    pub fn get_event(&mut self, channel: CmChannelHandle) -> Result<Option<CmEvent>> {
+        let index = self.find_channel(channel)?;
+        let Some((key, (id, event))) = self.channels[index].events.pop_first() else {
+            return Ok(None);
+        };
+        self.changed.push(QueueId::Cm(index));
+        let id = &mut self.ids[id];
+        id.queued.retain(|queued| *queued != key);
+        if let (Phase::Listening { room }, Some(_)) = (&mut id.phase, event.listener) {
+            *room += 1;
+        }
+        Ok(Some(event))
+    }
+
+    pub fn write_event(&mut self, mut event: CmEvent) -> Result<()> {
+        let id = self.find_id(event.id)?;
+        self.check_room(id)?;
+        // Only a request that came from a peer brings a new id.
+        event.listener = None;
+        self.queue(id, event);
+        Ok(())
+    }
+
+    pub fn migrate_id(&mut self, id: CmIdHandle, channel: CmChannelHandle) -> Result<()> {
+        let (id, to) = (self.find_id(id)?, self.find_channel(channel)?);
+        for id in self.unseen_requests(id).into_iter().chain([id]) {
+            let from = std::mem::replace(&mut self.ids[id].channel, to);
+            for key in &self.ids[id].queued {
+                let event = self.channels[from].events.remove_entry(key);
+                self.channels[to].events.extend(event);
+            }
+            self.channels[from].ids -= 1;
+            self.channels[to].ids += 1;
+            self.changed.push(QueueId::Cm(from));
+        }
+        self.changed.push(QueueId::Cm(to));
+        Ok(())
+    }
+
+    /// Refuses a call whose event would pass the limit.
+    pub(super) fn check_room(&self, id: u32) -> Result<()> {
+        if self.ids[id].queued.len() < MAX_QUEUED {
+            return Ok(());
+        }
+        let why = format!("{MAX_QUEUED} events of this id wait to be taken from its channel");
+        Err(Error::new(ErrorKind::Exhausted, why))
+    }
+
+    pub(super) fn event(&self, id: u32, kind: CmEventKind) -> CmEvent {
+        CmEvent::new(kind, self.id_handle(id))
+    }
+
+    /// Queues an event with a status and its explanation.
+    pub(super) fn queue_failure(&mut self, id: u32, kind: CmEventKind, status: i32, why: String) {
+        let mut event = self.event(id, kind);
+        (event.status, event.explanation) = (status, Some(why));
+        self.queue(id, event);
+    }
+
+    pub(super) fn queue(&mut self, id: u32, event: CmEvent) {
+        tracing::debug!(kind = %event.kind, status = event.status, why = event.explanation, "CM event");
+        self.next_event += 1;
+        self.ids[id].queued.push(self.next_event);
+        let channel = self.ids[id].channel;
+        self.channels[channel].events.insert(self.next_event, (id, event));
+        self.changed.push(QueueId::Cm(channel));
+    }
+
+    /// Takes back those of an id's events that are `unwanted`.
+    pub(super) fn drop_events(&mut self, id: u32, unwanted: impl Fn(&CmEvent) -> bool) {
+        let id = &mut self.ids[id];
+        let channel = &mut self.channels[id.channel];
+        id.queued.retain(|key| {
+            let dropped = unwanted(&channel.events[key].1);
+            !(dropped && channel.events.remove(key).is_some())
+        });
+        self.changed.push(QueueId::Cm(id.channel));
+    }
+
+    /// The ids of the requests to `listener` that still wait in its channel.
+    pub(super) fn unseen_requests(&self, listener: u32) -> Vec<u32> {
+        let listener = &self.ids[listener];
+        let events =
+            listener.queued.iter().map(|key| &self.channels[listener.channel].events[key].1);
+        let requests = events.filter(|event| event.listener.is_some());
+        requests.filter_map(|event| self.find_id(event.id).ok()).collect()
+    }
+}

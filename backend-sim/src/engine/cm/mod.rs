@@ -1,0 +1,132 @@
+//! The kernel's half of connection management, for one host, without I/O.
+//!
+//! It has two layers, as Linux has. `exchange` is the InfiniBand communication manager, which trades
+//! messages on QP 1. The other files are the RDMA CM on top of it: ids, addresses and events.
+
+mod addressing;
+mod config;
+mod connecting;
+mod events;
+mod exchange;
+mod ids;
+mod incoming;
+mod ports;
+mod qp_attr;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use softverbs_api::{Error, ErrorKind, Mtu, Result};
+
+pub use config::CmTimeouts;
+
+use self::events::Channel;
+use self::exchange::Exchanges;
+use self::ids::Id;
+use self::ports::Ports;
+use crate::engine::QueueId;
+use crate::engine::table::Table;
+use crate::observe::{CmState, CmStats, Logs};
+use crate::time::Time;
+use crate::wire::Envelope;
+use crate::wire::mad::Mad;
+
+const MAX_CHANNELS: u32 = 1 << 20;
+const MAX_IDS: u32 = 1 << 20;
+/// Channels and ids belong to the host, not to a context.
+const HOST: u32 = 0;
+/// Devices have one port.
+const PORT: u8 = 1;
+
+/// What the connection manager knows of a device.
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter {
+    pub name: String,
+    /// Its GID table.
+    pub addresses: Vec<IpAddr>,
+    pub guid: u64,
+    pub mtu: Mtu,
+}
+
+/// Keeps other processes off a CM port until it is dropped. Only the link knows what it holds.
+pub(crate) type Claim = Box<dyn std::fmt::Debug + Send>;
+
+/// What the connection manager must ask the link.
+pub(crate) trait CmLink {
+    /// Fails with `EADDRINUSE` if another process on `address` has the port.
+    fn claim_port(&mut self, address: IpAddr, port_space: u16, port: u16) -> Result<Claim>;
+
+    /// Whether packets from `src` have a route to `dst`.
+    fn reaches(&mut self, src: IpAddr, dst: IpAddr) -> bool;
+}
+
+/// The connection manager of one host.
+#[derive(Debug)]
+pub(crate) struct Manager {
+    adapters: Vec<Adapter>,
+    channels: Table<Channel>,
+    ids: Table<Id>,
+    ports: Ports,
+    exchanges: Exchanges,
+    /// Orders the events of all channels.
+    next_event: u64,
+    /// The channels that have changed or gone since the node last looked.
+    changed: Vec<QueueId>,
+}
+
+impl Manager {
+    pub fn new(adapters: Vec<Adapter>, timeouts: CmTimeouts, seed: u64, logs: Arc<Logs>) -> Self {
+        let mut exchanges = Exchanges::new(timeouts, seed, logs);
+        Self {
+            adapters,
+            channels: Table::new("CM event channel", MAX_CHANNELS, exchanges.random()),
+            ids: Table::new("CM id", MAX_IDS, exchanges.random()),
+            ports: Ports::new(exchanges.random()),
+            exchanges,
+            next_event: 0,
+            changed: Vec::new(),
+        }
+    }
+
+    /// Puts `slot` in the top seven bits of the communication ids made from now on.
+    pub fn set_process(&mut self, process: u8) {
+        self.exchanges.set_process(process);
+    }
+
+    /// Leaves what a forked child inherited to the parent: here its ids are as new.
+    pub fn after_fork(&mut self, seed: u64) {
+        self.exchanges =
+            Exchanges::new(self.exchanges.timeouts(), seed, self.exchanges.logs.clone());
+        self.ports = Ports::new(self.exchanges.random());
+        for id in self.ids.indexes() {
+            self.ids[id].start_over();
+        }
+    }
+
+    /// The next message to send from QP 1. A DREQ stays queued unless `dreq_too`.
+    #[inline]
+    pub fn poll_transmit(&mut self, dreq_too: bool) -> Option<(Envelope, Mad)> {
+        self.exchanges.poll_transmit(dreq_too)
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.exchanges.next_deadline()
+    }
+
+    pub fn stats(&self) -> CmStats {
+        let (channels, ids, ports) = (self.channels.len(), self.ids.len(), self.ports.len());
+        CmStats { channels, ids, ports, ..self.exchanges.stats() }
+    }
+
+    /// The index of the device that has `address`.
+    pub fn adapter_of(&self, address: IpAddr) -> Option<usize> {
+        self.adapters.iter().position(|adapter| adapter.addresses.contains(&address))
+    }
+}
+
+fn invalid<T>(why: impl Into<std::borrow::Cow<'static, str>>) -> Result<T> {
+    Err(Error::new(ErrorKind::InvalidInput, why))
+}

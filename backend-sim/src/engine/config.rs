@@ -1,0 +1,38 @@
+//! What an engine is made from.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use softverbs_api::Mtu;
+
+use super::cm::CmTimeouts;
+use super::memory::AddressSpace;
+use crate::limits::Limits;
+use crate::observe::Logs;
+
+/// The settings of one device, with every default filled in.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceConfig {
+    pub name: String,
+    /// The rows of its GID table. There is at least one.
+    pub addresses: Vec<IpAddr>,
+    /// The network interface that its GIDs report, or 0.
+    pub ifindex: u32,
+    pub active_mtu: Mtu,
+    /// These have passed [`Limits::check`].
+    pub limits: Limits,
+}
+
+/// The settings of one host.
+#[derive(Clone, Debug)]
+pub(crate) struct EngineConfig {
+    /// There is at least one device.
+    pub devices: Vec<DeviceConfig>,
+    /// Picks QP numbers, keys and addresses. Hosts should have different seeds, so that a program
+    /// fails if it mixes up its own numbers and its peer's.
+    pub seed: u64,
+    /// These have passed [`CmTimeouts::check`].
+    pub cm: CmTimeouts,
+    pub address_space: &'static dyn AddressSpace,
+    pub logs: Arc<Logs>,
+}

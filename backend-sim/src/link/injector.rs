@@ -1,0 +1,167 @@
+//! The faults that a network's packets meet now, and what they make of each packet.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use rand_core::RngCore;
+use softverbs_api::{Error, ErrorKind, Result};
+
+use crate::fault::{Action, Conditions, Direction, Features, Rule};
+use crate::sync::lock;
+use crate::wire::Envelope;
+
+/// The most conditions, partitions and rules at once, all told.
+const MAX_FAULTS: usize = 4096;
+/// How far a reordered packet falls behind, beyond its delay.
+const REORDER_WINDOW: Duration = Duration::from_micros(100);
+
+/// What is to become of one packet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Verdict {
+    pub lost: bool,
+    pub duplicated: bool,
+    pub damaged: bool,
+    /// Holds up the packets behind it too.
+    pub delay: Duration,
+    /// Lets them overtake.
+    pub reorder_delay: Duration,
+    pub bandwidth: u64,
+}
+
+#[derive(Default)]
+struct Active {
+    /// Oldest first.
+    conditions: Vec<(Direction, Conditions)>,
+    partitions: Vec<Direction>,
+    /// Each with the number of packets that it has matched.
+    rules: Vec<(Rule, u64)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Injector {
+    /// Whether any fault is set. It spares a clean network the lock.
+    armed: AtomicBool,
+    active: Mutex<Active>,
+}
+
+impl Injector {
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.armed.load(Relaxed)
+    }
+
+    pub fn set_conditions(&self, direction: Direction, conditions: Conditions) -> Result<()> {
+        conditions.check()?;
+        self.add(|active| {
+            active.conditions.retain(|(old, _)| *old != direction && direction != Direction::All);
+            // Perfect conditions matter only as an exception to others.
+            if conditions != Conditions::default() || !active.conditions.is_empty() {
+                active.conditions.push((direction, conditions));
+            }
+        })
+    }
+
+    pub fn partition(&self, direction: Direction) -> Result<()> {
+        self.add(|active| {
+            if !active.partitions.contains(&direction) {
+                active.partitions.push(direction);
+            }
+        })
+    }
+
+    pub fn reconnect(&self, direction: Direction) {
+        self.change(|active| active.partitions.retain(|old| *old != direction));
+    }
+
+    pub fn add_rule(&self, rule: Rule) -> Result<()> {
+        if rule.first == 0 || rule.times == Some(0) {
+            let why = "a rule counts packets from 1, and acts on at least one";
+            return Err(Error::new(ErrorKind::InvalidInput, why));
+        }
+        self.add(|active| active.rules.push((rule, 0)))
+    }
+
+    pub fn heal(&self) {
+        self.change(|active| *active = Active::default());
+    }
+
+    /// The rules that have yet to act on a packet.
+    pub fn unfired_rules(&self) -> Vec<Rule> {
+        let rules = &lock(&self.active).rules;
+        rules.iter().filter(|(rule, seen)| *seen < rule.first).map(|(rule, _)| *rule).collect()
+    }
+
+    fn add(&self, addition: impl FnOnce(&mut Active)) -> Result<()> {
+        self.change(|active| {
+            if active.len() >= MAX_FAULTS {
+                let why = format!("the network has its limit of {MAX_FAULTS} faults");
+                return Err(Error::new(ErrorKind::Exhausted, why));
+            }
+            addition(active);
+            Ok(())
+        })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Active) -> T) -> T {
+        let mut active = lock(&self.active);
+        let result = change(&mut active);
+        self.armed.store(active.len() > 0, Relaxed);
+        result
+    }
+
+    pub fn decide(&self, envelope: &Envelope, packet: &[u8], rng: &mut impl RngCore) -> Verdict {
+        let included = |direction: &Direction| direction.includes(envelope.src, envelope.dst);
+        self.change(|active| {
+            let conditions = active.conditions.iter().rfind(|(direction, _)| included(direction));
+            let mut verdict = conditions.map(|(_, it)| draw(it, rng)).unwrap_or_default();
+            verdict.lost |= active.partitions.iter().any(included);
+            active.apply_rules(envelope, packet, &mut verdict);
+            verdict
+        })
+    }
+}
+
+impl Active {
+    fn len(&self) -> usize {
+        self.conditions.len() + self.partitions.len() + self.rules.len()
+    }
+
+    /// Every rule counts every packet that it matches, whatever else becomes of that packet.
+    fn apply_rules(&mut self, envelope: &Envelope, packet: &[u8], verdict: &mut Verdict) {
+        let Some(features) = self.rules.first().and_then(|_| Features::of(packet)) else { return };
+        self.rules.retain_mut(|(rule, seen)| {
+            if !rule.matches(envelope, features) {
+                return true;
+            }
+            *seen += 1;
+            let Some(acted_before) = seen.checked_sub(rule.first) else { return true };
+            match rule.action {
+                Action::Drop => verdict.lost = true,
+                Action::Duplicate => verdict.duplicated = true,
+                Action::Corrupt => verdict.damaged = true,
+                Action::Delay(time) => {
+                    verdict.reorder_delay = verdict.reorder_delay.saturating_add(time)
+                }
+            }
+            rule.times != Some(acted_before + 1)
+        });
+    }
+}
+
+fn draw(conditions: &Conditions, rng: &mut impl RngCore) -> Verdict {
+    let mut happens =
+        |chance: f64| chance > 0.0 && f64::from(rng.next_u32()) < chance * 4_294_967_296.0;
+    let Conditions { loss, duplication, reordering, corruption, delay, jitter, bandwidth } =
+        *conditions;
+    let [lost, duplicated, reordered, damaged] =
+        [loss, duplication, reordering, corruption].map(&mut happens);
+    let mut up_to = |most: Duration| {
+        let most = u64::try_from(most.as_nanos()).unwrap_or(u64::MAX);
+        Duration::from_nanos(if most == 0 { 0 } else { 1 + rng.next_u64() % most })
+    };
+    let delay = delay.saturating_add(up_to(jitter));
+    let reorder_delay =
+        if reordered { up_to(REORDER_WINDOW.saturating_add(delay)) } else { Duration::ZERO };
+    Verdict { lost, duplicated, damaged, delay, reorder_delay, bandwidth }
+}

@@ -1,0 +1,159 @@
+//! The sockets that a node has bound on a UDP network.
+//!
+//! The node with process index k binds the base port plus k. Peers on other machines know only the
+//! base port, so its holder relays their packets. Index 0 has it at first. The other nodes watch
+//! its holder, and one of them takes it over when the holder ends.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_api::{Error, ErrorKind, Result};
+
+use super::Local;
+use super::multicast::Groups;
+use super::plan::AddressPlan;
+use super::socket::Socket;
+use crate::engine::numbering::MAX_PROCESSES;
+use crate::local::{LocalPeers, NAMES_SPAN_PROCESSES, PeerMonitor};
+use crate::os::failed;
+use crate::time::Time;
+
+/// The pause before trying again for a door that is neither free nor held by a node. It doubles.
+const FIRST_RETRY: Duration = Duration::from_millis(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+pub(super) struct BoundSockets {
+    pub plan: Arc<AddressPlan>,
+    pub process: u8,
+    pub locals: Vec<Local>,
+    /// The process's socket on each of `locals`, in order, and then the doors taken over.
+    pub unicast: Vec<Socket>,
+    pub groups: Groups,
+    /// After the sockets, so that those are free by the time that watchers hear of our end.
+    pub peers: LocalPeers,
+    /// When to try for the doors, and the pause after that.
+    retry: Option<(Time, Duration)>,
+}
+
+impl BoundSockets {
+    /// Takes the lowest process that is free on all of `locals`. `reserved` has some doors already.
+    pub fn new(
+        plan: &Arc<AddressPlan>,
+        locals: &[Local],
+        mut reserved: Vec<Socket>,
+    ) -> Result<Self> {
+        for process in 0..MAX_PROCESSES {
+            let mut monitor = PeerMonitor::new()
+                .map_err(|error| failed(&error, "cannot make an epoll descriptor"))?;
+            let mut unicast = Vec::new();
+            for &local in locals {
+                let held = reserved.iter().position(|socket| socket.ip() == local.ip);
+                match bind_port(
+                    plan,
+                    local,
+                    process,
+                    held.map(|at| reserved.remove(at)),
+                    &mut monitor,
+                ) {
+                    Ok(socket) => unicast.push(socket),
+                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => break,
+                    Err(error) => {
+                        let port = plan.port_of(local.ip, process);
+                        return Err(failed(&error, format!("cannot bind UDP port {port}")));
+                    }
+                }
+            }
+            if unicast.len() == locals.len() {
+                let addresses = locals.iter().map(|local| local.ip).collect();
+                return Ok(Self {
+                    plan: plan.clone(),
+                    process,
+                    locals: locals.to_vec(),
+                    unicast,
+                    groups: Groups::default(),
+                    peers: LocalPeers::new(plan.base_port, addresses, process, monitor),
+                    retry: (process != 0).then_some((Time::ZERO, FIRST_RETRY)),
+                });
+            }
+            reserved.clear();
+        }
+        let addresses: Vec<_> = locals.iter().map(|local| local.ip).collect();
+        let why = format!(
+            "all {MAX_PROCESSES} process indexes from UDP port {} of {addresses:?} are taken",
+            plan.base_port
+        );
+        Err(Error::new(ErrorKind::AddrInUse, why))
+    }
+
+    /// Every socket that packets arrive on.
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        self.unicast.iter().chain(self.groups.0.iter().map(|subscription| &subscription.socket))
+    }
+
+    /// Brings up to date the count of datagrams that its sockets had no room for.
+    pub fn count_overflows(&mut self) {
+        let counts = self.unicast.iter().map(|socket| socket.overflows);
+        self.peers.overflows = counts.fold(0, u32::wrapping_add);
+    }
+
+    /// The receive buffer that the system granted. A peer on this machine is likely to have the same.
+    pub fn granted_buffer(&self) -> u32 {
+        let sizes = self.unicast.iter().filter_map(|socket| socket.inner.recv_buffer_size().ok());
+        sizes.min().and_then(|size| size.try_into().ok()).unwrap_or(64 << 10)
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        if self.peers.base_port_freed || self.peers.any_ended() {
+            return Some(Time::ZERO);
+        }
+        self.retry.map(|(at, _)| at)
+    }
+
+    /// Sees to it that each door is either ours or watched.
+    pub fn take_over_base_ports(&mut self, now: Time) {
+        if std::mem::take(&mut self.peers.base_port_freed) {
+            self.retry = Some((now, FIRST_RETRY));
+        }
+        let Some((_, pause)) = self.retry.take_if(|(at, _)| *at <= now) else { return };
+        for &local in &self.locals {
+            let base_port = self.plan.port_of(local.ip, 0);
+            let is_base_port = |socket: &Socket| {
+                (socket.ip(), socket.local.port()) == (local.ip, base_port.port())
+            };
+            let monitor = &mut self.peers.monitor;
+            if self.unicast.iter().any(is_base_port) || monitor.watch(base_port).is_ok() {
+                continue;
+            }
+            match bind_port(&self.plan, local, 0, None, monitor) {
+                Ok(socket) => self.unicast.push(socket),
+                // Its holder is halfway in or out, or is some other program.
+                Err(_) => {
+                    let longest =
+                        if NAMES_SPAN_PROCESSES { LONGEST_RETRY } else { LONGEST_RETRY / 60 };
+                    self.retry = Some((now + pause, (pause * 2).min(longest)));
+                }
+            }
+        }
+    }
+}
+
+/// Binds the port of `process`, unless `held` is that already, and offers its lifeline.
+fn bind_port(
+    plan: &AddressPlan,
+    local: Local,
+    process: u8,
+    held: Option<Socket>,
+    monitor: &mut PeerMonitor,
+) -> io::Result<Socket> {
+    let port = plan.port_of(local.ip, process);
+    let socket = held.map_or_else(|| Socket::bind(local.scoped(port), plan.socket_buffer), Ok)?;
+    match local.ip {
+        ip if ip.is_loopback() => {}
+        IpAddr::V4(ip) => socket.inner.set_multicast_if_v4(&ip)?,
+        IpAddr::V6(_) => socket.inner.set_multicast_if_v6(local.ifindex)?,
+    }
+    monitor.listen(port)?;
+    Ok(socket)
+}

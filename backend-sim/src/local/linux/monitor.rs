@@ -1,0 +1,165 @@
+//! Noticing at once, and without polling, that another node of this machine has ended.
+//!
+//! Each node listens on a Unix name that is made from its address and port. A watcher connects to
+//! that name. However the node ends, the kernel then hangs up the connection. The connection also
+//! carries the watcher's probes and their replies, each of one byte.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::local::{ProbeChannel, Prober};
+use crate::policy::Silence;
+use crate::time::Time;
+
+/// The most connections that a node keeps, in both directions together.
+const MAX_CONNECTIONS: usize = 4096;
+
+enum Role {
+    Listener,
+    /// Another node watches this one, and has been told of this many overflows.
+    Watched(u32),
+    /// This node watches the node with that port.
+    Watching(SocketAddr),
+}
+
+/// One node's connections to the nodes that it watches, and from those that watch it.
+pub(crate) struct PeerMonitor {
+    epoll: OwnedFd,
+    sockets: BTreeMap<RawFd, (Socket, Role)>,
+    watching: BTreeMap<SocketAddr, (RawFd, Prober)>,
+}
+
+impl PeerMonitor {
+    pub fn new() -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        Ok(Self { epoll, sockets: BTreeMap::new(), watching: BTreeMap::new() })
+    }
+
+    /// Returns a descriptor that is readable when [`serve`](Self::serve) has work.
+    pub fn fd(&self) -> Option<RawFd> {
+        Some(self.epoll.as_raw_fd())
+    }
+
+    /// Lets other nodes watch this one as the holder of `port`.
+    pub fn listen(&mut self, port: SocketAddr) -> io::Result<()> {
+        let (socket, name) = open(port)?;
+        socket.bind(&name)?;
+        socket.listen(MAX_CONNECTIONS as i32)?;
+        // It is edge-triggered, so that a connection which cannot be accepted wakes us only once.
+        self.add(socket, Role::Listener, EventFlags::IN | EventFlags::ET).map(drop)
+    }
+
+    pub fn is_watching(&self, port: SocketAddr) -> bool {
+        self.watching.contains_key(&port)
+    }
+
+    /// Watches the holder of `port`. Fails with `ECONNREFUSED` if there is none.
+    pub fn watch(&mut self, port: SocketAddr) -> io::Result<()> {
+        if !self.is_watching(port) {
+            let (socket, name) = open(port)?;
+            socket.connect(&name)?;
+            let fd = self.add(socket, Role::Watching(port), EventFlags::RDHUP)?;
+            self.watching.insert(port, (fd, Prober::default()));
+        }
+        Ok(())
+    }
+
+    pub fn why_silent(&mut self, now: Time, port: SocketAddr) -> Silence {
+        let _ = self.watch(port);
+        let Some((fd, prober)) = self.watching.get_mut(&port) else { return Silence::Unexplained };
+        prober.why_silent(now, &mut &self.sockets[fd].0)
+    }
+
+    /// Accepts watchers and replies to their probes. Appends to `ended` each watched port whose
+    /// holder has ended.
+    pub fn serve(&mut self, overflows: u32, ended: &mut Vec<SocketAddr>) {
+        let mut room = [MaybeUninit::uninit(); 32];
+        while let Ok((events, spare)) =
+            epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()))
+        {
+            for event in events {
+                self.handle(event.data.u64() as RawFd, overflows, ended);
+            }
+            if !spare.is_empty() {
+                break;
+            }
+        }
+    }
+
+    fn handle(&mut self, fd: RawFd, overflows: u32, ended: &mut Vec<SocketAddr>) {
+        if matches!(self.sockets.get(&fd), Some((_, Role::Listener))) {
+            // At the limit, watchers wait in the backlog. The kernel hangs up on them there too.
+            while self.sockets.len() < MAX_CONNECTIONS
+                && let Ok((socket, _)) = self.sockets[&fd].0.accept()
+            {
+                if socket.set_nonblocking(true).is_ok() {
+                    let _ = self.add(socket, Role::Watched(overflows), EventFlags::IN);
+                }
+            }
+        } else if !self.reply_to_probe(fd, overflows)
+            && let Some((socket, role)) = self.sockets.remove(&fd)
+        {
+            // Closing the socket is not enough while a child that is about to exec has a copy.
+            let _ = epoll::delete(&self.epoll, &socket);
+            if let Role::Watching(port) = role {
+                self.watching.remove(&port);
+                ended.push(port);
+            }
+        }
+    }
+
+    /// Replies to what a watcher has sent, and returns whether that watcher is still there.
+    fn reply_to_probe(&mut self, fd: RawFd, overflows: u32) -> bool {
+        let Some((socket, Role::Watched(told))) = self.sockets.get_mut(&fd) else { return false };
+        match socket.read(&mut [0; 16]) {
+            Ok(0) => false,
+            Ok(_) => {
+                let overflowed = std::mem::replace(told, overflows) != overflows;
+                let _ = socket.send_with_flags(&[overflowed.into()], libc::MSG_NOSIGNAL);
+                true
+            }
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        }
+    }
+
+    fn add(&mut self, socket: Socket, role: Role, events: EventFlags) -> io::Result<RawFd> {
+        if self.sockets.len() >= MAX_CONNECTIONS {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        let fd = socket.as_raw_fd();
+        epoll::add(&self.epoll, &socket, EventData::new_u64(fd as u64), events)?;
+        self.sockets.insert(fd, (socket, role));
+        Ok(fd)
+    }
+}
+
+impl ProbeChannel for &Socket {
+    fn is_unread(&self, _: Time) -> bool {
+        let mut unread: libc::c_int = 0;
+        // SAFETY: the descriptor is open, and this request writes one `int`.
+        unsafe {
+            libc::ioctl(self.as_raw_fd(), libc::TIOCOUTQ as _, &mut unread) == 0 && unread > 0
+        }
+    }
+
+    fn probe(&mut self) -> bool {
+        let mut replies = [0; 16];
+        let overflowed = self.read(&mut replies).is_ok() && replies.contains(&1);
+        let _ = self.send_with_flags(&[1], libc::MSG_NOSIGNAL);
+        overflowed
+    }
+}
+
+/// Makes a socket, and the name at which the holder of `port` listens. All users share the UDP
+/// ports, so the name does not depend on the user.
+fn open(port: SocketAddr) -> io::Result<(Socket, SockAddr)> {
+    let name = SockAddr::unix(format!("\0softverbs1/alive/{}/{}", port.ip(), port.port()))?;
+    Ok((Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, name))
+}

@@ -1,0 +1,72 @@
+//! Calls that are made to fail.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use softverbs_api::{Error, ErrorKind, Result};
+
+use crate::fault::Fault;
+use crate::sync::lock;
+
+const MAX_PENDING: usize = 4096;
+
+/// The [`Fault::FailCall`]s that await one host, each with the calls left until it strikes.
+#[derive(Default)]
+pub(crate) struct CallFaults {
+    armed: AtomicBool,
+    pending: Mutex<Vec<(Fault, u64)>>,
+}
+
+impl CallFaults {
+    pub fn add(&self, fault: &Fault) -> Result<()> {
+        let &Fault::FailCall { ref verb, nth: nth @ 1.., errno: 1.., .. } = fault else {
+            let why = "calls are counted from 1, and an errno is positive";
+            return Err(Error::new(ErrorKind::InvalidInput, why));
+        };
+        if let Some(bare) = verb.strip_prefix("ibv_").or(verb.strip_prefix("rdma_")) {
+            let why = format!("verbs are named without their prefix: {bare}, not {verb}");
+            return Err(Error::new(ErrorKind::InvalidInput, why));
+        }
+        let mut pending = lock(&self.pending);
+        if pending.len() == MAX_PENDING {
+            let why = format!("the host has its limit of {MAX_PENDING} calls to fail");
+            return Err(Error::new(ErrorKind::Exhausted, why));
+        }
+        pending.push((fault.clone(), nth));
+        self.armed.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub fn clear(&self) {
+        lock(&self.pending).clear();
+    }
+
+    pub fn unfired(&self) -> Vec<Fault> {
+        lock(&self.pending).iter().map(|(fault, _)| fault.clone()).collect()
+    }
+
+    /// Counts a call, and fails it if its time has come.
+    #[inline]
+    pub fn check(&self, verb: &str) -> Result<()> {
+        if self.armed.load(Relaxed) { self.count(verb) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn count(&self, called: &str) -> Result<()> {
+        let (mut pending, mut outcome) = (lock(&self.pending), Ok(()));
+        pending.retain_mut(|(fault, left)| {
+            if let Fault::FailCall { verb, errno, nth, .. } = fault
+                && verb == called
+            {
+                *left -= 1;
+                if *left == 0 {
+                    let why = format!("a fault was injected into call {nth} of this verb");
+                    outcome = Err(Error::from_errno(*errno, why));
+                }
+            }
+            *left > 0
+        });
+        self.armed.store(!pending.is_empty(), Relaxed);
+        outcome
+    }
+}

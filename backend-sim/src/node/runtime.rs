@@ -1,0 +1,49 @@
+//! What a node needs from real or simulated time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_api::Result;
+use softverbs_api::raw::Waitable;
+
+use super::Core;
+use crate::time::Time;
+
+/// Gives one node its clock, its threads and its [turns](Core::turn).
+pub(crate) trait Runtime: Send + Sync {
+    /// Returns whether the clock is real. Descriptors and forks make sense only then. The
+    /// transport never depends on this.
+    fn is_real(&self) -> bool;
+
+    fn now(&self) -> Time;
+
+    /// Refuses a thread that may not call the node.
+    fn enter(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Arranges a turn for `core` by `at`, which is sooner than any turn arranged before. This is
+    /// called under the node's lock.
+    fn wake_at(&self, core: &Arc<Core>, at: Time) -> Result<()>;
+
+    /// Returns since when it has given the node no turn, if a simulation is stalling it.
+    fn stalled_since(&self) -> Option<Time> {
+        None
+    }
+
+    /// Gives `core` no turn for this long, as if its thread had no CPU. Only a simulation does so.
+    fn stall(&self, _core: &Arc<Core>, _time: Duration) {}
+
+    /// Notes that the `streak`th poll in a row has found nothing. This is called with no lock.
+    fn idle(&self, streak: u32);
+
+    fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>>;
+
+    fn spawn(&self, name: &str, body: Box<dyn FnOnce() + Send>) -> Result<()>;
+
+    /// Runs in a forked child, to forget the parent's threads.
+    fn after_fork(&self) {}
+
+    /// Ends the turns of a node that has been closed. This is called with no lock.
+    fn stop(&self);
+}

@@ -1,0 +1,130 @@
+//! The one thing that threads wait on: a level that the engine or the program sets.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::task::Waker;
+
+use softverbs_api::raw::{Flag, Waitable};
+
+use crate::os::WakeFd;
+use crate::sync::lock;
+
+/// Every signal that has a descriptor, for a forked child to make its own.
+static POLLED: Mutex<BTreeMap<RawFd, Weak<Signal>>> = Mutex::new(BTreeMap::new());
+
+/// A level-triggered flag that wakes its subscribers when it becomes ready.
+pub(crate) struct Signal {
+    name: String,
+    ready: AtomicBool,
+    /// Also held while the level and the descriptor change, so that the two agree.
+    wakers: Mutex<Vec<Waker>>,
+    /// Itself, if time is real, so that a descriptor makes sense.
+    pollable: Option<Weak<Self>>,
+    /// Rings while this is ready. Made when the descriptor is first asked for.
+    wake_fd: OnceLock<WakeFd>,
+}
+
+impl Signal {
+    /// `name` completes the sentence "the thread waits for …".
+    pub fn new(name: impl Into<String>, pollable: bool) -> Arc<Self> {
+        let (name, (ready, wakers, wake_fd)) = (name.into(), Default::default());
+        Arc::new_cyclic(|this| Self {
+            name,
+            ready,
+            wakers,
+            pollable: pollable.then(|| this.clone()),
+            wake_fd,
+        })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Acquire)
+    }
+
+    /// Has `waker` woken whenever this becomes ready. Check [`is_ready`](Self::is_ready) after.
+    ///
+    /// The waker may run under an engine's lock, so it must not take one.
+    pub fn subscribe(&self, waker: &Waker) {
+        lock(&self.wakers).push(waker.clone());
+    }
+
+    /// Undoes one [`subscribe`](Self::subscribe).
+    pub fn unsubscribe(&self, waker: &Waker) {
+        let mut wakers = lock(&self.wakers);
+        if let Some(at) = wakers.iter().position(|other| other.data() == waker.data()) {
+            wakers.remove(at);
+        }
+    }
+
+    fn update_fd(&self, ready: bool) {
+        match self.wake_fd.get() {
+            Some(wake_fd) if ready => wake_fd.set(),
+            Some(wake_fd) => wake_fd.clear(),
+            None => {}
+        }
+    }
+}
+
+impl Flag for Signal {
+    fn set(&self, ready: bool) {
+        let wakers = lock(&self.wakers);
+        if self.ready.swap(ready, Ordering::AcqRel) != ready {
+            self.update_fd(ready);
+            if ready {
+                wakers.iter().for_each(Waker::wake_by_ref);
+            }
+        }
+    }
+}
+
+impl Waitable for Signal {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        if let (Some(this), None) = (&self.pollable, self.wake_fd.get()) {
+            let (mut polled, _level) = (lock(&POLLED), lock(&self.wakers));
+            let wake_fd = WakeFd::new().ok()?;
+            let fd = wake_fd.as_fd().as_raw_fd();
+            if self.wake_fd.set(wake_fd).is_ok() {
+                polled.insert(fd, this.clone());
+                self.update_fd(self.is_ready());
+            }
+        }
+        self.wake_fd.get().map(WakeFd::as_fd)
+    }
+}
+
+impl Drop for Signal {
+    fn drop(&mut self) {
+        if let Some(wake_fd) = self.wake_fd.get() {
+            lock(&POLLED).remove(&wake_fd.as_fd().as_raw_fd());
+        }
+    }
+}
+
+impl fmt::Debug for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// Keeps signals from gaining or losing a descriptor while the process forks.
+pub(crate) struct SignalsLock(MutexGuard<'static, BTreeMap<RawFd, Weak<Signal>>>);
+
+impl SignalsLock {
+    pub fn new() -> Self {
+        Self(lock(&POLLED))
+    }
+
+    /// In the child: stops its events from showing on the parent's descriptors, and the reverse.
+    pub fn renew_descriptors(self) {
+        let signals: Vec<_> = self.0.values().filter_map(Weak::upgrade).collect();
+        drop(self);
+        for signal in signals {
+            if signal.wake_fd.get().is_some_and(|wake_fd| wake_fd.renew().is_ok()) {
+                signal.update_fd(signal.is_ready());
+            }
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! The clock, the agenda and the trace of one simulation, and how a thread waits in it.
+
+use std::fmt::Write;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use rand_core::RngCore;
+use softverbs_api::{Error, ErrorKind, Result};
+
+use super::tasks::{Task, TaskKey, TaskQueue};
+use super::threads::{self, Interruption, OWNER, Threads};
+use crate::link::Activity;
+use crate::node::signal::Signal;
+use crate::node::{Core, State};
+use crate::sync::lock;
+use crate::time::Time;
+
+/// The `n`th empty poll since anything happened takes `n` times this. So a few polls cost next to
+/// nothing and invent no timeout, and yet a spin gets through a minute in 50,000.
+const POLL_STEP: Duration = Duration::from_nanos(50);
+/// A thread starts to run up to this many nanoseconds after it could, as the seed decides.
+const WAKE_JITTER: u32 = 2000;
+/// The most threads that a report lists.
+const REPORTED: usize = 32;
+
+pub(crate) struct Simulator {
+    pub(super) state: Mutex<Schedule>,
+    /// The token of the one thread that may run.
+    pub(super) running: AtomicU64,
+    // Only the running thread writes what follows, and the lock orders it with the next.
+    now: AtomicU64,
+    pub activity: Arc<Activity>,
+}
+
+pub(super) struct Schedule {
+    pub tasks: TaskQueue,
+    pub threads: Threads,
+    /// The next turn of each node.
+    alarms: Vec<Option<TaskKey>>,
+    limit: Time,
+}
+
+impl Schedule {
+    /// Has a thread run at `at`, and at no other time.
+    pub fn schedule(&mut self, thread: usize, at: Option<Time>) {
+        let wanted = at.map(|at| (at, Task::Thread(thread)));
+        self.tasks.reschedule(&mut self.threads[thread].task_key, wanted);
+    }
+
+    /// Has a thread run soon after `now`, unless it will by then anyway.
+    pub fn schedule_soon(&mut self, thread: usize, now: Time) {
+        let at = now + Duration::from_nanos((self.tasks.rng.next_u32() % WAKE_JITTER).into());
+        if self.threads[thread].task_key.is_none_or(|task_key| at < task_key.0) {
+            self.schedule(thread, Some(at));
+        }
+    }
+}
+
+impl Simulator {
+    /// A simulator at time zero, whose first thread is the caller.
+    pub fn new(seed: u64, limit: Duration) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            state: Mutex::new(Schedule {
+                tasks: TaskQueue::new(seed),
+                threads: Threads::new(this),
+                alarms: Vec::new(),
+                limit: Time::ZERO + limit,
+            }),
+            running: threads::token().into(),
+            now: 0.into(),
+            activity: Arc::default(),
+        })
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        Time(self.now.load(Relaxed))
+    }
+
+    pub fn set_limit(&self, limit: Duration) {
+        lock(&self.state).limit = Time::ZERO + limit;
+    }
+
+    /// The next number of the seed's stream.
+    pub fn random(&self) -> u64 {
+        lock(&self.state).tasks.rng.next_u64()
+    }
+
+    #[inline]
+    pub fn enter(&self) -> Result<()> {
+        const WHY: &str = "this thread is no part of the simulation: only the one that made it and \
+                           those from Host::spawn may use its hosts";
+        if self.running.load(Relaxed) == threads::token() {
+            return Ok(());
+        }
+        Err(Error::from_errno(libc::EPERM, WHY))
+    }
+
+    pub(super) fn add_node(&self) -> usize {
+        let alarms = &mut lock(&self.state).alarms;
+        alarms.push(None);
+        alarms.len() - 1
+    }
+
+    pub(super) fn set_alarm(&self, node: usize, alarm: Option<(Time, &Arc<Core>)>) {
+        let Schedule { tasks, alarms, .. } = &mut *lock(&self.state);
+        let alarm = alarm.map(|(at, core)| (at.max(self.now()), Task::Node(Arc::downgrade(core))));
+        tasks.reschedule(&mut alarms[node], alarm);
+    }
+
+    /// Lets a little time pass, for a caller that has no way to return an error.
+    pub(super) fn idle(&self, host: IpAddr) {
+        if let Err(error) = self.spin(host)
+            && !std::thread::panicking()
+        {
+            panic!("{error}");
+        }
+    }
+
+    fn spin(&self, host: IpAddr) -> Result<()> {
+        let polls = self.activity.empty_polls.load(Relaxed).saturating_add(1);
+        self.activity.empty_polls.store(polls, Relaxed);
+        self.block(Some(self.now() + POLL_STEP * polls), &|| format!("polls on {host}"))
+    }
+
+    pub(super) fn wait(
+        &self,
+        host: IpAddr,
+        on: &[&Signal],
+        timeout: Option<Duration>,
+    ) -> Result<Option<usize>> {
+        let ready = || on.iter().position(|signal| signal.is_ready());
+        match (ready(), timeout) {
+            (Some(index), _) => return Ok(Some(index)),
+            (None, Some(Duration::ZERO)) => return self.spin(host).map(|()| ready()),
+            (None, _) => self.activity.reset_empty_polls(),
+        }
+        let deadline = timeout.map(|it| self.now() + it).filter(|at| at.0 != u64::MAX);
+        let waits_for = || match on {
+            [] => format!("sleeps on {host}"),
+            _ => {
+                let names: Vec<_> = on.iter().map(|signal| format!("{signal:?}")).collect();
+                format!("waits on {host} for {}", names.join(" or "))
+            }
+        };
+        let _subscription = self.subscribe(on);
+        loop {
+            self.block(deadline, &waits_for)?;
+            if ready().is_some() || deadline.is_some_and(|deadline| deadline <= self.now()) {
+                return Ok(ready());
+            }
+        }
+    }
+
+    /// Lets the rest of the simulator run until this thread is woken, or `deadline` comes.
+    fn block(&self, deadline: Option<Time>, waits_for: &dyn Fn() -> String) -> Result<()> {
+        let mut state = lock(&self.state);
+        let me = state.threads.current;
+        if !state.threads.ending {
+            // Most empty polls end before anything else is due.
+            if let Some(at) =
+                deadline.filter(|at| *at <= state.limit && state.tasks.is_clear_until(*at))
+            {
+                self.give_turn(me, at);
+                return Ok(());
+            }
+            state.schedule(me, deadline);
+            let next;
+            (state, next) = self.advance(state, waits_for);
+            if next != me {
+                state.threads[me].waits_for = waits_for();
+                state = self.switch(state, next);
+            }
+        }
+        state.schedule(me, None);
+        let interruption = state.threads.interruption(me);
+        drop(state);
+        interruption.map_or(Ok(()), Interruption::raise)
+    }
+
+    /// Runs nodes and moves the clock up to the next thread's turn, and gives that thread.
+    pub(super) fn advance<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, Schedule>,
+        waits_for: &dyn Fn() -> String,
+    ) -> (MutexGuard<'a, Schedule>, usize) {
+        loop {
+            let limit = state.limit;
+            let Some((at, task)) = state.tasks.next(limit) else {
+                let report = self.report(&mut state, waits_for());
+                state.threads[OWNER].interruption = Some(Interruption::Stuck(report));
+                return (state, OWNER);
+            };
+            match task {
+                Task::Thread(thread) => {
+                    self.give_turn(thread, at);
+                    return (state, thread);
+                }
+                Task::Node(core) => {
+                    self.now.store(at.0.max(self.now().0), Relaxed);
+                    drop(state);
+                    core.upgrade().inspect(wake_node);
+                    state = lock(&self.state);
+                }
+            }
+        }
+    }
+
+    fn give_turn(&self, thread: usize, at: Time) {
+        self.now.store(at.0.max(self.now().0), Relaxed);
+        self.activity.trace(at.0 ^ (thread as u64) << 48);
+    }
+
+    /// Says why nothing more will run, and who waits for what.
+    #[cold]
+    fn report(&self, state: &mut Schedule, waits_for: String) -> Error {
+        let current = state.threads.current;
+        state.threads[current].waits_for = waits_for;
+        let (kind, mut why) = if state.tasks.is_empty() {
+            let now = self.now() - Time::ZERO;
+            (ErrorKind::Deadlock, format!("deadlock at {now:?}, with nothing left to happen"))
+        } else {
+            let limit = state.limit - Time::ZERO;
+            (ErrorKind::TimedOut, format!("the simulation has reached its time limit of {limit:?}"))
+        };
+        for (n, thread) in state.threads.live().enumerate() {
+            let _ = match n {
+                ..REPORTED => write!(why, "\n  thread {:?} {}", thread.name, thread.waits_for),
+                REPORTED => write!(why, "\n  and more threads"),
+                _ => break,
+            };
+        }
+        Error::new(kind, why + "\n")
+    }
+}
+
+/// Gives a node its turn if it needs one, and schedules its next wake-up.
+fn wake_node(core: &Arc<Core>) {
+    let schedule =
+        |node: &State| core.next_wake(node.alarm).map(|at| core.runtime.wake_at(core, at));
+    if core.busy_poll.is_active()
+        && let node = core.lock()
+        && !core.needs_turn(node.alarm)
+    {
+        schedule(&node);
+    } else {
+        core.turn(false, schedule);
+    }
+}

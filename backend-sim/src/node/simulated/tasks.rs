@@ -1,0 +1,59 @@
+//! What is to happen, in order.
+
+use std::collections::BTreeMap;
+use std::sync::Weak;
+
+use rand_core::{RngCore, SeedableRng};
+use rand_pcg::Pcg32;
+
+use crate::node::Core;
+use crate::time::Time;
+
+pub(super) enum Task {
+    Node(Weak<Core>),
+    Thread(usize),
+}
+
+/// A place in the tasks: its time, then the seed's choice among ties, then its serial number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct TaskKey(pub Time, u32, u64);
+
+pub(super) struct TaskQueue {
+    tasks: BTreeMap<TaskKey, Task>,
+    issued: u64,
+    pub rng: Pcg32,
+}
+
+impl TaskQueue {
+    pub fn new(seed: u64) -> Self {
+        Self { tasks: BTreeMap::new(), issued: 0, rng: Pcg32::seed_from_u64(seed) }
+    }
+
+    /// Gives up the place that `task_key` holds, if it still does, and takes the one `wanted`.
+    pub fn reschedule(&mut self, task_key: &mut Option<TaskKey>, wanted: Option<(Time, Task)>) {
+        if let Some(old) = task_key.take() {
+            self.tasks.remove(&old);
+        }
+        if let Some((at, task)) = wanted {
+            self.issued += 1;
+            self.tasks
+                .insert(*task_key.insert(TaskKey(at, self.rng.next_u32(), self.issued)), task);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    /// Whether nothing is due up to and including `at`.
+    pub fn is_clear_until(&self, at: Time) -> bool {
+        self.tasks.first_key_value().is_none_or(|(first, _)| at < first.0)
+    }
+
+    /// Takes the first task, unless it is due after `limit`.
+    pub fn next(&mut self, limit: Time) -> Option<(Time, Task)> {
+        let (task_key, task) =
+            self.tasks.first_entry().filter(|it| it.key().0 <= limit)?.remove_entry();
+        Some((task_key.0, task))
+    }
+}

@@ -1,0 +1,51 @@
+//! The services of the operating system that several layers use.
+
+mod memory;
+mod wake_fd;
+
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, Timespec};
+use softverbs_api::Error;
+
+pub(crate) use self::memory::ThisProcess;
+pub(crate) use self::wake_fd::WakeFd;
+
+use crate::time::Time;
+
+/// The system's monotonic clock, counted from when this was made.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Clock(Instant);
+
+impl Clock {
+    pub fn start() -> Self {
+        Self(Instant::now())
+    }
+
+    pub fn now(self) -> Time {
+        Time::ZERO + self.0.elapsed()
+    }
+}
+
+/// Makes an error with the errno of `cause`, whose explanation is `what` failed.
+pub(crate) fn failed(cause: &io::Error, what: impl Display) -> Error {
+    Error::from_errno(cause.raw_os_error().unwrap_or(libc::EIO), what.to_string())
+}
+
+/// Blocks until one of `fds` is ready, `timeout` passes or a signal comes. Returns whether one is
+/// ready.
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> bool {
+    /// Some systems refuse a longer timeout. Callers loop, so a wait may end early.
+    const LONGEST: Duration = Duration::from_secs(86_400);
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout.min(LONGEST)).ok());
+    fds.iter_mut().for_each(PollFd::clear_revents);
+    rustix::event::poll(fds, timeout.as_ref()).is_ok_and(|ready| ready > 0)
+}
+
+/// Returns a number that differs from call to call, and also between forked processes.
+pub(crate) fn random() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
