@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::{ptr, slice};
 
-use softverbs_api::raw::words;
+use softverbs_api::raw::atomic_copy;
 
 /// What only the operating system can do with a program's addresses, which may not be mapped.
 pub(crate) trait AddressSpace: std::fmt::Debug + Sync {
@@ -109,7 +109,7 @@ impl Span {
             },
             Mode::Shared => {
                 let (words, lead) = self.words();
-                words::load(words, lead, out);
+                atomic_copy::load(words, lead, out);
             }
             Mode::OnDemand(space) => return space.read(self.start, out),
         }
@@ -129,7 +129,7 @@ impl Span {
             },
             Mode::Shared => {
                 let (words, lead) = self.words();
-                words::store(words, lead, data);
+                atomic_copy::store(words, lead, data);
             }
             // SAFETY: the memory is registered as writable, wherever it is mapped.
             Mode::OnDemand(space) => return unsafe { space.write(self.start, data) },
