@@ -12,4 +12,6 @@ mod srq;
 mod windows;
 mod xrc;
 
+pub(crate) use raw_packet::need_frame_loopback;
+
 groups![srq, xrc, raw_packet, qp, cq, domains, windows, regions, device_memory, odp, caps];

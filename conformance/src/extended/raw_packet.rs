@@ -85,6 +85,7 @@ fn to_ipv4(dst: Masked<Ipv4Addr>) -> FlowSpec {
     FlowSpec::Ipv4 { src, dst, proto: any(), tos: any(), ttl: any(), flags: any() }
 }
 
+/// Skips the case unless this user can create raw packet QPs, which on a NIC takes `CAP_NET_RAW`.
 fn need_raw_packet(rig: &Rig) {
     need_caps(rig, DeviceCaps::MANAGED_FLOW_STEERING);
     need(rig.a.is_roce(), "an Ethernet port");
@@ -93,8 +94,26 @@ fn need_raw_packet(rig: &Rig) {
     need(!made.is_err_and(|error| error.errno() == libc::EPERM), "raw packet QPs to this user");
 }
 
-fn pair(rig: &Rig) -> (End, End) {
+/// Skips the case unless the frames that the first host sends can reach the second.
+///
+/// On hardware both hosts are one port, and nothing obliges a port to receive the frames that it sends.
+pub(crate) fn need_frame_loopback(rig: &Rig) {
     need_raw_packet(rig);
+    if !rig.a.is_hardware() {
+        return;
+    }
+    let (a, b) = rig.pair(RAW);
+    steer(&b, &rule(&b, &[to_mac()]));
+    b.recv(1);
+    transmit(&a, FRAME, 1);
+    if rig.b.within(10 * QUIET_PERIOD, || b.dev.poll(b.recv_cq)).is_none() {
+        skip("the port does not receive the frames that it sends");
+    }
+}
+
+/// Returns two raw packet QPs in RTS, of which the first can send frames to the second.
+fn pair(rig: &Rig) -> (End, End) {
+    need_frame_loopback(rig);
     rig.pair(RAW)
 }
 
@@ -235,12 +254,14 @@ fn a_short_receive_fails(rig: &Rig) {
 }
 
 fn it_has_no_writes(rig: &Rig) {
-    let (a, b) = pair(rig);
+    need_raw_packet(rig);
+    let (a, b) = rig.pair(RAW);
     refuses_operation(&a, SendOp::Write(b.mr.remote(0)));
 }
 
 fn a_qp_with_a_rule_is_busy(rig: &Rig) {
-    let (_a, b) = pair(rig);
+    need_raw_packet(rig);
+    let (_a, b) = rig.pair(RAW);
     let flow = steer(&b, &rule(&b, &[to_mac()]));
     refused(b.dev.destroy_qp(b.qp.handle), &[EBUSY]);
     b.dev.destroy_flow(flow).unwrap();

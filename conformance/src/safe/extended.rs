@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use softverbs_api::raw::{Allocation, QueueAllocator};
-use softverbs_api::{CqInit, DeviceCaps, ErrorKind, FlowAttr, FlowSpec, Masked, ParentDomainInit};
+use softverbs_api::{CqInit, ErrorKind, FlowAttr, FlowSpec, Masked, ParentDomainInit};
 use softverbs_api::{QpAttr, QpInit, QpType, Result, SendOps, SendRequest, WcStatus};
 
 use super::pair::{CAP, End, link, open, pair, pair_with, refused, supported};
@@ -95,17 +95,12 @@ fn a_parent_domain_uses_its_allocator(rig: &Rig) -> Result<()> {
 }
 
 fn a_flow_steers_frames_until_it_is_dropped(rig: &Rig) -> Result<()> {
-    need(rig.b.attr.caps.contains(DeviceCaps::MANAGED_FLOW_STEERING), "flow steering");
+    crate::extended::need_frame_loopback(rig);
     let raw = |on: &crate::Host| {
         let end = End::new(on, |init| QpInit::new(QpType::RawPacket, &init.send_cq, CAP))?;
         end.qp.bring_up(&QpAttr::default().port(on.port)).map(|()| end)
     };
-    // A NIC refuses raw packet QPs to users without CAP_NET_RAW.
-    let a = match raw(&rig.a) {
-        Err(error) if error.errno() == libc::EPERM => crate::case::skip(error),
-        a => a?,
-    };
-    let (b, mac) = (raw(&rig.b)?, [2, 0, 0, 0, 0, 0x5a]);
+    let (a, b, mac) = (raw(&rig.a)?, raw(&rig.b)?, [2, 0, 0, 0, 0, 0x5a]);
     let dst = Masked { value: mac, mask: [0xff; 6] };
     let (src, ether_type, vlan) = Default::default();
     let spec = FlowSpec::Eth { dst, src, ether_type, vlan };

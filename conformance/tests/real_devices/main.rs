@@ -193,6 +193,17 @@ fn a_bad_receive_is_too_long_to_arrive_in_its_completion() {
 }
 
 #[test]
+fn a_port_need_not_receive_its_own_frames() {
+    let names = [
+        "extended::raw_packet::rules_match_on_udp",
+        "safe::extended::a_flow_steers_frames_until_it_is_dropped",
+    ];
+    is_skipped_on_hardware(LoopsNoFrameBack, &names, "frames that it sends");
+    // This behaviour does not affect raw packet QPs, so the frames arrive.
+    passes_on_hardware(ServesExtraReads, &names);
+}
+
+#[test]
 fn a_device_without_uc_is_still_checked_on_rc_and_ud() {
     let names = [
         "verbs::cq::one_cq_serves_several_qps",

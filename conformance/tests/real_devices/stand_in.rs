@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use softverbs_api::raw::*;
 use softverbs_api::{
-    Access, Advice, AhAttr, AtomicCap, DeviceAttr, DeviceInfo, Error, GRH_LEN, Gid, GidEntry,
-    LinkLayer, MwType, PortAttr, QpAttr, QpState, QpType, Result, SendFlags, SrqAttr, WcStatus,
+    Access, Advice, AhAttr, AtomicCap, DeviceAttr, DeviceInfo, Error, FlowAttr, GRH_LEN, Gid,
+    GidEntry, LinkLayer, MwType, PortAttr, QpAttr, QpState, QpType, Result, SendFlags, SrqAttr,
+    WcStatus,
 };
 
 /// One way in which a real device differs from the emulator. The cases name the driver's function.
@@ -42,6 +43,8 @@ pub enum Behaviour {
     AcknowledgesBadSend,
     /// A receive of up to 64 bytes is not checked against its key.
     ScattersToCqe,
+    /// A frame from a raw packet QP leaves the port, and no rule matches it.
+    LoopsNoFrameBack,
     /// The device has no UC, no atomics and no multicast.
     HasFewFeatures,
 }
@@ -148,6 +151,7 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
         fn create_ah(pd: PdHandle, attr: &AhAttr) -> Result<AhHandle>;
         fn destroy_ah(ah: AhHandle) -> Result<()>;
         fn attach_mcast(qp: QpHandle, gid: Gid, lid: u16) -> Result<()>;
+        fn destroy_flow(flow: FlowHandle) -> Result<()>;
         fn alloc_mw(pd: PdHandle, mw_type: MwType) -> Result<(MwHandle, u32)>;
     }
 
@@ -261,6 +265,14 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
         assert!(!unchecked, "the key of a receive of {len} bytes would not be checked");
         // SAFETY: the caller's promise is passed on.
         self.change_refusal(unsafe { self.inner.post_recv(qp, wrs) }, false)
+    }
+
+    fn create_flow(&self, qp: QpHandle, attr: &FlowAttr) -> Result<FlowHandle> {
+        let flow = self.inner.create_flow(qp, attr)?;
+        if self.behaviour == Behaviour::LoopsNoFrameBack {
+            self.inner.destroy_flow(flow)?;
+        }
+        Ok(flow)
     }
 
     fn create_srq(&self, desc: &SrqDesc) -> Result<SrqInfo> {
