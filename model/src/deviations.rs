@@ -306,6 +306,20 @@ pub const SOFT_ROCE_DEVIATIONS: &[Deviation] = &[
         ],
     },
     Deviation {
+        what: "a request is never retried if an atomic write follows it",
+        kernels: Kernels::Only6_1,
+        quirk: None,
+        symptoms: &["the completion of send 1 never came"],
+        cases: &["extended::qp::an_atomic_write_is_retried"],
+    },
+    Deviation {
+        what: "an atomic write that is retried goes to address 0",
+        kernels: Kernels::Only6_12,
+        quirk: None,
+        symptoms: &["a send ended REM_ACCESS_ERR; wanted SUCCESS"],
+        cases: &["extended::qp::an_atomic_write_is_retried"],
+    },
+    Deviation {
         what: "a window opens the whole of its region",
         kernels: Kernels::Both,
         quirk: Some(Quirk::OutsideWindow),

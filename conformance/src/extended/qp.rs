@@ -20,6 +20,7 @@ cases![
     an_atomic_write_follows_the_write_before_it,
     an_atomic_write_uses_no_receive,
     a_duplicate_atomic_write_is_not_applied_again,
+    an_atomic_write_is_retried,
 ];
 
 fn extended(setup: Setup, ops: SendOps) -> Setup {
@@ -173,4 +174,17 @@ fn a_duplicate_atomic_write_is_not_applied_again(rig: &Rig) {
     a.bring_to(QpState::Rts, &b);
     a.run(write, &[]);
     b.mr.has(0, 8, 9);
+}
+
+/// The peer has no receive for the send at first, so both requests are sent again.
+fn an_atomic_write_is_retried(rig: &Rig) {
+    let (a, b) = rig.pair(extended(RC, SendOps::SEND | SendOps::ATOMIC_WRITE));
+    let write = SendOp::AtomicWrite(b.mr.remote(8), VALUE);
+    a.post_all(&[a.wr(1, SendOp::Send, &[]), a.wr(2, write, &[])]);
+    a.sends_nothing();
+    b.mr.untouched(8, 8);
+    b.recv_into(1, &[]);
+    a.sent(1);
+    a.sent(2);
+    b.mr.holds(8, &VALUE);
 }

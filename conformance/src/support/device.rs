@@ -161,7 +161,10 @@ impl Device {
         let what = format!("the completion of {} {id}", queue.name());
         let wc = self.host.until(&what, || self.poll(cq));
         assert!(wc.wr_id == id, "request {} ended {}; wanted {what}", wc.wr_id, wc.status);
-        let details = || format!("request {id}: {}", self.explain(&wc).unwrap_or_default());
+        let details = || match self.explain(&wc) {
+            Some(why) => format!("in request {id}: {why}"),
+            None => format!("in request {id}"),
+        };
         check_status(queue, wc.status, statuses, details);
         wc
     }
