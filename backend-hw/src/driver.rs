@@ -30,6 +30,7 @@ pub(crate) enum Kind {
     BnxtRe,
     Efa,
     Hns,
+    Siw,
     /// A driver that follows an SGE's address only to copy inline data.
     Plain,
     /// A driver whose source has not been read. It may follow the address of any SGE.
@@ -78,9 +79,10 @@ impl Driver {
             "bnxt_re" => Kind::BnxtRe,
             "efa" => Kind::Efa,
             "hns" => Kind::Hns,
+            "siw" => Kind::Siw,
             // "ibverbs" is the emulator's drop-in library.
             "cxgb4" | "erdma" | "hfi1verbs" | "ibverbs" | "ipathverbs" | "mana" | "mthca"
-            | "ocrdma" | "qedr" | "rxe" | "siw" | "vmw_pvrdma" => Kind::Plain,
+            | "ocrdma" | "qedr" | "rxe" | "vmw_pvrdma" => Kind::Plain,
             _ => Kind::Unknown,
         };
         let mut driver = Self { name: name.to_owned(), kind, iwarp, mlx5_create_qp: None };

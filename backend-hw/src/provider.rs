@@ -1,12 +1,13 @@
 //! Lists and opens the machine's devices.
 
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use softverbs_abi::c::ibv_device;
 use softverbs_abi::convert::read_text;
 use softverbs_api::raw::{Cm, Flag, Provider, Verbs, Waitable};
-use softverbs_api::{DeviceInfo, Error, ErrorKind, Result};
+use softverbs_api::{DeviceInfo, Error, ErrorKind, GidEntry, GidType, Result};
 
 use crate::cm::KernelCm;
 use crate::device::Device;
@@ -125,6 +126,20 @@ unsafe impl Provider for Hardware {
 
     fn cm(&self) -> Result<Arc<dyn Cm>> {
         Ok(self.kernel_cm()?.clone())
+    }
+
+    fn ip(&self, device: &str, gid: &GidEntry) -> Result<IpAddr> {
+        // iWARP and EFA also give their GIDs this type.
+        if gid.gid_type != GidType::IB {
+            return Ok(gid.gid.to_ip());
+        }
+        self.kernel_cm()?.ip_of(device, gid.port)?.ok_or_else(|| {
+            let why = format!(
+                "{device} has no IP address; give its network interface one (on InfiniBand, an \
+                 IPoIB interface), or exchange Endpoints without the connection manager, as on EFA"
+            );
+            Error::new(ErrorKind::AddrNotAvailable, why)
+        })
     }
 
     fn now(&self) -> Duration {

@@ -129,6 +129,24 @@ impl KernelCm {
         Self { lib, state: Mutex::default() }
     }
 
+    /// Returns an address of this machine that the kernel maps to this port, preferring IPv4.
+    pub fn ip_of(&self, device: &str, port: u8) -> Result<Option<IpAddr>> {
+        let interfaces = if_addrs::get_if_addrs().map_err(Verb::plain("getifaddrs").os_error())?;
+        let mut ips: Vec<_> = interfaces.iter().map(if_addrs::Interface::ip).collect();
+        ips.sort_by_key(IpAddr::is_ipv6);
+        let channel = self.create_channel()?;
+        let probe = |ip| {
+            let id = self.create_id(channel, PortSpace::Tcp, QpType::Rc)?;
+            let bound = self.bind_addr(id, SocketAddr::new(ip, 0)).and_then(|()| self.query_id(id));
+            self.destroy_id(id)?;
+            let fits =
+                bound.is_ok_and(|at| at.device.as_deref() == Some(device) && at.port == port);
+            Ok(fits.then_some(ip))
+        };
+        let found = ips.into_iter().find_map(|ip| probe(ip).transpose()).transpose();
+        self.destroy_channel(channel).and(found)
+    }
+
     /// Makes a call on a held id.
     fn call(
         &self,

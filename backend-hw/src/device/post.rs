@@ -202,7 +202,14 @@ impl Device {
             });
             // SAFETY: the QP and the other objects are held, and the caller guarantees the buffers.
             unsafe {
-                let post = |list, refused: &mut _| post(qp.raw.0, list, refused);
+                let post =
+                    |list, refused: &mut *mut ibv_send_wr| match post(qp.raw.0, list, refused) {
+                        // `siw_post_send` returns the status of its doorbell, so only `refused`
+                        // tells which requests are in the queue.
+                        _ if self.driver.kind == Kind::Siw && refused.is_null() => 0,
+                        0 if self.driver.kind == Kind::Siw => libc::ENOMEM,
+                        status => status,
+                    };
                 post_batch(verb, (start, &mut batch), |wr| &raw mut (*wr).next, post)?;
             }
             converted.map_err(bad(start + batch.len()))?;

@@ -29,6 +29,7 @@ pub struct Nic {
     pub driver: &'static str,
     pub infiniband: bool,
     pub lacks_mlx5dv: bool,
+    pub doorbell_fails: bool,
     pub faults: Vec<&'static str>,
     /// Counts the copies that the driver made through an SGE's address.
     pub cpu_copies: usize,
@@ -497,7 +498,7 @@ unsafe extern "C" fn create_ah(_: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut i
     if is(&["irdma"]) && (*attr).grh.sgid_index > 1 { fail(-1) } else { leak(ibv_ah::default()) }
 }
 
-// Posting, of one request with at most one entry
+// Posting, of requests with at most one entry
 
 /// Returns a request's entry, or an empty one.
 unsafe fn first_entry(list: *mut ibv_sge, count: c_int) -> ibv_sge {
@@ -531,9 +532,22 @@ unsafe extern "C" fn post_srq_recv(
 
 unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
-    wr: *mut ibv_send_wr,
-    _: *mut *mut ibv_send_wr,
+    first: *mut ibv_send_wr,
+    refused: *mut *mut ibv_send_wr,
 ) -> c_int {
+    let (mut wr, mut status) = (first, 0);
+    while !wr.is_null() && status == 0 {
+        status = send_one(qp, wr);
+        (*refused, wr) = (if status == 0 { null_mut() } else { wr }, (*wr).next);
+    }
+    // Once `siw_post_send` has queued a request, it returns the status of the doorbell.
+    if is(&["siw"]) && *refused != first {
+        return nic(|nic| if nic.doorbell_fails { libc::ENOTCONN } else { 0 });
+    }
+    status
+}
+
+unsafe fn send_one(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> c_int {
     let (wr, sge) = (&*wr, first_entry((*wr).sg_list, (*wr).num_sge));
     let (state, was_in_rts, scatters, signals_all, full) = state_of(qp, |qp| {
         (qp.state, qp.was_in_rts, qp.scatters, qp.signals_all, qp.outstanding >= qp.cap.max_send_wr)

@@ -1,7 +1,7 @@
 //! What differs on InfiniBand, EFA and iWARP.
 
 use softverbs_abi::c::IBV_QPS_RTS;
-use softverbs_api::ErrorKind::{InvalidInput, Unsupported};
+use softverbs_api::ErrorKind::{AddrNotAvailable, InvalidInput, Unsupported};
 use softverbs_api::*;
 
 use super::stand_in::{Nic, nic};
@@ -11,6 +11,15 @@ fn infiniband_host() -> Host {
     let mut device = Nic::new("mlx4");
     device.infiniband = true;
     host_with(device)
+}
+
+#[test]
+fn the_hosts_ip_is_that_of_an_interface_unless_the_gid_is_one() -> Result<()> {
+    assert_eq!(infiniband_host().ip()?.to_string(), "127.0.0.1");
+    assert_eq!(host_with(Nic::new("siw")).ip()?.to_string(), "127.0.0.1");
+    assert_eq!(host_with(Nic::new("mlx5")).ip()?.to_string(), "192.0.2.1");
+    refused(host_with(Nic::new("efa")).ip(), AddrNotAvailable, "exchange Endpoints");
+    Ok(())
 }
 
 #[test]
@@ -81,6 +90,20 @@ fn iwarp_sends_only_once_the_kernel_has_connected_the_qp() -> Result<()> {
     nic(|nic| nic.qps.get_mut(&qp.qp_num()).unwrap().state = IBV_QPS_RTS);
     qp.post_send(SendRequest::send(()).tag(1))?;
     assert_eq!((fixture.completion().tag(), qp.state()?), (1, QpState::Rts));
+    Ok(())
+}
+
+#[test]
+fn a_post_on_siw_fails_for_exactly_the_requests_that_were_not_queued() -> Result<()> {
+    let fixture = Fixture::new("siw");
+    let qp = fixture.pd.create_qp(&fixture.init(QpType::Rc))?;
+    nic(|nic| nic.qps.get_mut(&qp.qp_num()).unwrap().state = IBV_QPS_RTS);
+    let mut list = Vec::from_iter((0..3).map(|tag| SendRequest::send(()).tag(tag)));
+    assert_eq!(qp.post_send_list(&mut list).unwrap_err().index(), 2);
+    assert_eq!([(); 2].map(|()| fixture.completion().tag()), [0, 1]);
+    nic(|nic| nic.doorbell_fails = true);
+    qp.post_send_list(&mut list)?;
+    assert_eq!(fixture.completion().tag(), 2);
     Ok(())
 }
 

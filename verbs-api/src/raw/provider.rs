@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Cm, Verbs};
-use crate::{DeviceInfo, Error, Result};
+use crate::{DeviceInfo, Error, GidEntry, Result};
 
 /// An event source that [`Provider::wait`] can wait for. It is ready for as long as an event is
 /// queued.
@@ -51,6 +52,11 @@ pub unsafe trait Provider: Any + Debug + Send + Sync {
     /// Returns the machine's connection manager. A CM id works with QPs from any context of its
     /// device.
     fn cm(&self) -> Result<Arc<dyn Cm>>;
+
+    /// Returns the IP address of the port that has this GID. On RoCE the GID is that address.
+    fn ip(&self, _device: &str, gid: &GidEntry) -> Result<IpAddr> {
+        Ok(gid.gid.to_ip())
+    }
 
     /// Returns the monotonic time since an arbitrary fixed point.
     fn now(&self) -> Duration;

@@ -133,7 +133,7 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
     fn query_qp(&self, qp: QpHandle) -> Result<QpAttr>;
 
     /// Posts a list of requests to a QP's send queue. On an extended QP, either the whole list is
-    /// posted or none of it.
+    /// posted or none of it, except on mlx5 and bnxt_re devices.
     ///
     /// # Safety
     ///

@@ -49,11 +49,12 @@ impl Host {
         Err(last.in_verb("open_device"))
     }
 
-    /// Returns the IP address at which peers reach this host. It is the [default
-    /// GID](Context::default_gid) of the [default device](Self::open_default), which must be a RoCE
-    /// device.
+    /// Returns the IP address at which peers reach the [default device](Self::open_default). On
+    /// RoCE it is the [default GID](Context::default_gid). On InfiniBand and iWARP it is the
+    /// address of the port's network interface.
     pub fn ip(&self) -> Result<IpAddr> {
-        Ok(self.open_default()?.default_gid()?.gid.to_ip())
+        let context = self.open_default()?;
+        self.provider().ip(context.name(), &context.default_gid()?)
     }
 }
 
