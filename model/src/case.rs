@@ -8,6 +8,7 @@ use rand_pcg::Pcg32;
 
 use crate::choices::{Block, Choices, Decode, DecodeFor};
 use crate::harness::Harness;
+use crate::transport_settings::TransportSettings;
 use crate::verdict::Verdict;
 use crate::{Coverage, Failure, Subject, cm, forgery, qp, transport};
 
@@ -110,10 +111,7 @@ impl Case {
     /// Returns the first disagreement with the model. [`Machine::Transport`] and
     /// [`Machine::Forgery`] fail at once on a subject that is not [simulated](Subject::simulated).
     pub fn run(&self, subject: &Subject) -> Result<Report, Failure> {
-        // The last bytes of the setup's block seed the simulation. No setup reads that far.
-        let seed =
-            u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a block has over 8 bytes"));
-        let (harness, mut at) = (Harness::new(subject, seed), None);
+        let (harness, mut at) = (Harness::new(subject, self.seed(), self.settings()), None);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.machine {
             Machine::Qp => self.drive::<qp::Run>(&harness, &mut at),
             Machine::Cm => self.drive::<cm::Run>(&harness, &mut at),
@@ -146,6 +144,15 @@ impl Case {
         runner.finish()
     }
 
+    /// Returns the seed of the simulation: the last bytes of the setup's block, which no setup reads.
+    fn seed(&self) -> u64 {
+        u64::from_le_bytes(*self.blocks[0].last_chunk().expect("a block has over 8 bytes"))
+    }
+
+    fn settings(&self) -> TransportSettings {
+        TransportSettings::from_seed(self.seed(), self.machine == Machine::Transport)
+    }
+
     fn decode<'a, D: Runner<'a>>(&self) -> (D::Setup, Vec<D::Step>) {
         let setup = D::Setup::decode(&mut Choices::new(&self.blocks[0]));
         let steps =
@@ -157,6 +164,7 @@ impl Case {
     fn show<'a, D: Runner<'a>>(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (setup, steps) = self.decode::<D>();
         write!(f, "{:?} machine, {setup:?}", self.machine)?;
+        write!(f, "\nin a simulation, {:?}", self.settings())?;
         steps.iter().enumerate().try_for_each(|(index, step)| write!(f, "\n{index:3}: {step:?}"))
     }
 

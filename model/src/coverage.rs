@@ -4,6 +4,7 @@ use softverbs_api::{CmEventKind, QpState, QpType, WcStatus};
 use softverbs_sim::CmState;
 
 use crate::qp::table::{self, TYPES};
+use crate::transport_settings::TransportSettings;
 
 /// The statuses that the emulator can give.
 const STATUSES: [WcStatus; 14] = [
@@ -37,7 +38,7 @@ const EVENTS: [CmEventKind; 10] = [
     CmEventKind::TIMEWAIT_EXIT,
 ];
 
-/// The transitions, completion statuses, CM states and CM events that runs have reached.
+/// The transitions, completion statuses, CM states, CM events and transport settings that runs have reached.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
     /// Each QP type has a word, with one bit for each pair of states.
@@ -45,6 +46,8 @@ pub struct Coverage {
     statuses: u64,
     cm_states: u64,
     cm_events: u64,
+    /// Each setting has a bit for off, and then one for on.
+    settings: u64,
     /// The number of steps that were skipped for a quirk of the device.
     pub(crate) skipped: u64,
 }
@@ -88,6 +91,12 @@ impl Coverage {
         self.cm_events |= bit(kind.0);
     }
 
+    pub(crate) fn settings(&mut self, settings: &TransportSettings) {
+        for (index, on) in (0..).zip(settings.are_on()) {
+            self.settings |= bit(2 * index + u32::from(on));
+        }
+    }
+
     /// Adds everything that `other` has reached.
     pub fn merge(&mut self, other: &Self) {
         self.transitions
@@ -97,6 +106,7 @@ impl Coverage {
         self.statuses |= other.statuses;
         self.cm_states |= other.cm_states;
         self.cm_events |= other.cm_events;
+        self.settings |= other.settings;
         self.skipped += other.skipped;
     }
 
@@ -107,7 +117,7 @@ impl Coverage {
     }
 
     /// Returns a tally for each category. CM states are counted only on the emulator, since a real
-    /// device does not report them.
+    /// device does not report them. Transport settings are counted only in a simulation.
     pub fn tallies(&self) -> Vec<Tally> {
         let titles = [
             "legal transitions",
@@ -115,6 +125,7 @@ impl Coverage {
             "completion statuses",
             "CM states",
             "CM events",
+            "transport settings",
         ];
         let mut tallies =
             titles.map(|title| Tally { title, reached: Vec::new(), missed: Vec::new() });
@@ -139,6 +150,10 @@ impl Coverage {
             .iter()
             .for_each(|it| note(3, self.cm_states & bit(*it as u32), it.to_string()));
         EVENTS.iter().for_each(|it| note(4, self.cm_events & bit(it.0), it.to_string()));
+        for (index, name) in (0..).zip(TransportSettings::NAMES) {
+            note(5, self.settings & bit(2 * index), format!("no {name}"));
+            note(5, self.settings & bit(2 * index + 1), name.into());
+        }
         tallies.into()
     }
 }

@@ -11,6 +11,7 @@ use softverbs_sim::{DeviceConfig, HostConfig, SimHost, Simulation};
 
 use crate::case::mix;
 use crate::quirk::Quirks;
+use crate::transport_settings::TransportSettings;
 use crate::verdict::Verdict;
 use crate::{Coverage, Report};
 
@@ -93,18 +94,24 @@ impl Endpoint {
 pub(crate) struct Harness<'a> {
     subject: &'a Subject,
     simulation: Option<Simulation>,
+    /// Only a simulation uses these.
+    pub settings: TransportSettings,
     trace: Cell<u64>,
     coverage: RefCell<Coverage>,
 }
 
 impl<'a> Harness<'a> {
-    pub fn new(subject: &'a Subject, seed: u64) -> Self {
+    pub fn new(subject: &'a Subject, seed: u64, settings: TransportSettings) -> Self {
+        let mut coverage = Coverage::default();
         let simulation = subject.is_simulated().then(|| {
-            let simulation = softverbs_sim::Network::builder().ipv6(seed % 4 == 3).simulation(seed);
+            coverage.settings(&settings);
+            let builder = softverbs_sim::Network::builder().ipv6(seed % 4 == 3);
+            let simulation =
+                builder.transport(settings.policy, settings.queue_limit).simulation(seed);
             simulation.set_time_limit(Duration::from_secs(100_000));
             simulation.quiet()
         });
-        Self { subject, simulation, trace: Cell::new(0), coverage: RefCell::default() }
+        Self { subject, simulation, settings, trace: Cell::new(0), coverage: coverage.into() }
     }
 
     pub fn is_simulated(&self) -> bool {

@@ -33,6 +33,7 @@ mod resources;
 #[cfg(feature = "proptest")]
 pub mod strategy;
 mod transport;
+mod transport_settings;
 
 pub use case::{Case, Machine, Report};
 pub use coverage::{Coverage, Tally};

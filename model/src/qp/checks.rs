@@ -52,7 +52,9 @@ impl Run<'_> {
     fn await_idle(&mut self) -> Verdict {
         let executed = std::mem::take(&mut self.model.executed);
         if self.harness.is_simulated() {
-            return Ok(self.devices[0].endpoint.host.sleep(SIMULATED_STEP_TIME)?);
+            // Under a floor on ACK timeouts, the step and the RNR wait are both 512 times as long.
+            let scale = if self.harness.settings.is_slow() { 512 } else { 1 };
+            return Ok(self.devices[0].endpoint.host.sleep(scale * SIMULATED_STEP_TIME)?);
         }
         // The emulator shows its progress in the PSN that each responder expects, so completions
         // can stay in their CQs. On any other device only a completion shows that a request has

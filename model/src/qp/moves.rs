@@ -57,7 +57,7 @@ impl Run<'_> {
             .max_rd_atomic(values.reads)
             .max_dest_rd_atomic(values.served_reads)
             .alt_path(AltPath::new(path))
-            .min_rnr_timer(8)
+            .min_rnr_timer(if simulated && self.harness.settings.is_slow() { 26 } else { 8 })
             .path_mig_state(MigState::MIGRATED)
             .dest_qp_num(self.numbers[qp ^ 1])
             .rate_limit(0)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use softverbs_api::QpType;
 use softverbs_api::raw::Target;
-use softverbs_sim::Fault;
+use softverbs_sim::{Counters, DropReason, Fault, SimHost};
 
 use self::steps::{Op, Request, Setup, Step};
 use self::stream::{FailureCauses, RECEIVE, Stream};
@@ -16,6 +16,9 @@ use crate::case::Runner;
 use crate::harness::{Endpoint, Harness};
 use crate::resources::{QKEY, Resources};
 use crate::verdict::Verdict;
+
+/// Polls this far apart still count as busy polling.
+const POLL_INTERVAL: Duration = Duration::from_micros(400);
 
 pub(crate) struct Run<'a> {
     harness: &'a Harness<'a>,
@@ -28,6 +31,12 @@ pub(crate) struct Run<'a> {
     /// way only.
     streams: Vec<Option<Stream>>,
     faulted_packets: u32,
+    /// Whether every fault so far could only lose packets of sends and writes.
+    only_data_lost: bool,
+    /// When the latest stall of each host ends, if it has had one.
+    stalled_until: Vec<Option<Duration>>,
+    /// The number of packets that had overflowed when the network was found healed.
+    earlier_overflows: u64,
 }
 
 impl Run<'_> {
@@ -47,11 +56,38 @@ impl Run<'_> {
             };
             self.dead[stream.hosts[end]] || by_back
         });
-        FailureCauses { faulted_packets: self.faulted_packets, failed }
+        let overflowed = self.overflows() > self.earlier_overflows;
+        let answers_arrive = self.only_data_lost && !overflowed && !self.has_stalled();
+        FailureCauses { faulted_packets: self.faulted_packets, overflowed, answers_arrive, failed }
+    }
+
+    /// Adds up one counter of all hosts.
+    fn total(&self, counter: impl Fn(&Counters) -> u64) -> u64 {
+        let counters = self.endpoints.iter().filter_map(|it| it.host.counters("sim0").ok());
+        counters.map(|counters| counter(&counters)).sum()
+    }
+
+    fn overflows(&self) -> u64 {
+        if !self.harness.settings.has_short_queue() {
+            return 0;
+        }
+        self.total(|counters| counters.dropped(DropReason::Overflow))
+    }
+
+    fn has_stalled(&self) -> bool {
+        self.stalled_until.iter().any(Option::is_some)
+    }
+
+    /// Returns whether a host's program has the CPU, so that it can make calls.
+    fn is_running(&self, host: usize) -> bool {
+        self.stalled_until[host].is_none_or(|end| end <= self.endpoints[host].host.now())
     }
 
     fn poll(&mut self) -> Verdict {
         for host in 0..self.resources.len() {
+            if !self.is_running(host) {
+                continue;
+            }
             for wc in self.resources[host].drain()? {
                 self.harness.record_completion(&wc);
                 let (index, serial) = ((wc.wr_id >> 17) as usize, (wc.wr_id % RECEIVE) as usize);
@@ -77,8 +113,10 @@ impl Run<'_> {
         self.poll()
     }
 
-    /// Returns a stream with the resources of its hosts, if both hosts are alive.
+    /// Returns a stream with the resources of its hosts, if both hosts are alive and the requester
+    /// is running.
     fn live_stream(&mut self, index: usize) -> Option<(&mut Stream, [&Resources; 2])> {
+        self.is_running(self.streams[index].as_ref()?.hosts[0]).then_some(())?;
         let stream = self.streams[index]
             .as_mut()
             .filter(|stream| stream.hosts.iter().all(|host| !self.dead[*host]))?;
@@ -88,7 +126,7 @@ impl Run<'_> {
 
     /// Waits for every request to end.
     fn wait_until_idle(&mut self) -> Verdict {
-        for doubling in 0..14 {
+        for doubling in 0..17 {
             self.wait(Duration::from_micros(500 << doubling))?;
             if !self.streams.iter().flatten().any(Stream::is_busy) {
                 // Packets that are still in the network must do no harm either.
@@ -119,6 +157,9 @@ impl<'a> Runner<'a> for Run<'a> {
             dead: vec![false; setup.hosts],
             streams: Vec::new(),
             faulted_packets: 0,
+            only_data_lost: true,
+            stalled_until: vec![None; setup.hosts],
+            earlier_overflows: 0,
         };
         for connection in &setup.connections {
             let resources = connection.hosts.map(|host| &run.resources[host]);
@@ -170,12 +211,26 @@ impl<'a> Runner<'a> for Run<'a> {
                 .live_stream(stream)
                 .map_or(Ok(()), |(stream, resources)| stream.post_receives(resources[1], 1))?,
             Step::Wait(time) => self.wait(time)?,
+            Step::BusyPoll => {
+                let timeout = self.harness.settings.policy.min_ack_timeout;
+                let polls = 1 + timeout.as_micros() * 3 / 2 / POLL_INTERVAL.as_micros();
+                (0..polls).try_for_each(|_| self.wait(POLL_INTERVAL))?;
+            }
+            Step::Stall { host, time }
+                if self.harness.settings.policy.excuses_timeouts && !self.dead[host] =>
+            {
+                let endpoint = &self.endpoints[host];
+                self.stalled_until[host] = Some(endpoint.host.now() + time);
+                simulation.stall(endpoint.ip(), time)?;
+            }
             Step::Fault(fault) if fault.host().is_none_or(|host| !self.dead[host]) => {
                 self.faulted_packets = self.faulted_packets.saturating_add(fault.faulted_packets());
+                self.only_data_lost &= fault.only_loses_data() || fault.faulted_packets() == 0;
                 simulation.inject(fault.resolve(|host| self.endpoints[host].ip()))?;
             }
             Step::Kill { host, crash } if !self.dead[host] => {
                 (self.dead[host], self.faulted_packets) = (true, u32::MAX);
+                self.only_data_lost = false;
                 simulation.inject(if crash { Fault::Crash } else { Fault::DeviceFatal }(
                     self.endpoints[host].ip(),
                 ))?;
@@ -202,8 +257,13 @@ impl<'a> Runner<'a> for Run<'a> {
             let verdict = stream.check_final_state(self.causes(index), !self.dead[stream.hosts[1]]);
             verdict.map_err(|failure| failure.about(format_args!("stream {index}")))?;
         }
+        let undisturbed = self.faulted_packets == 0 && self.overflows() == 0 && !self.has_stalled();
+        if undisturbed && self.streams.iter().flatten().all(|stream| !stream.broken) {
+            let timeouts = self.total(|counters| counters.timeouts);
+            ensure!(timeouts == 0, "there were {timeouts} ACK timeouts, and nothing was lost");
+        }
         // Every connection that has survived must work as if nothing had happened.
-        self.faulted_packets = 0;
+        (self.faulted_packets, self.earlier_overflows) = (0, self.overflows());
         for index in 0..self.streams.len() {
             if let Some((stream, resources)) = self.live_stream(index)
                 && stream.is_reliable()

@@ -18,10 +18,20 @@ const DELAY: Duration = Duration::from_micros(300);
 pub(crate) struct Setup {
     pub(super) hosts: usize,
     pub(super) connections: Vec<Connection>,
-    /// Whether faults may go beyond rules that affect a few packets.
-    heavy_faults: bool,
+    fault_level: FaultLevel,
     /// The fault that is in effect from the start.
     pub(super) fault: FaultSpec,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum FaultLevel {
+    /// Nothing is lost, so nothing may time out.
+    None,
+    /// Nothing is lost but hosts stall, so nothing may fail.
+    Stalls,
+    /// Rules affect a few packets.
+    Light,
+    Heavy,
 }
 
 /// A pair of QPs, which may be on one host or on two.
@@ -70,7 +80,15 @@ pub(crate) enum Step {
     },
     /// Lets time pass, and polls.
     Wait(Duration),
+    /// Polls without a break for longer than an ACK timeout.
+    BusyPoll,
     Fault(FaultSpec),
+    /// The host's process gets no CPU for this long. This is skipped under a policy that does not
+    /// excuse timeouts.
+    Stall {
+        host: usize,
+        time: Duration,
+    },
     /// The host crashes, or only its device fails.
     Kill {
         host: usize,
@@ -80,9 +98,10 @@ pub(crate) enum Step {
 
 impl Decode for Setup {
     fn decode(choices: &mut Choices<'_>) -> Self {
+        use FaultLevel::*;
         use QpType::*;
-        let (heavy_faults, hosts, count) =
-            (choices.below(3) > 0, choices.pick(&[2, 2, 3]), choices.pick(&[1, 1, 2, 3]));
+        let fault_level = choices.pick(&[None, Stalls, Light, Light, Heavy, Heavy, Heavy, Heavy]);
+        let (hosts, count) = (choices.pick(&[2, 2, 3]), choices.pick(&[1, 1, 2, 3]));
         let connection = |_| Connection {
             qp_type: choices.pick(&[Rc, Rc, Rc, Rc, Rc, XrcSend, Uc, Ud]),
             hosts: choices.pick(&[[0, 1], [0, 1], [1, 0], [hosts - 1, 0], [1, 1]]),
@@ -91,18 +110,18 @@ impl Decode for Setup {
                 mtu: choices.pick(&[Mtu::B256, Mtu::B256, Mtu::B1024]),
                 psn: choices.psn(),
                 timeout: choices.pick(&[8, 8, 10]),
-                retry_cnt: choices.mostly(7, 6, &[0, 2]),
+                retry_cnt: choices.mostly(7, if fault_level == Heavy { 6 } else { 3 }, &[0, 2]),
                 rnr_retry: choices.mostly(7, 8, &[0, 3]),
                 reads: choices.pick(&[4, 1, 2, 16]),
             },
         };
         let connections = (0..count).map(connection).collect();
-        let fault = if heavy_faults {
-            FaultSpec::conditions(choices, None, DELAY)
-        } else {
-            FaultSpec::rule(choices, DATA_PACKETS, DELAY)
+        let fault = match fault_level {
+            None | Stalls => FaultSpec::Heal,
+            Light => FaultSpec::rule(choices, DATA_PACKETS, DELAY),
+            Heavy => FaultSpec::conditions(choices, Option::None, DELAY),
         };
-        Self { hosts, connections, heavy_faults, fault }
+        Self { hosts, connections, fault_level, fault }
     }
 }
 
@@ -148,10 +167,18 @@ impl DecodeFor<Setup> for Step {
                     .collect(),
             },
             80..=104 => Self::PostReceives { stream },
-            105..=184 => {
+            105..=176 => {
                 Self::Wait(Duration::from_micros(choices.pick(&[2, 2, 10, 100, 400, 1500])))
             }
-            _ if !setup.heavy_faults => Self::Fault(FaultSpec::rule(choices, DATA_PACKETS, DELAY)),
+            177..=181 => Self::Wait(Duration::from_millis(choices.pick(&[5, 130]))),
+            _ if choice == 182 || setup.fault_level == FaultLevel::None => Self::BusyPoll,
+            _ if choice <= 184 || setup.fault_level == FaultLevel::Stalls => Self::Stall {
+                host: choices.below(setup.hosts),
+                time: Duration::from_millis(choices.pick(&[1, 80, 700])),
+            },
+            _ if setup.fault_level == FaultLevel::Light => {
+                Self::Fault(FaultSpec::rule(choices, DATA_PACKETS, DELAY))
+            }
             185..=198 => Self::Fault(FaultSpec::any(choices, setup.hosts, DATA_PACKETS, DELAY)),
             _ => Self::Kill { host: choices.below(setup.hosts), crash: choices.one_in(2) },
         }

@@ -41,9 +41,19 @@ impl Message {
 pub(super) struct FailureCauses {
     /// The greatest number of packets that faults may have affected.
     pub faulted_packets: u32,
+    /// Whether a receive queue has overflowed. Seven retries must recover from that alone.
+    pub overflowed: bool,
+    /// Whether every answer has arrived in time, since only sends and writes have been lost.
+    pub answers_arrive: bool,
     /// For the requester and the responder, whether its host or QP has failed for a reason outside
     /// this stream.
     pub failed: [bool; 2],
+}
+
+impl FailureCauses {
+    fn may_lose_packets(self) -> bool {
+        self.faulted_packets > 0 || self.overflowed
+    }
 }
 
 pub(super) struct Stream {
@@ -223,7 +233,14 @@ impl Stream {
         self.ended = serial + 1;
         let (request, params) = (self.messages[serial].request, self.connection.params);
         let lossy = causes.faulted_packets > RECOVERABLE_FAULTS
-            || causes.faulted_packets > 0 && params.retry_cnt < 7;
+            || causes.faulted_packets > 0 && causes.overflowed
+            || causes.may_lose_packets() && params.retry_cnt < 7;
+        // The loss of a later request's packet must not fail a write that has arrived whole.
+        let Message { data, remote, .. } = &self.messages[serial];
+        let arrived = request.op == Op::Write
+            && request.len > 0
+            && remote.as_ref().is_some_and(|remote| remote.starts_with(data));
+        let lossy = lossy && !(arrived && causes.answers_arrive);
         let has_cause = match wc.status {
             status if self.broken => status == WcStatus::WR_FLUSH_ERR,
             WcStatus::SUCCESS => {
@@ -236,7 +253,7 @@ impl Stream {
             WcStatus::WR_FLUSH_ERR => causes.failed[0],
             _ if !self.is_reliable() => false,
             WcStatus::RETRY_EXC_ERR => {
-                lossy || causes.failed[1] || self.has_overrun && causes.faulted_packets > 0
+                lossy || causes.failed[1] || self.has_overrun && causes.may_lose_packets()
             }
             WcStatus::RNR_RETRY_EXC_ERR => self.had_late_receive && params.rnr_retry < 7,
             WcStatus::REM_ACCESS_ERR => request.op == Op::Overrun,
@@ -305,7 +322,7 @@ impl Stream {
                 && placed
                 && clean
         };
-        let in_order = self.is_reliable() || causes.faulted_packets == 0 && !self.had_late_receive;
+        let in_order = self.is_reliable() || !causes.may_lose_packets() && !self.had_late_receive;
         let (skip, among) = if in_order { (self.delivered, 1) } else { (0, usize::MAX) };
         let Some((number, _)) = self.consumers().skip(skip).take(among).find(is_it) else {
             fail!("receive {serial} does not hold a whole message, or not the next one: {wc:?}")
@@ -324,7 +341,7 @@ impl Stream {
     /// Makes the final checks, once nothing is in flight. `alive` says whether the responder's host
     /// is alive.
     pub fn check_final_state(&self, causes: FailureCauses, alive: bool) -> Verdict {
-        let certain = self.is_reliable() || causes.faulted_packets == 0 && !self.had_late_receive;
+        let certain = self.is_reliable() || !causes.may_lose_packets() && !self.had_late_receive;
         let acknowledged = self.consumers().filter(|(_, it)| it.succeeded).count();
         ensure!(
             !certain || !alive || self.delivered >= acknowledged,

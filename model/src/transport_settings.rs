@@ -1,0 +1,92 @@
+//! The transport policy of a simulated run, which its seed picks.
+//!
+//! The real-time links hold ACKs, batch sends, retry early and wait for stalled peers. Giving their
+//! policies to a simulation puts that code under the models, with faults and with replay.
+
+use std::time::Duration;
+
+use softverbs_sim::TransportPolicy as Policy;
+
+use crate::choices::Choices;
+
+/// No run fills a receive queue of this many packets.
+const LONG_QUEUE: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TransportSettings {
+    pub policy: Policy,
+    /// The number of packets that a host's receive queue holds.
+    pub queue_limit: usize,
+}
+
+impl TransportSettings {
+    /// The settings that coverage counts. Each must be reached both on and off.
+    pub const NAMES: [&str; 9] = [
+        "small budget",
+        "minimum ACK timeout",
+        "staggered timeouts",
+        "early retries",
+        "excused timeouts",
+        "busy polling",
+        "held ACKs",
+        "batched sends",
+        "short receive queue",
+    ];
+
+    /// Decodes the settings of a seed. A short receive queue loses packets, so only a machine that
+    /// `allows_loss` gets one.
+    pub fn from_seed(seed: u64, allows_loss: bool) -> Self {
+        // The first byte picks the IP version.
+        let bytes = seed.to_le_bytes();
+        let choices = &mut Choices::new(&bytes[1..]);
+        let (kind, bits) = (choices.below(8), choices.byte());
+        let on = |bit: u8| bits >> bit & 1 == 1;
+        let budget = choices.pick(&[4 << 20, 425_984, 20_000]);
+        // A machine polls far less often than a program that spins, so it gets lower thresholds.
+        let busy_poll_threshold = Some(choices.pick(&[1, 1, 3, 16]));
+        let sockets = Policy { busy_poll_threshold, ..Policy::sockets(budget) };
+        let policy = match kind {
+            0 | 1 => Policy::EXACT,
+            2 => Policy::MEMORY,
+            3..=5 => sockets,
+            _ => Policy {
+                staggers_timeouts: on(0),
+                retries_early: on(1),
+                excuses_timeouts: on(2),
+                busy_poll_threshold: busy_poll_threshold.filter(|_| on(3) || on(4)),
+                holds_acks: on(5),
+                batches_sends: on(6),
+                ..sockets
+            },
+        };
+        let short = choices.mostly(LONG_QUEUE, 4, &[12, 48]);
+        let queue_limit = if allows_loss && policy.excuses_timeouts { short } else { LONG_QUEUE };
+        Self { policy, queue_limit }
+    }
+
+    /// Returns whether each of [`NAMES`](Self::NAMES) is on.
+    pub fn are_on(&self) -> [bool; Self::NAMES.len()] {
+        let policy = &self.policy;
+        let busy_polling = policy.busy_poll_threshold.is_some();
+        [
+            policy.budget < Policy::EXACT.budget,
+            self.is_slow(),
+            policy.staggers_timeouts,
+            policy.retries_early,
+            policy.excuses_timeouts,
+            busy_polling,
+            busy_polling && policy.holds_acks,
+            busy_polling && policy.batches_sends,
+            self.has_short_queue(),
+        ]
+    }
+
+    pub fn has_short_queue(&self) -> bool {
+        self.queue_limit < LONG_QUEUE
+    }
+
+    /// Returns whether ACK timeouts have the floor of a real-time link.
+    pub fn is_slow(&self) -> bool {
+        self.policy.min_ack_timeout > Duration::ZERO
+    }
+}
