@@ -11,7 +11,8 @@
 //!
 //! A NIC answers even if its process has no CPU, and its fabric does not overflow. Where the link
 //! reports one of those causes, a timeout costs no retry. The link starts to look for a cause at
-//! one timeout and knows it at the next, so a request never fails at its first timeout.
+//! one timeout and knows it at the next, so a request never fails at its first timeout. Nor does it
+//! fail at the first timeout after a stall, when the peer has only just begun to catch up.
 
 use std::time::Duration;
 
@@ -78,8 +79,8 @@ pub(super) struct RetryTimer {
     rnr_retries_left: u8,
     /// The early retries since the last answer. A full timeout is still owed for each.
     early_retries: u8,
-    /// Whether the link has been asked for an excuse since the last answer.
-    asked_link: bool,
+    /// Whether a timeout has passed without a stall, since the last answer or stall.
+    timed_out: bool,
     /// About the longest that recent answers have taken.
     round_trip: Duration,
 }
@@ -119,7 +120,7 @@ impl RetryTimer {
             self.round_trip = (now - since).max(self.round_trip - self.round_trip / 8);
         }
         self.retries_left = qpc.attr.retry_cnt.unwrap_or(0);
-        (self.early_retries, self.asked_link) = (0, false);
+        (self.early_retries, self.timed_out) = (0, false);
         self.timer.stop();
     }
 
@@ -200,8 +201,9 @@ impl RetryTimer {
             }
             Wait::Ack if !scheduler.policy().excuses_timeouts => Expiry::Timeout,
             Wait::Ack => {
-                let first = !std::mem::replace(&mut self.asked_link, true);
-                match why_silent(qpc.route.dst, qpc.peer_qp()) {
+                let silence = why_silent(qpc.route.dst, qpc.peer_qp());
+                let first = !std::mem::replace(&mut self.timed_out, silence != Silence::Stalled);
+                match silence {
                     Silence::Stalled => Expiry::KeepWaiting,
                     Silence::Overflowed => {
                         self.retries_left += 1;
