@@ -113,12 +113,17 @@ pub fn from_env() -> Result<Host> {
             |item| Error::new(ErrorKind::InvalidInput, format!("{item:?} is not an IP address"));
         list.split(',').map(|item| item.trim().parse().map_err(|_| bad(item.to_owned()))).collect()
     };
+    #[cfg(feature = "sim")]
+    let launch = {
+        let mut launch = softverbs_sim::Launch::from_env()?;
+        let pcap = env::var_os("SOFTVERBS_PCAP").filter(|path| !path.is_empty());
+        launch.pcap = pcap.map(Into::into).or(launch.pcap);
+        launch
+    };
     Backend::from_env()?.open_with(&HostSettings {
         addresses: variable("SOFTVERBS_ADDR", addresses)?.unwrap_or_default(),
-        network: variable("SOFTVERBS_NETWORK", |id| Ok(id.to_owned()))?,
-        pcap: env::var_os("SOFTVERBS_PCAP").filter(|path| !path.is_empty()),
         #[cfg(feature = "sim")]
-        launch: softverbs_sim::Launch::from_env()?,
+        launch,
     })
 }
 
@@ -127,8 +132,6 @@ pub fn from_env() -> Result<Host> {
 #[cfg_attr(not(feature = "sim"), expect(dead_code))]
 struct HostSettings {
     addresses: Vec<std::net::IpAddr>,
-    network: Option<String>,
-    pcap: Option<std::ffi::OsString>,
     #[cfg(feature = "sim")]
     launch: softverbs_sim::Launch,
 }
@@ -140,21 +143,16 @@ fn variable<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Opti
         Ok(_) | Err(VarError::NotPresent) => Ok(None),
         Err(VarError::NotUnicode(_)) => Err(Error::new(ErrorKind::InvalidInput, "it is not UTF-8")),
     };
-    parsed.map_err(|error| name_variable(name, &error))
-}
-
-fn name_variable(variable: &str, error: &Error) -> Error {
-    Error::new(error.kind(), format!("{variable}: {}", error.explanation()))
+    parsed.map_err(|error| Error::new(error.kind(), format!("{name}: {}", error.explanation())))
 }
 
 #[cfg(feature = "sim")]
 mod emulated {
     use std::cell::OnceCell;
-    use std::fs::File;
     use std::net::{IpAddr, Ipv4Addr};
     use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-    use softverbs_api::{Error, Host, Result};
+    use softverbs_api::{Host, Result};
     use softverbs_sim::{HostConfig, Network, Simulation};
 
     use super::HostSettings;
@@ -171,31 +169,9 @@ mod emulated {
         }
     }
 
-    /// Starts the fault injection and packet capture that the environment asks for.
-    fn prepare(network: &Network, HostSettings { pcap, launch, .. }: &HostSettings) -> Result<()> {
-        if let Some(fault) = launch.fault.clone() {
-            network.inject(fault)?;
-        }
-        let (source, path) = match (pcap, &launch.pcap) {
-            (Some(path), _) => ("SOFTVERBS_PCAP", path.as_os_str()),
-            (_, Some(path)) => ("softverbs run --pcap", path.as_os_str()),
-            _ => return Ok(()),
-        };
-        let file = File::options().create(true).append(true).open(path).map_err(|error| {
-            let why = format!("{source}: cannot open {}", path.display());
-            Error::from_errno(error.raw_os_error().unwrap_or_default(), why)
-        })?;
-        network.capture(file)
-    }
-
     pub fn udp(settings: &HostSettings) -> Result<Host> {
-        let network = match &settings.network {
-            Some(id) => Network::builder()
-                .join(id)
-                .map_err(|error| super::name_variable("SOFTVERBS_NETWORK", &error))?,
-            None => Network::builder().well_known()?,
-        };
-        prepare(&network, settings)?;
+        let network = settings.launch.udp_network()?;
+        settings.launch.prepare(&network)?;
         network.host_with(config(&settings.addresses, settings))
     }
 
@@ -213,7 +189,7 @@ mod emulated {
 
         fn host(&mut self, settings: &HostSettings) -> Result<Host> {
             if self.hosts.is_empty() {
-                prepare(&self.network, settings)?;
+                settings.launch.prepare(&self.network)?;
             }
             let addresses = &settings.addresses[..];
             let addresses =

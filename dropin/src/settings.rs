@@ -2,12 +2,11 @@
 //!
 //! [`Launch`] reads the options that also apply to Rust programs.
 
-use std::fs::File;
 use std::sync::{Arc, OnceLock};
 
 use softverbs_api::raw::Provider;
 use softverbs_api::{Host, Result};
-use softverbs_sim::{Launch, Network};
+use softverbs_sim::Launch;
 
 use crate::fork::once;
 use crate::report;
@@ -40,21 +39,11 @@ pub fn provider() -> Result<&'static dyn Provider> {
 }
 
 fn make_host() -> Result<Host> {
-    let network = match variable("SOFTVERBS_NETWORK").as_str() {
-        "" => Network::builder().well_known(),
-        id => Network::builder().join(id),
-    }?;
     let launch = Launch::from_env()?;
-    if let Some(fault) = launch.fault.clone() {
-        network.inject(fault)?;
-    }
-    if let Some(path) = &launch.pcap {
-        match File::options().append(true).open(path) {
-            Ok(file) => network.capture(file)?,
-            Err(error) => {
-                report::print(format_args!("cannot capture to {}: {error}", path.display()))
-            }
-        }
+    let network = launch.udp_network()?;
+    // A program that cannot write the capture file should still run.
+    if let Err(error) = launch.prepare(&network) {
+        report::print(format_args!("{error}"));
     }
     network.host_with(launch.host(&launch.devices))
 }

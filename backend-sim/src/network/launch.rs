@@ -1,9 +1,10 @@
-//! The options that `softverbs run` leaves in the environment, for each emulator under it.
+//! The settings that a process's emulator takes from the environment.
 //!
-//! A Rust program may have another version of this crate than the command has. So a variable
-//! whose form changes needs a new name.
+//! Most are options that `softverbs run` leaves there. A Rust program may have another version of
+//! this crate than the command has, so a variable whose form changes needs a new name.
 
 use std::env;
+use std::fs::File;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -11,29 +12,33 @@ use std::time::Duration;
 
 use softverbs_api::{Mtu, Result};
 
-use super::{DeviceConfig, HostConfig, config};
+use super::{DeviceConfig, HostConfig, Network, config};
 use crate::fault::{Conditions, Direction, Fault};
+use crate::os::failed;
 
-/// What `softverbs run` asks of this process: nothing, if that did not start it.
+/// What the environment asks of this process's emulator. The default asks for nothing.
 #[derive(Debug, Default)]
 pub struct Launch {
-    /// What strikes the packets that it sends.
+    /// The id of the `udp` network to join, or an empty string for the well-known network.
+    pub network: String,
+    /// The fault that acts on the packets that this process sends.
     pub fault: Option<Fault>,
     /// The file to append its packets to.
     pub pcap: Option<PathBuf>,
-    /// The addresses of each device. Where there is none, the network chooses.
+    /// The addresses of each device. Where a device has none, the network chooses.
     pub devices: Vec<Vec<IpAddr>>,
     /// The active MTU of each device.
     pub mtu: Option<Mtu>,
 }
 
 impl Launch {
-    /// Reads the `SOFTVERBS_RUN_*` variables.
+    /// Reads `SOFTVERBS_NETWORK` and the `SOFTVERBS_RUN_*` variables.
     pub fn from_env() -> Result<Self> {
         let variable = |name| env::var(name).unwrap_or_default();
         let addresses = |list: &str| list.split_terminator(',').map(parse).collect();
         let devices = variable("SOFTVERBS_RUN_DEVICES");
         Ok(Self {
+            network: env::var_os("SOFTVERBS_NETWORK").unwrap_or_default().display().to_string(),
             fault: fault(&variable("SOFTVERBS_RUN_FAULTS"))?,
             pcap: env::var_os("SOFTVERBS_RUN_PCAP").map(PathBuf::from),
             devices: devices.split_terminator(';').map(addresses).collect::<Result<_>>()?,
@@ -41,7 +46,27 @@ impl Launch {
         })
     }
 
-    /// A host with these devices, and the MTU that was asked for.
+    /// Joins the `udp` network that the environment names.
+    pub fn udp_network(&self) -> Result<Network> {
+        if self.network.is_empty() {
+            return Network::builder().well_known();
+        }
+        Network::builder().join(&self.network).map_err(|error| {
+            let why = format!("SOFTVERBS_NETWORK: {}", error.explanation());
+            error.explained(why)
+        })
+    }
+
+    /// Injects the fault and then starts the capture, if either was asked for.
+    pub fn prepare(&self, network: &Network) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), |fault| network.inject(fault))?;
+        let Some(path) = &self.pcap else { return Ok(()) };
+        let file = File::options().create(true).append(true).open(path);
+        let unopened = |error| failed(&error, format!("cannot capture to {}", path.display()));
+        network.capture(file.map_err(unopened)?)
+    }
+
+    /// Returns the configuration of a host with these devices, and the MTU that was asked for.
     pub fn host(&self, devices: &[Vec<IpAddr>]) -> HostConfig {
         let device = |addresses: &Vec<IpAddr>| {
             let device = addresses.iter().copied().fold(DeviceConfig::new(), DeviceConfig::address);
@@ -62,15 +87,16 @@ fn fault(text: &str) -> Result<Option<Fault>> {
             .delay(Duration::from_nanos(parse(delay)?))
             .jitter(Duration::from_nanos(parse(jitter)?))
             .bandwidth(parse(bandwidth)?),
-        _ => return foreign(text),
+        _ => return bad_value(text),
     };
+    conditions.check()?;
     Ok(Some(Fault::Conditions(Direction::All, conditions)))
 }
 
 fn parse<T: FromStr>(text: &str) -> Result<T> {
-    text.parse().or_else(|_| foreign(text))
+    text.parse().or_else(|_| bad_value(text))
 }
 
-fn foreign<T>(text: &str) -> Result<T> {
+fn bad_value<T>(text: &str) -> Result<T> {
     config::invalid(format!("{text:?} is no value that `softverbs run` sets"))
 }
