@@ -61,8 +61,13 @@ impl Runtime for SimulatedTime {
     }
 
     fn wake_at(&self, core: &Arc<Core>, at: Time) -> Result<()> {
-        let stall_end = Time(self.stall[1].load(Relaxed));
-        self.simulator.set_alarm(self.index, Some((at.max(stall_end), core)));
+        // This replaces the node's task, which may have been for a check of busy polling or for the
+        // end of a stall.
+        let at = match self.stalled_since() {
+            Some(_) => Some(Time(self.stall[1].load(Relaxed))),
+            None => core.next_wake(Some(at)),
+        };
+        self.simulator.set_alarm(self.index, at.map(|at| (at, core)));
         Ok(())
     }
 
