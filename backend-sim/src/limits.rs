@@ -49,7 +49,7 @@ macro_rules! limits {
 limits! {
     /// The most open contexts.
     max_contexts = 1_024 ..= 1_048_576,
-    /// The most protection domains; also the most thread domains, and the most XRC domains.
+    /// The most protection domains. Thread domains and XRC domains each have this limit too.
     max_pd = 131_072 ..= 1_048_576,
     /// The most memory regions.
     max_mr = 1_048_576 ..= 4_000_000,
@@ -83,7 +83,7 @@ limits! {
     max_mcast_qp_attach = 240 ..= 4_096,
     /// The most flow steering rules.
     max_flow = 4_096 ..= 65_536,
-    /// The bytes of device memory.
+    /// The size of device memory, in bytes.
     max_dm_size = 131_072 ..= 1_073_741_824,
     /// The most events waiting on a context or a completion channel. Further ones are lost.
     max_events = 262_144 ..= 4_000_000,

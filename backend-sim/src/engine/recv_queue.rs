@@ -1,4 +1,4 @@
-//! Receive queues, a QP's own or shared.
+//! Receive queues, which belong to one QP or are shared.
 
 use smallvec::SmallVec;
 use softverbs_api::Result;
@@ -8,7 +8,7 @@ use super::errors::require;
 use super::memory::Domain;
 use super::ring::Ring;
 
-/// Short lists stay in their queue entry; longer ones allocate.
+/// A scatter/gather list. A short one is stored in its queue entry, and a longer one on the heap.
 pub(crate) type SgList = SmallVec<[Sge; 2]>;
 
 /// Returns the length of a list, or `u32::MAX` if it is longer, which is over every limit.
@@ -25,7 +25,7 @@ pub(crate) struct RecvWqe {
 #[derive(Debug, Default)]
 pub(crate) struct RecvQueue {
     pub waiting: Ring<RecvWqe>,
-    /// The slots in use: a request keeps its slot until its completion is polled.
+    /// The number of slots in use. A request keeps its slot until its completion is polled.
     pub occupied: u32,
     pub max_sge: u32,
 }
@@ -56,19 +56,19 @@ impl RecvQueue {
 #[derive(Debug)]
 pub(crate) struct Srq {
     pub queue: RecvQueue,
-    /// The PD or parent domain that it keeps alive.
+    /// The PD or parent domain that the SRQ keeps alive.
     pub pd: u32,
     pub domain: Domain,
-    /// The limit event is armed unless this is 0.
+    /// The SRQ limit. Its event is armed unless this is 0.
     pub limit: u32,
     pub xrc: Option<XrcSrq>,
-    /// The QPs that receive from it.
+    /// The number of QPs that receive from the SRQ.
     pub users: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct XrcSrq {
-    /// The opened XRC domain that it keeps alive.
+    /// The opened XRC domain that the SRQ keeps alive.
     pub xrcd: u32,
     /// The identity of that domain, which other contexts may share.
     pub xrc_domain: u64,

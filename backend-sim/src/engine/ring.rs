@@ -9,7 +9,7 @@ use std::sync::Arc;
 use softverbs_api::raw::{Allocation, QueueAllocator};
 use softverbs_api::{Error, ErrorKind, Result};
 
-/// What a ring holds: the `resource_type` that an allocator is told.
+/// What a ring is for. An allocator is given this as the `resource_type`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Purpose {
     SendQueue = 1,
@@ -26,7 +26,7 @@ pub(crate) struct Ring<T> {
     capacity: u32,
     head: u32,
     len: u32,
-    /// Who supplied `slots`, if not the heap.
+    /// The allocator that supplied `slots`, unless they are on the heap.
     source: Option<(Arc<dyn QueueAllocator>, Purpose)>,
 }
 
@@ -89,7 +89,7 @@ impl<T> Ring<T> {
         self.len == self.capacity
     }
 
-    /// The slot `position` places behind the head, for a position under the capacity.
+    /// Returns the slot at `position` from the head. The position must be under the capacity.
     #[inline]
     fn slot(&self, position: u32) -> NonNull<T> {
         let to_end = self.capacity - self.head;
@@ -113,16 +113,16 @@ impl<T> Ring<T> {
         self.vacate().map(|slot| unsafe { slot.read() })
     }
 
-    /// Drops the first element where it lies.
+    /// Drops the first element in place.
     #[inline]
     pub fn discard(&mut self) {
         if let Some(slot) = self.vacate() {
-            // SAFETY: it held an element, and no longer counts as holding one.
+            // SAFETY: the slot held an element, and no longer counts as holding one.
             unsafe { slot.drop_in_place() };
         }
     }
 
-    /// Counts the first element out, and gives its slot.
+    /// Removes the first element from the count, and returns its slot.
     #[inline]
     fn vacate(&mut self) -> Option<NonNull<T>> {
         self.len = self.len.checked_sub(1)?;
@@ -151,7 +151,7 @@ impl<T> Ring<T> {
         }
     }
 
-    /// Moves the elements into `larger`, which has room for them, and becomes it.
+    /// Moves the elements into `larger`, which must have room, and replaces this ring with it.
     pub fn move_into(&mut self, mut larger: Self) {
         while let Some(value) = self.pop() {
             larger.push(value);
@@ -187,9 +187,9 @@ impl<T> Drop for Ring<T> {
         self.clear();
         let memory = self.slots.cast();
         match (&self.source, Self::layout(self.capacity)) {
-            // SAFETY: `new` had the memory from this allocator for this purpose.
+            // SAFETY: `new` got the memory from this allocator for this purpose.
             (Some((allocator, purpose)), _) => unsafe { allocator.free(memory, *purpose as u64) },
-            // SAFETY: `new` had the memory from the heap with this layout.
+            // SAFETY: `new` got the memory from the heap with this layout.
             (None, Some(layout)) if self.capacity > 0 => unsafe {
                 alloc::dealloc(memory.as_ptr(), layout);
             },

@@ -1,15 +1,15 @@
-//! Objects by handle.
+//! Tables that store objects and check their handles.
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use softverbs_api::{Error, ErrorKind, Result};
 
-/// Who may name an object: the index of its context.
+/// The index of the context that may name an object.
 pub(crate) type Owner = u32;
 
-/// A bounded set of objects. Outside the engine one is named by a handle, which is checked for its
-/// age and owner; inside by its index, which use counts keep valid.
+/// A bounded set of objects. Outside the engine an object is named by a handle, whose generation
+/// and owner are checked. Inside it is named by its index, which use counts keep valid.
 #[derive(Debug)]
 pub(crate) struct Table<T> {
     /// What the objects are called in messages.
@@ -18,7 +18,7 @@ pub(crate) struct Table<T> {
     /// The first generation of every slot, so that handles of two tables seldom agree.
     salt: u32,
     slots: Vec<Slot<T>>,
-    /// Oldest first, so that numbers and keys made from an index come back late.
+    /// The free indexes, oldest first, so that numbers and keys made from them are reused late.
     free: VecDeque<u32>,
 }
 
@@ -30,15 +30,15 @@ struct Slot<T> {
 }
 
 impl<T> Table<T> {
-    /// How many indexes rest before one is used again. No index reaches the limit plus this.
-    pub const RESTING: usize = 256;
+    /// This many indexes stay free before one is reused. No index reaches the limit plus this.
+    pub const REUSE_DELAY: usize = 256;
 
     pub fn new(noun: &'static str, limit: u32, salt: u32) -> Self {
         Self { noun, limit, salt, slots: Vec::new(), free: VecDeque::new() }
     }
 
-    /// What it holds, and how many.
-    pub fn census(&self) -> (&'static str, usize) {
+    /// Returns what the objects are called, and their number.
+    pub fn noun_and_len(&self) -> (&'static str, usize) {
         (self.noun, self.len())
     }
 
@@ -46,18 +46,18 @@ impl<T> Table<T> {
         self.slots.len() - self.free.len()
     }
 
-    /// The index that the next insert will use, or `ENOMEM` at the limit.
-    pub fn vacancy(&self) -> Result<u32> {
+    /// Returns the index that the next insert will use. Fails with `ENOMEM` at the limit.
+    pub fn next_index(&self) -> Result<u32> {
         if self.len() >= self.limit as usize {
             let why = format!("the limit of {} {}s is reached", self.limit, self.noun);
             return Err(Error::new(ErrorKind::Exhausted, why));
         }
-        Ok(if self.free.len() > Self::RESTING { self.free[0] } else { self.slots.len() as u32 })
+        Ok(if self.free.len() > Self::REUSE_DELAY { self.free[0] } else { self.slots.len() as u32 })
     }
 
-    /// Adds an object and gives its index.
+    /// Adds an object and returns its index.
     pub fn insert(&mut self, owner: Owner, value: T) -> Result<u32> {
-        let (index, value) = (self.vacancy()?, Some(value));
+        let (index, value) = (self.next_index()?, Some(value));
         match self.slots.get_mut(index as usize) {
             Some(slot) => {
                 self.free.pop_front();
@@ -76,12 +76,12 @@ impl<T> Table<T> {
         slot.value.take().expect("only a live index is removed")
     }
 
-    /// The handle of the object at a valid index.
+    /// Returns the handle of the object at a valid index.
     pub fn handle(&self, index: u32) -> u64 {
         u64::from(self.generation(index)) << 32 | u64::from(index)
     }
 
-    /// A number that changes whenever the index is used again.
+    /// Returns a number that changes whenever the index is used again.
     pub fn generation(&self, index: u32) -> u32 {
         self.slots.get(index as usize).map_or(self.salt, |slot| slot.generation)
     }
@@ -94,7 +94,7 @@ impl<T> Table<T> {
         self.slots[index as usize].owner = owner;
     }
 
-    /// The index of the object that `owner` names by `handle`, or `EINVAL`.
+    /// Returns the index of the object that `owner` names by `handle`. Fails with `EINVAL`.
     #[inline]
     pub fn find(&self, owner: Owner, handle: u64) -> Result<u32> {
         match self.slots.get(handle as u32 as usize) {
@@ -113,29 +113,29 @@ impl<T> Table<T> {
         Error::new(ErrorKind::InvalidInput, why)
     }
 
-    /// The object at any index.
+    /// Returns the object at `index`, which need not be valid.
     #[inline]
     pub fn get(&self, index: u32) -> Option<&T> {
         self.slots.get(index as usize)?.value.as_ref()
     }
 
-    /// The object at any index.
+    /// Returns the object at `index`, which need not be valid.
     #[inline]
     pub fn get_mut(&mut self, index: u32) -> Option<&mut T> {
         self.slots.get_mut(index as usize)?.value.as_mut()
     }
 
-    /// The objects, in the order of their indexes.
+    /// Returns the objects, in the order of their indexes.
     pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
         (0..).zip(&self.slots).filter_map(|(index, slot)| Some((index, slot.value.as_ref()?)))
     }
 
-    /// The indexes of all objects.
+    /// Returns the indexes of all objects.
     pub fn indexes(&self) -> Vec<u32> {
         self.iter().map(|(index, _)| index).collect()
     }
 
-    /// The handles of all that `owner` has.
+    /// Returns the handles of all objects of `owner`.
     pub fn owned_by(&self, owner: Owner) -> Vec<u64> {
         let owned = self.iter().filter(|(index, _)| self.owner(*index) == owner);
         owned.map(|(index, _)| self.handle(index)).collect()
@@ -171,7 +171,7 @@ mod tests {
         assert!(table.find(1, handle).is_err());
         assert_eq!(table.insert(0, ()).unwrap_err().errno(), libc::ENOMEM);
         let mut index = first;
-        for _ in 0..=Table::<()>::RESTING {
+        for _ in 0..=Table::<()>::REUSE_DELAY {
             table.remove(index);
             index = table.insert(0, ()).unwrap();
         }

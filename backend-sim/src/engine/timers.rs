@@ -1,4 +1,4 @@
-//! Deadlines that are cheap to push back and cost nothing while idle.
+//! Timers that are cheap to postpone and cost nothing while idle.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::time::Time;
 #[derive(Debug, Default)]
 pub(crate) struct Timer {
     deadline: Option<Time>,
-    /// When the queue will look at it, which is never after the deadline.
+    /// When the queue will look at the timer, which is never after the deadline.
     queued: Option<Time>,
 }
 
@@ -17,7 +17,7 @@ impl Timer {
         self.deadline.is_some()
     }
 
-    /// Stops it without touching the queue, which will look at it once more.
+    /// Stops the timer without touching the queue, which will look at it once more.
     pub fn stop(&mut self) {
         self.deadline = None;
     }
@@ -50,7 +50,7 @@ impl<K: Copy + Ord> Timers<K> {
         timer.queued = Some(at);
     }
 
-    /// Stops a timer and forgets it, as is needed before its object goes.
+    /// Stops a timer and removes it from the queue. This must be done before its object is dropped.
     pub fn cancel(&mut self, key: K, timer: &mut Timer) {
         if let Some(queued) = std::mem::take(timer).queued {
             self.0.remove(&(queued, key));
@@ -61,13 +61,13 @@ impl<K: Copy + Ord> Timers<K> {
         self.0.first().map(|entry| entry.0)
     }
 
-    /// The next timer to look at, which the caller must pass to [`fires`](Self::fires).
+    /// Takes the next timer to look at, which the caller must pass to [`fires`](Self::fires).
     pub fn pop_due(&mut self, now: Time) -> Option<K> {
         self.next_deadline().filter(|due| *due <= now)?;
         self.0.pop_first().map(|entry| entry.1)
     }
 
-    /// Whether a timer from [`pop_due`](Self::pop_due) has run out. One that was moved queues again.
+    /// Returns whether a timer from [`pop_due`](Self::pop_due) has expired. Requeues a moved one.
     pub fn fires(&mut self, key: K, timer: &mut Timer, now: Time) -> bool {
         match std::mem::take(timer).deadline {
             Some(deadline) if deadline > now => {

@@ -1,10 +1,10 @@
-//! How bad a path is.
+//! The loss, delay and bandwidth of a path.
 
 use std::time::Duration;
 
 use softverbs_api::{Error, ErrorKind, Result};
 
-/// What packets meet on their way. Each chance is from 0 to 1, and drawn anew for each packet.
+/// The conditions on a path. Each chance is from 0 to 1, and is drawn anew for each packet.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -15,17 +15,17 @@ use softverbs_api::{Error, ErrorKind, Result};
 pub struct Conditions {
     /// The chance that a packet is lost.
     pub loss: f64,
-    /// The chance that it arrives twice.
+    /// The chance that a packet arrives twice.
     pub duplication: f64,
-    /// The chance that it falls behind later ones, by up to 100 µs and its delay.
+    /// The chance that a packet falls behind later ones, by up to 100 µs plus its delay.
     pub reordering: f64,
-    /// The chance that it is damaged, so that its receiver drops it for its ICRC.
+    /// The chance that a packet is damaged, so that its receiver drops it for a wrong ICRC.
     pub corruption: f64,
-    /// The time added to every packet's way.
+    /// The time that is added to every packet's latency.
     pub delay: Duration,
-    /// The most that is added to that at random. Packets stay in order.
+    /// The most that is added to the delay at random. Packets stay in order.
     pub jitter: Duration,
-    /// The bits per second from each host to each destination; 0 is no limit.
+    /// The bits per second from each host to each destination. 0 means no limit.
     pub bandwidth: u64,
 }
 
@@ -40,7 +40,7 @@ macro_rules! setters {
 }
 
 impl Conditions {
-    /// A perfect path.
+    /// Returns the conditions of a perfect path.
     pub fn new() -> Self {
         Self::default()
     }

@@ -10,69 +10,70 @@ pub use conditions::Conditions;
 pub(crate) use rule::Features;
 pub use rule::{Action, PacketKind, Rule};
 
-/// Something to go wrong, or right again: see [`Network::inject`](crate::Network::inject).
+/// A failure or its repair, for [`Network::inject`](crate::Network::inject).
 ///
-/// An address names the device that has it, or that device's host. Where hosts share an address it
-/// names them all.
+/// An address names the device that has it, or that device's host. If several hosts share an
+/// address, it names them all.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// Packets in this direction meet these conditions. Where directions overlap, the latest holds.
+    /// Applies these conditions to packets in this direction. If directions overlap, the last wins.
     Conditions(Direction, Conditions),
-    /// No packet in this direction arrives.
+    /// Drops every packet in this direction.
     Partition(Direction),
     /// Ends the partition that was made with this same direction.
     Reconnect(Direction),
-    /// The packets that a rule picks are dropped, repeated, damaged or delayed.
+    /// Drops, duplicates, damages or delays the packets that a rule selects.
     Rule(Rule),
-    /// The device's port goes down, with the event `PORT_ERR`.
+    /// Takes the device's port down, which raises the event `PORT_ERR`.
     PortDown(IpAddr),
-    /// It comes up again, with `PORT_ACTIVE`.
+    /// Brings the device's port up again, which raises the event `PORT_ACTIVE`.
     PortUp(IpAddr),
-    /// The device fails for good: it raises `DEVICE_FATAL`, its QPs flush, and only destroying
-    /// still works.
+    /// Makes the device fail for good. It raises `DEVICE_FATAL` and flushes its QPs. After that,
+    /// only destroying objects works.
     DeviceFatal(IpAddr),
-    /// The host leaves the network at once, and [`Network::restart`](crate::Network::restart) can
-    /// bring a new one in its place.
+    /// Takes the host off the network at once. [`Network::restart`](crate::Network::restart) can
+    /// replace it.
     ///
-    /// So that its threads can end, its devices fail and its CM ids get `DEVICE_REMOVAL`. Peers meet
-    /// silence; but on `udp` those on this machine are disconnected, as when a process is killed.
+    /// The host's devices fail and its CM ids get `DEVICE_REMOVAL`, so that its threads can end.
+    /// Its peers get no answer. On `udp`, peers on this machine are disconnected, as if it were
+    /// killed.
     Crash(IpAddr),
-    /// One call fails without having any effect.
+    /// Makes one call fail without having any effect.
     FailCall {
         /// The host that makes the call.
         host: IpAddr,
-        /// The verb, as [`Error::verb`](softverbs_api::Error::verb) names it: `reg_mr`, `connect`.
+        /// The verb, as [`Error::verb`](softverbs_api::Error::verb) names it, such as `reg_mr`.
         verb: String,
-        /// Which of its calls from now on, counted from 1.
+        /// Which call of that verb fails, counted from 1 and from now on.
         nth: u64,
-        /// What it fails with.
+        /// The errno that the call fails with.
         errno: i32,
     },
-    /// The device shows each completion only after this time, or at the moment that its CQ is armed:
-    /// between the last poll and the arming. Zero ends it.
+    /// Hides each completion of the device for this long, or until its CQ is armed. A completion
+    /// then appears between the program's last poll and the arming. A time of zero ends this.
     LateCompletions(IpAddr, Duration),
     /// Ends all conditions, partitions, rules, failing calls and late completions, and brings every
-    /// port up. What has crashed or failed for good stays so.
+    /// port up. Crashed hosts and failed devices do not come back.
     Heal,
 }
 
-/// Which packets a fault is for, by their addresses.
+/// Selects the packets that a fault applies to, by their addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Direction {
-    /// All of them.
+    /// All packets.
     #[default]
     All,
-    /// Those from this address.
+    /// Packets from this address.
     From(IpAddr),
-    /// Those to this address or multicast group.
+    /// Packets to this address or multicast group.
     To(IpAddr),
-    /// Those from or to this address.
+    /// Packets from or to this address.
     Around(IpAddr),
-    /// Those from the first address to the second.
+    /// Packets from the first address to the second.
     OneWay(IpAddr, IpAddr),
-    /// Those from either address to the other.
+    /// Packets from either address to the other.
     Between(IpAddr, IpAddr),
 }
 

@@ -1,4 +1,4 @@
-//! Rules that pick single packets.
+//! Rules that select single packets.
 
 use std::time::Duration;
 
@@ -10,33 +10,33 @@ use crate::wire::{Envelope, Operation, Packet, Syndrome};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {
-    /// It is lost.
+    /// Drops the packet.
     Drop,
-    /// It arrives twice.
+    /// Delivers the packet twice.
     Duplicate,
-    /// Its receiver drops it for its ICRC.
+    /// Damages the packet, so that its receiver drops it for a wrong ICRC.
     Corrupt,
-    /// It is held back this long, and later packets overtake it.
+    /// Delays the packet by this long, while later packets overtake it.
     Delay(Duration),
 }
 
-/// What a packet is. Each packet of a long message counts as one.
+/// The kind of a packet. Rules count each packet of a long message separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PacketKind {
     /// Any packet.
     Any,
-    /// Part of a send, on any transport. CM messages are not.
+    /// A packet of a send, on any transport. CM messages do not count.
     Send,
-    /// Part of a write, or an atomic write.
+    /// A packet of a write, or an atomic write.
     Write,
     /// A read request.
     ReadRequest,
-    /// Part of a read response.
+    /// A packet of a read response.
     ReadResponse,
-    /// A compare-and-swap or a fetch-and-add.
+    /// A compare-and-swap or fetch-and-add request.
     Atomic,
-    /// The answer to one.
+    /// The response to a compare-and-swap or fetch-and-add.
     AtomicAck,
     /// A positive acknowledgement.
     Ack,
@@ -46,27 +46,27 @@ pub enum PacketKind {
     RnrNak,
     /// Any CM message.
     Cm,
-    /// The CM's request to connect.
+    /// A CM REQ, which requests a connection.
     Req,
-    /// Its plea for patience.
+    /// A CM MRA, which asks the peer to wait longer for an answer.
     Mra,
-    /// Its refusal.
+    /// A CM REJ, which rejects a connection.
     Rej,
-    /// Its acceptance.
+    /// A CM REP, which accepts a connection.
     Rep,
-    /// Its "ready to use", which completes a connection.
+    /// A CM RTU ("ready to use"), which completes a connection.
     Rtu,
-    /// Its request to disconnect.
+    /// A CM DREQ, which requests a disconnect.
     Dreq,
-    /// The answer to that.
+    /// A CM DREP, which answers a DREQ.
     Drep,
-    /// Its look-up of a UD service.
+    /// A CM SIDR_REQ, which looks up a UD service.
     SidrReq,
-    /// The answer to that.
+    /// A CM SIDR_REP, which answers a SIDR_REQ.
     SidrRep,
 }
 
-/// What rules see of a packet.
+/// The properties of a packet that rules match on.
 #[derive(Clone, Copy)]
 pub(crate) struct Features {
     kind: PacketKind,
@@ -105,7 +105,7 @@ impl Features {
     }
 }
 
-/// Picks packets by their kind, direction and count, from when it is injected.
+/// Selects packets by their kind, direction and number. Counting starts when the rule is injected.
 ///
 /// ```
 /// use softverbs_sim::{Action, Fault, PacketKind, Rule};
@@ -115,45 +115,45 @@ impl Features {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rule {
-    /// What it does.
+    /// What the rule does to a packet.
     pub action: Action,
-    /// To which kind of packet.
+    /// The kind of packet that the rule matches.
     pub kind: PacketKind,
-    /// In which direction.
+    /// The direction that the rule matches.
     pub direction: Direction,
-    /// To which QP; `None` is any.
+    /// The destination QP that the rule matches. `None` matches any.
     pub dest_qp: Option<u32>,
-    /// The first such packet that it acts on, counted from 1.
+    /// The first matching packet that the rule acts on, counted from 1.
     pub first: u64,
-    /// How many it acts on from there; `None` is all.
+    /// The number of matching packets that the rule acts on from there. `None` means all.
     pub times: Option<u64>,
 }
 
 impl Rule {
-    /// A rule for every packet of this kind.
+    /// Makes a rule that acts on every packet of this kind.
     pub fn new(action: Action, kind: PacketKind) -> Self {
         Self { action, kind, direction: Direction::All, dest_qp: None, first: 1, times: None }
     }
 
-    /// Only for packets in this direction.
+    /// Limits the rule to packets in this direction.
     #[must_use]
     pub fn direction(self, direction: Direction) -> Self {
         Self { direction, ..self }
     }
 
-    /// Only for packets to the QP with this number.
+    /// Limits the rule to packets for the QP with this number.
     #[must_use]
     pub fn dest_qp(self, qp_num: u32) -> Self {
         Self { dest_qp: Some(qp_num), ..self }
     }
 
-    /// Only for the `n`th such packet, counted from 1; with [`times`](Self::times()), from it on.
+    /// Limits the rule to the `n`th match, counted from 1. [`times`](Self::times()) counts from it.
     #[must_use]
     pub fn nth(self, n: u64) -> Self {
         Self { first: n, times: self.times.or(Some(1)), ..self }
     }
 
-    /// Only for this many packets.
+    /// Limits the rule to this many packets.
     #[must_use]
     pub fn times(self, times: u64) -> Self {
         Self { times: Some(times), ..self }

@@ -1,4 +1,4 @@
-//! The faults that a network's packets meet now, and what they make of each packet.
+//! The faults that are active on a network, and what they do to each packet.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,36 +11,36 @@ use crate::fault::{Action, Conditions, Direction, Features, Rule};
 use crate::sync::lock;
 use crate::wire::Envelope;
 
-/// The most conditions, partitions and rules at once, all told.
+/// The most conditions, partitions and rules that can be active together.
 const MAX_FAULTS: usize = 4096;
 /// How far a reordered packet falls behind, beyond its delay.
 const REORDER_WINDOW: Duration = Duration::from_micros(100);
 
-/// What is to become of one packet.
+/// What the faults do to one packet.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Verdict {
     pub lost: bool,
     pub duplicated: bool,
     pub damaged: bool,
-    /// Holds up the packets behind it too.
+    /// A delay that also holds up the packets behind this one.
     pub delay: Duration,
-    /// Lets them overtake.
+    /// A further delay, during which later packets overtake this one.
     pub reorder_delay: Duration,
     pub bandwidth: u64,
 }
 
 #[derive(Default)]
 struct Active {
-    /// Oldest first.
+    /// The conditions in force, oldest first.
     conditions: Vec<(Direction, Conditions)>,
     partitions: Vec<Direction>,
-    /// Each with the number of packets that it has matched.
+    /// The rules, each with the number of packets that it has matched.
     rules: Vec<(Rule, u64)>,
 }
 
 #[derive(Default)]
 pub(crate) struct Injector {
-    /// Whether any fault is set. It spares a clean network the lock.
+    /// Whether any fault is set. It spares a network without faults the lock.
     armed: AtomicBool,
     active: Mutex<Active>,
 }
@@ -86,7 +86,7 @@ impl Injector {
         self.change(|active| *active = Active::default());
     }
 
-    /// The rules that have yet to act on a packet.
+    /// Returns the rules that have yet to act on a packet.
     pub fn unfired_rules(&self) -> Vec<Rule> {
         let rules = &lock(&self.active).rules;
         rules.iter().filter(|(rule, seen)| *seen < rule.first).map(|(rule, _)| *rule).collect()
@@ -127,7 +127,7 @@ impl Active {
         self.conditions.len() + self.partitions.len() + self.rules.len()
     }
 
-    /// Every rule counts every packet that it matches, whatever else becomes of that packet.
+    /// Applies the rules. Each counts every packet that it matches, even one that is lost anyway.
     fn apply_rules(&mut self, envelope: &Envelope, packet: &[u8], verdict: &mut Verdict) {
         let Some(features) = self.rules.first().and_then(|_| Features::of(packet)) else { return };
         self.rules.retain_mut(|(rule, seen)| {

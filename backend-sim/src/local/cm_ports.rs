@@ -1,7 +1,8 @@
-//! CM ports, shared out among the nodes on one address.
+//! The CM ports that the nodes on one address share.
 //!
-//! A claim is two names: one for the port, which gives `EADDRINUSE`, and one that adds the process index, by
-//! which a connection request finds the listener.
+//! A claim holds two names. One stands for the port, and makes a second claim fail with
+//! `EADDRINUSE`. The other adds the process index, by which a connection request finds the
+//! listener.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,7 +10,7 @@ use std::net::SocketAddr;
 use super::system::{Name, NameLookup};
 use crate::engine::numbering::MAX_PROCESSES;
 
-/// A CM port: the UDP base port of its address, and its port space and number as in a service id.
+/// A CM port: its address with the base port, and its port space and number as in a service id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct CmPort {
     pub base: SocketAddr,
@@ -23,15 +24,15 @@ impl CmPort {
         format!("softverbs1/cm/{user}/{}/{}/{service:08x}", base.ip(), base.port())
     }
 
-    /// Claims it for the node in `process`. Fails with `EADDRINUSE` if another has it.
+    /// Claims the port for this process index. Fails with `EADDRINUSE` if another node has it.
     pub fn claim(self, process: u8) -> io::Result<[Name; 2]> {
         let name = self.name();
         let exclusive = Name::claim(&name)?;
-        // In this order they drop with the port's own name last.
+        // In this order the port's own name is dropped last.
         Ok([Name::claim(&format!("{name}/{process}"))?, exclusive])
     }
 
-    /// The process of the node that has claimed this port.
+    /// Returns the process index of the node that has claimed this port.
     pub fn holder(self) -> Option<u8> {
         let (names, name) = (NameLookup::new().ok()?, self.name());
         let processes = if names.is_held(&name) { MAX_PROCESSES } else { 0 };

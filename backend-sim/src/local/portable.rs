@@ -1,5 +1,5 @@
-//! The fallback for systems without abstract Unix sockets. Names hold only within the process, and
-//! nothing tells when another node has ended.
+//! The fallback for systems without abstract Unix sockets. Names are exclusive only within the
+//! process, and a node cannot tell when another has ended.
 
 use std::collections::BTreeSet;
 use std::io;

@@ -1,7 +1,7 @@
-//! Which process on an address a packet is for.
+//! Finds which process on an address a packet is for.
 //!
-//! QP numbers and CM ids have their process's index in their top bits. So a packet names its
-//! process by itself, unless it opens a CM exchange.
+//! QP numbers and CM ids have their node's process index in their top bits. So a packet names its
+//! receiver by itself, unless it opens a CM exchange.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -11,10 +11,10 @@ use crate::engine::numbering::{process_of_cm_id, process_of_qp};
 use crate::wire::mad::{GSI_QPN, Mad, Message};
 use crate::wire::{Bth, Packet};
 
-/// How many connection requests are remembered.
+/// The number of connection requests that are remembered.
 const RECENT_REQUESTS: usize = 1024;
 
-/// The process of the QP that `packet` is for; `None` if that is QP 1, which every process has.
+/// Returns the process index of the packet's destination QP. QP 1 has none, as every node has one.
 #[inline]
 pub(crate) fn process_of_packet(packet: &[u8]) -> Option<u8> {
     Bth::peek_dest_qp(packet).filter(|&qpn| qpn != GSI_QPN).map(process_of_qp)
@@ -23,9 +23,9 @@ pub(crate) fn process_of_packet(packet: &[u8]) -> Option<u8> {
 /// The few fields of a CM MAD that say where it goes and whom it is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CmRoute {
-    /// REQ or SIDR_REQ, from `caller` to whoever listens on `service`.
+    /// A REQ or SIDR_REQ, from `caller` to the node that listens on `service`.
     Request { caller: u32, service: u32, connects: bool },
-    /// REP, which tells `caller` the id of the side that accepted.
+    /// A REP, which tells `caller` the id of the side that accepted.
     Reply { caller: u32, callee: u32 },
     /// A REJ from a caller that gives up before it has learnt the other id.
     Withdrawal { caller: u32 },
@@ -34,7 +34,7 @@ pub(crate) enum CmRoute {
 }
 
 impl CmRoute {
-    /// `None` unless `packet` is a CM MAD.
+    /// Returns the routing fields of `packet`, or `None` if it is not a CM MAD.
     #[inline]
     pub fn of(packet: &[u8]) -> Option<Self> {
         if Bth::peek_dest_qp(packet)? == GSI_QPN { Self::parse(packet) } else { None }
@@ -57,7 +57,7 @@ impl CmRoute {
         })
     }
 
-    /// The process of the sender, if this message makes it a party to a connection.
+    /// Returns the sender's process index, if this message makes it a party to a connection.
     pub fn new_peer(self) -> Option<u8> {
         match self {
             Self::Request { caller: id, connects: true, .. } | Self::Reply { callee: id, .. } => {
@@ -71,13 +71,13 @@ impl CmRoute {
 /// Finds the process that a packet is for.
 #[derive(Default)]
 pub(super) struct Router {
-    /// Where requests went, by base port and caller, newest first. A repeat or a withdrawal
-    /// follows its request even when the listener has closed.
+    /// The base port, caller and target process index of recent requests, newest first. A repeat or
+    /// a withdrawal follows its request even if the listener has closed.
     recent: VecDeque<(SocketAddr, u32, u8)>,
 }
 
 impl Router {
-    /// The process at `base` for `packet`; `None` if nobody there expects it.
+    /// Returns the process index at `base` that `packet` is for, or `None` if no node expects it.
     #[inline]
     pub fn process_for(&mut self, base: SocketAddr, packet: &[u8]) -> Option<u8> {
         match CmRoute::of(packet) {
@@ -99,7 +99,7 @@ impl Router {
         self.recent.iter().find(|entry| (entry.0, entry.1) == (base, caller)).map(|entry| entry.2)
     }
 
-    /// Forgets the requests that went to a node which has gone.
+    /// Forgets the requests that went to a node which has ended.
     pub fn forget(&mut self, base: SocketAddr, process: u8) {
         self.recent.retain(|entry| (entry.0, entry.2) != (base, process));
     }

@@ -10,7 +10,7 @@ use crate::link::udp::{AddressPlan, Scope};
 use crate::policy::TransportPolicy;
 use crate::wire::ROCE_PORT;
 
-/// Makes a [`Network`] with options. A link ignores those that mean nothing to it.
+/// Builds a [`Network`] with options. Each link ignores the options that do not apply to it.
 ///
 /// ```
 /// let network = softverbs_sim::Network::builder().socket_buffer(256 << 10).udp()?;
@@ -27,14 +27,14 @@ pub struct NetworkBuilder {
 }
 
 impl NetworkBuilder {
-    /// Gives hosts IPv6 addresses. Loopback has only `::1`, so on `udp` they all share it.
+    /// Gives hosts IPv6 addresses. Loopback has only `::1`, so on `udp` all hosts share that one.
     pub fn ipv6(mut self, ipv6: bool) -> Self {
         self.ipv6 = ipv6;
         self
     }
 
     /// Puts the hosts of a private `udp` network on 127.0.0.1, like processes of one machine, and
-    /// lets them name any loopback address. The network then has a block of ports for a subnet.
+    /// lets them name any loopback address. The network then claims ports instead of a subnet.
     pub fn shared_address(mut self, shared: bool) -> Self {
         self.shared_address = shared;
         self
@@ -49,8 +49,8 @@ impl NetworkBuilder {
         self
     }
 
-    /// Sets the bytes to ask for in each socket buffer; by default 4 MiB. The system may grant
-    /// fewer, and senders keep in flight only what fits the size granted.
+    /// Sets the size in bytes to ask for in each socket buffer. The default is 4 MiB. The system
+    /// may grant less, and senders keep in flight only what fits the size granted.
     pub fn socket_buffer(mut self, bytes: usize) -> Self {
         self.socket_buffer = Some(bytes.min(1 << 29));
         self
@@ -64,12 +64,12 @@ impl NetworkBuilder {
         self
     }
 
-    /// A network inside this process: see [`Network::memory`].
+    /// Makes a network inside this process. See [`Network::memory`].
     pub fn memory(self) -> Network {
         Network::new(Fabric::Memory(Arc::default()), &self)
     }
 
-    /// A private network on loopback: see [`Network::udp`].
+    /// Makes a private network on loopback. See [`Network::udp`].
     pub fn udp(self) -> Result<Network> {
         let plan = match self.base_port {
             port if !self.ipv6 && !self.shared_address && AddressPlan::has_subnets() => {
@@ -81,7 +81,7 @@ impl NetworkBuilder {
         self.on(plan)
     }
 
-    /// The network that all processes of this machine have in common: 127.0.0.1 and port 4791.
+    /// Joins the network that all processes of this machine share, at 127.0.0.1 and port 4791.
     pub fn well_known(self) -> Result<Network> {
         self.on(AddressPlan::agreed(
             Scope::Address(self.localhost()),
@@ -89,7 +89,7 @@ impl NetworkBuilder {
         ))
     }
 
-    /// The `udp` network whose [`id`](Network::id) this is. The id settles its addresses and ports.
+    /// Joins the `udp` network with this [`id`](Network::id), which gives its addresses and ports.
     pub fn join(self, id: &str) -> Result<Network> {
         self.on(AddressPlan::parse(id))
     }

@@ -1,4 +1,4 @@
-//! What a new host is to have.
+//! The configuration of a new host and its devices.
 
 use std::net::IpAddr;
 
@@ -9,10 +9,10 @@ use crate::limits::Limits;
 
 const MAX_DEVICES: usize = 32;
 const MAX_ADDRESSES: usize = 16;
-/// What `ibv_device` has room for.
+/// The longest name that `ibv_device` has room for.
 const MAX_NAME: usize = 63;
 
-/// One emulated device, with one port.
+/// The configuration of one emulated device, which has one port.
 #[derive(Clone, Debug, Default)]
 pub struct DeviceConfig {
     pub(super) name: Option<String>,
@@ -22,22 +22,22 @@ pub struct DeviceConfig {
 }
 
 impl DeviceConfig {
-    /// A device with default limits, whose name and address the network chooses.
+    /// Describes a device with default limits, whose name and address the network chooses.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Names it. By default the devices of a host are `sim0`, `sim1` and so on.
+    /// Names the device. By default the devices of a host are `sim0`, `sim1` and so on.
     #[must_use]
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
     }
 
-    /// Adds an address as the next row of its GID table, up to 16.
+    /// Adds an address as the next entry of the device's GID table, which holds up to 16.
     ///
-    /// On `udp` it must be an address of this machine. One that is not loopback exposes the
-    /// device's registered memory to whoever can send to it: an rkey is not authentication.
+    /// On `udp` the address must be one of this machine's. Any address but loopback exposes the
+    /// device's registered memory to whoever can send to it, as an rkey is not authentication.
     #[must_use]
     pub fn address(mut self, address: IpAddr) -> Self {
         self.addresses.push(address.to_canonical());
@@ -51,7 +51,7 @@ impl DeviceConfig {
         self
     }
 
-    /// Sets the limits that it reports and enforces.
+    /// Sets the limits that the device reports and enforces.
     #[must_use]
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
@@ -59,7 +59,7 @@ impl DeviceConfig {
     }
 }
 
-/// The devices of a new host: see [`Network::host_with`](crate::Network::host_with).
+/// The configuration of a new host, for [`Network::host_with`](crate::Network::host_with).
 #[derive(Clone, Debug, Default)]
 pub struct HostConfig {
     devices: Vec<DeviceConfig>,
@@ -67,19 +67,19 @@ pub struct HostConfig {
 }
 
 impl HostConfig {
-    /// A host that has one default device, unless any is added.
+    /// Describes a host that has one default device, unless devices are added.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a device, up to 32.
+    /// Adds a device. A host can have up to 32.
     #[must_use]
     pub fn device(mut self, device: DeviceConfig) -> Self {
         self.devices.push(device);
         self
     }
 
-    /// Adds an address to the last device: see [`DeviceConfig::address`].
+    /// Adds an address to the last device. See [`DeviceConfig::address`].
     #[must_use]
     pub fn address(self, address: IpAddr) -> Self {
         self.with_last(|device| device.address(address))
@@ -91,7 +91,7 @@ impl HostConfig {
         self.with_last(|device| device.limits(limits))
     }
 
-    /// Sets how long its connection manager waits for peers.
+    /// Sets how long the host's connection manager waits for peers.
     #[must_use]
     pub fn cm_timeouts(self, cm: CmTimeouts) -> Self {
         Self { cm, ..self }
@@ -106,7 +106,7 @@ impl HostConfig {
         self.devices.iter().any(|device| device.addresses.contains(&address))
     }
 
-    /// What makes a host that has exactly these devices.
+    /// Returns the configuration of a host that has exactly these devices.
     pub(super) fn from_devices(devices: &[engine::DeviceConfig], cm: CmTimeouts) -> Self {
         let devices = devices.iter().cloned().map(|it| DeviceConfig {
             name: Some(it.name),
@@ -117,7 +117,7 @@ impl HostConfig {
         Self { devices: devices.collect(), cm }
     }
 
-    /// The devices, at least one, each with its name.
+    /// Checks the configuration, and returns each device with its name. There is at least one.
     pub(super) fn checked(self) -> Result<Vec<(String, DeviceConfig)>> {
         self.cm.check()?;
         let devices = self.with_last(|device| device).devices;

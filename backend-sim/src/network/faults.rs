@@ -1,4 +1,4 @@
-//! Disturbing and watching a network.
+//! Injecting faults into a network, and recording its packets.
 
 use std::fs::File;
 use std::net::IpAddr;
@@ -17,13 +17,13 @@ use crate::time::Time;
 /// A host that the network has made.
 pub(super) struct Member {
     pub node: Weak<Node>,
-    /// What makes another like it, with every address named.
+    /// The configuration to restart the host with. It names every address.
     pub config: HostConfig,
     pub crashed: bool,
 }
 
 impl Network {
-    /// Makes something go wrong from now on, on any link.
+    /// Injects a fault, which applies from now on. This works on every link.
     ///
     /// ```
     /// use softverbs_sim::{Conditions, Direction, Fault, Network};
@@ -36,18 +36,18 @@ impl Network {
     /// # Ok::<(), softverbs_api::Error>(())
     /// ```
     ///
-    /// Faults strike packets as they leave the hosts that this `Network` made. Those of another
-    /// process meet the faults injected there.
+    /// Faults act on packets as they leave the hosts that this `Network` made. The packets of
+    /// another process are subject to the faults that are injected there.
     ///
     /// # Errors
     ///
-    /// `InvalidInput` for a value out of range, and `NotFound` if no live host has the address of a
-    /// fault that is for a host or a device.
+    /// Fails with `InvalidInput` if a value is out of range. Fails with `NotFound` if the fault is
+    /// for a host or a device, and no live host has its address.
     pub fn inject(&self, fault: Fault) -> Result<()> {
         self.apply(&fault).map_err(|error| error.in_verb("inject"))
     }
 
-    /// Hands a packet to the host that has its destination, as if it had come with a good ICRC.
+    /// Hands a packet to the host at its destination, as if it had arrived with a good ICRC.
     #[doc(hidden)]
     pub fn forge(&self, envelope: &crate::wire::Envelope, packet: &[u8]) -> Result<()> {
         self.nodes(Some(envelope.dst))?.iter().try_for_each(|node| {
@@ -107,7 +107,7 @@ impl Network {
         }
     }
 
-    /// The live hosts that have `address`, of which there must be one; or all.
+    /// Returns the live hosts that have `address`, and fails if there is none. `None` selects all.
     fn nodes(&self, address: Option<IpAddr>) -> Result<Vec<Arc<Node>>> {
         let wanted = |it: &&Member| !it.crashed && address.is_none_or(|at| it.config.has(at));
         let nodes: Vec<_> = lock(&self.0.members)
@@ -134,18 +134,18 @@ impl Network {
         })
     }
 
-    /// The rules and failing calls that have not struck yet.
+    /// Returns the injected rules and failing calls that have not taken effect yet.
     ///
-    /// A test that expects its faults to strike asserts that this is empty. That also catches a
-    /// misspelt verb.
+    /// A test that expects all its faults to happen can assert that this is empty. That also
+    /// catches a misspelt verb.
     pub fn unfired_faults(&self) -> Vec<Fault> {
         let rules = self.0.controls.injector.unfired_rules().into_iter().map(Fault::Rule);
         let nodes = self.nodes(None).unwrap_or_default();
         rules.chain(nodes.iter().flat_map(|node| node.call_faults().unfired())).collect()
     }
 
-    /// A new host with the devices and addresses of the one at `address` that
-    /// [crashed](Fault::Crash), and none of its objects.
+    /// Replaces the host at `address` that has [crashed](Fault::Crash). The new host has the same
+    /// devices and addresses, and none of the old one's objects.
     pub fn restart(&self, address: IpAddr) -> Result<Host> {
         let is_it = |it: &Member| it.crashed && it.config.has(address);
         let config = lock(&self.0.members).iter().find(|it| is_it(it)).map(|it| it.config.clone());
@@ -157,10 +157,10 @@ impl Network {
         Ok(host)
     }
 
-    /// Writes each packet from now on to `file`, as pcap that Wireshark decodes as RoCEv2.
+    /// Writes each packet from now on to `file`, in pcap format that Wireshark decodes as RoCEv2.
     ///
-    /// It shows the traffic after faults: lost packets are missing, and damaged ones have a wrong
-    /// ICRC. A file that is not empty is taken to have its header, so open it to append to it.
+    /// The capture shows the traffic after faults: lost packets are missing, and damaged ones have
+    /// a wrong ICRC. A file that is not empty must have its pcap header, and be open for appending.
     pub fn capture(&self, file: File) -> Result<()> {
         let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = match self.0.fabric {
@@ -175,12 +175,12 @@ impl Network {
         self.0.controls.capture.stop().map_err(|error| error.in_verb("stop_capture"))
     }
 
-    /// Starts to remember what [`ladder`](Self::ladder) shows. A simulation always does.
+    /// Starts recording for [`ladder`](Self::ladder). A simulation always records.
     pub fn record_ladder(&self) {
         self.0.controls.logs.journal.start();
     }
 
-    /// The last 64 packets, state changes and faults, as a diagram for people to read.
+    /// Draws the last 64 packets, state changes and faults as a ladder diagram for people to read.
     pub fn ladder(&self) -> String {
         self.0.controls.logs.journal.ladder()
     }

@@ -1,4 +1,4 @@
-//! What an emulated host can tell, beyond what a real one does.
+//! The statistics that only an emulated host has.
 
 use std::any::Any;
 
@@ -12,13 +12,13 @@ mod sealed {
     impl Sealed for softverbs_api::Host {}
 }
 
-/// Methods of a [`Host`] that a [`Network`](crate::Network) made. On any other they fail as
-/// unsupported.
+/// Extra methods for a [`Host`] that a [`Network`](crate::Network) made. On any other host they
+/// fail with `Unsupported`.
 pub trait SimHost: sealed::Sealed {
-    /// What the device called `device` has sent, received and dropped.
+    /// Returns what the device called `device` has sent, received and dropped.
     fn counters(&self, device: &str) -> Result<Counters>;
 
-    /// What its connection manager holds, and the states that it has been in.
+    /// Returns what the host's connection manager holds, and the states that it has been in.
     fn cm_stats(&self) -> Result<CmStats>;
 }
 
@@ -34,7 +34,7 @@ impl SimHost for Host {
     }
 }
 
-/// The emulator behind `host`.
+/// Returns the emulator behind `host`.
 pub(crate) fn emulated(host: &Host) -> Result<&SimProvider> {
     (&**host.provider() as &dyn Any).downcast_ref().ok_or_else(|| {
         let why = format!("the host is not emulated: its backend is {}", host.provider().backend());

@@ -23,7 +23,7 @@ pub struct Launch {
     pub network: String,
     /// The fault that acts on the packets that this process sends.
     pub fault: Option<Fault>,
-    /// The file to append its packets to.
+    /// The file to append this process's packets to.
     pub pcap: Option<PathBuf>,
     /// The addresses of each device. Where a device has none, the network chooses.
     pub devices: Vec<Vec<IpAddr>>,

@@ -1,4 +1,4 @@
-//! Objects that outlive what they were made for.
+//! Reports of objects that were never destroyed.
 
 use std::sync::atomic::Ordering;
 
@@ -6,15 +6,15 @@ use super::{Network, Shared};
 use crate::sync::lock;
 
 impl Network {
-    /// What is alive on its hosts: a line for each device or CM that has any objects.
+    /// Lists the objects that are alive on the network's hosts, in one line for each device or CM.
     ///
-    /// A test that has dropped all it made asserts that this is empty. What is left then was
-    /// forgotten, is in a cycle of `Arc`s, or belongs to a thread that still runs.
+    /// A test that has dropped all it made can assert that this is empty. An object that is left
+    /// then was forgotten, is in a cycle of `Arc`s, or belongs to a thread that still runs.
     pub fn leaks(&self) -> Vec<String> {
         self.0.leaks()
     }
 
-    /// Has it warn of its [`leaks`](Self::leaks), through `tracing`, when its last handle is dropped.
+    /// Enables a `tracing` warning of any [`leaks`](Self::leaks) when the last clone is dropped.
     pub fn warn_of_leaks(&self, on: bool) {
         self.0.warns_of_leaks.store(on, Ordering::Relaxed);
     }

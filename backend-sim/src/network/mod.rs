@@ -1,4 +1,4 @@
-//! Networks, and the making of their hosts.
+//! Networks, and how they make their hosts.
 
 mod builder;
 mod config;
@@ -31,7 +31,7 @@ use crate::os::{self, Clock, ThisProcess};
 use crate::policy::TransportPolicy;
 use crate::time::Time;
 
-/// Emulated hosts that can reach each other. Clones are the same network.
+/// A set of emulated hosts that can reach each other. Clones refer to the same network.
 ///
 /// ```
 /// use softverbs_sim::Network;
@@ -53,7 +53,7 @@ struct Shared {
     clock: Clock,
     controls: Arc<Controls>,
     members: Mutex<Vec<faults::Member>>,
-    /// How many addresses have been made up, on a link that can have any.
+    /// The number of addresses that have been generated, on a link without sockets.
     addresses: AtomicU32,
     warns_of_leaks: AtomicBool,
 }
@@ -65,19 +65,19 @@ enum Fabric {
 }
 
 impl Network {
-    /// A private network of real UDP sockets, on a loopback /24 that no other network has.
+    /// Makes a private network of real UDP sockets, on a loopback /24 that no other network has.
     ///
     /// Each host gets an address of its own. Other processes can [`join`](NetworkBuilder::join).
     pub fn udp() -> Result<Self> {
         Self::builder().udp()
     }
 
-    /// A network inside this process, with no sockets. Hosts are 10.0.0.1, 10.0.0.2 and so on.
+    /// Makes a network in this process, with no sockets. Hosts get 10.0.0.1, 10.0.0.2 and so on.
     pub fn memory() -> Self {
         Self::builder().memory()
     }
 
-    /// Starts a network with options, or one that other processes share.
+    /// Returns a builder, to set options or to join a network that other processes share.
     pub fn builder() -> NetworkBuilder {
         NetworkBuilder::default()
     }
@@ -95,7 +95,7 @@ impl Network {
         }))
     }
 
-    /// What another process passes to [`NetworkBuilder::join`]. Only a `udp` network has one.
+    /// Returns the id to pass to [`NetworkBuilder::join`] elsewhere. Only a `udp` network has one.
     pub fn id(&self) -> Option<String> {
         match &self.0.fabric {
             Fabric::Udp(plan) => Some(plan.to_string()),
@@ -103,19 +103,19 @@ impl Network {
         }
     }
 
-    /// The socket that keeps other networks away. A launcher leaves it open across `exec`.
+    /// Returns the socket that reserves the network. A launcher keeps it open across `exec`.
     #[doc(hidden)]
     pub fn claim_fd(&self) -> Option<BorrowedFd<'_>> {
         let Fabric::Udp(plan) = &self.0.fabric else { return None };
         plan.claim.as_ref().map(AsFd::as_fd)
     }
 
-    /// A new host with one device, `sim0`, at an address that the network chooses.
+    /// Makes a host with one device, `sim0`, at an address that the network chooses.
     pub fn host(&self) -> Result<Host> {
         self.host_with(HostConfig::new())
     }
 
-    /// A new host with these devices, addresses and limits.
+    /// Makes a host with these devices, addresses and limits.
     ///
     /// On `udp`, up to 128 hosts may have the same address, as processes of one machine do.
     pub fn host_with(&self, config: HostConfig) -> Result<Host> {
@@ -152,7 +152,7 @@ impl Network {
         Ok(Host::new(Arc::new(SimProvider { backend: self.backend(), node })))
     }
 
-    /// Gives each device of a new host its addresses, and makes the host's carrier.
+    /// Gives each device of a new host its addresses, and makes the host's link.
     fn make_link(&self, config: HostConfig) -> Result<(Vec<engine::DeviceConfig>, Box<dyn Link>)> {
         let (switch, simulator) = match &self.0.fabric {
             Fabric::Udp(plan) => {
@@ -167,7 +167,7 @@ impl Network {
             Fabric::Virtual(switch, simulator) => (switch, Some(simulator)),
         };
         let devices = resolve_devices(config, |named| {
-            let address = named.unwrap_or_else(|| self.make_up_address(|ip| switch.has_host(ip)));
+            let address = named.unwrap_or_else(|| self.generate_address(|ip| switch.has_host(ip)));
             Ok((address, Interface { index: 0, mtu: Mtu::B4096 }))
         })?;
         let addresses = devices.iter().flat_map(|device| device.addresses.clone()).collect();
@@ -188,7 +188,7 @@ impl Network {
         }
     }
 
-    /// Refuses a thread that is no part of the simulation, if this is one.
+    /// Refuses a thread that is foreign to the simulation, if this network is one.
     fn enter(&self) -> Result<()> {
         if let Fabric::Virtual(_, simulator) = &self.0.fabric { simulator.enter() } else { Ok(()) }
     }
@@ -200,7 +200,7 @@ impl Network {
         }
     }
 
-    fn make_up_address(&self, is_taken: impl Fn(IpAddr) -> bool) -> IpAddr {
+    fn generate_address(&self, is_taken: impl Fn(IpAddr) -> bool) -> IpAddr {
         loop {
             let address = memory::nth_address(
                 self.0.addresses.fetch_add(1, Ordering::Relaxed),
@@ -227,17 +227,17 @@ impl fmt::Debug for Network {
     }
 }
 
-/// Settles each device. `place` accepts an address that was named, or chooses one.
+/// Completes each device's configuration. `assign` accepts a named address, or chooses one.
 fn resolve_devices(
     config: HostConfig,
-    mut place: impl FnMut(Option<IpAddr>) -> Result<(IpAddr, Interface)>,
+    mut assign: impl FnMut(Option<IpAddr>) -> Result<(IpAddr, Interface)>,
 ) -> Result<Vec<engine::DeviceConfig>> {
     let (mut devices, mut taken) = (Vec::new(), Vec::new());
     for (name, DeviceConfig { addresses: named, mtu, limits, .. }) in config.checked()? {
         let (mut addresses, mut ifindex, mut active_mtu) =
             (Vec::new(), None, mtu.unwrap_or(Mtu::B4096));
         for row in 0..named.len().max(1) {
-            let (address, interface) = place(named.get(row).copied())?;
+            let (address, interface) = assign(named.get(row).copied())?;
             if taken.contains(&address) {
                 return config::invalid(format!(
                     "{name} cannot have {address}: the host has it already"

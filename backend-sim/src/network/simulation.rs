@@ -19,7 +19,7 @@ const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
 ///
 /// The same seed, version and program give the same run. Blocking code works as on any backend, if
 /// it takes time, threads and synchronisation from [`Host`](softverbs_api::Host). One thread runs at
-/// a time, and when all wait, time jumps.
+/// a time, and time jumps when all wait.
 ///
 /// ```
 /// use std::time::Duration;
@@ -31,20 +31,20 @@ const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
 /// # Ok::<(), softverbs_api::Error>(())
 /// ```
 ///
-/// The thread that makes it gets the report of a deadlock, as the error of its wait, and the panics
-/// of threads that nobody joins. Dropping it unwinds the threads that are left. If that is because
-/// of a panic, it prints its seed and its [ladder](Network::ladder).
+/// The thread that makes the simulation gets the report of a deadlock, as the error of its wait,
+/// and the panics of threads that nobody joins. Dropping the simulation unwinds the threads that
+/// are left. If a panic drops it, it prints its seed and its [ladder](Network::ladder).
 pub struct Simulation {
     network: Network,
     simulator: Arc<Simulator>,
     seed: u64,
     quiet: bool,
-    /// It must end on the thread that it began on.
+    /// A simulation must be dropped on the thread that made it.
     not_send: PhantomData<*const ()>,
 }
 
 impl NetworkBuilder {
-    /// A network in simulated time: see [`Simulation`].
+    /// Makes a network in simulated time. See [`Simulation`].
     pub fn simulation(self, seed: u64) -> Simulation {
         let simulator = Simulator::new(seed, DEFAULT_TIME_LIMIT);
         let network = Network::new(Fabric::Virtual(Arc::default(), simulator.clone()), &self);
@@ -54,45 +54,45 @@ impl NetworkBuilder {
 }
 
 impl Simulation {
-    /// A simulation at time zero, with no hosts yet. They will be 10.0.0.1, 10.0.0.2 and so on.
+    /// Makes a simulation at time zero, with no hosts. Hosts get 10.0.0.1, 10.0.0.2 and so on.
     pub fn new(seed: u64) -> Self {
         Network::builder().simulation(seed)
     }
 
-    /// The same with the seed in `SOFTVERBS_SEED`, or 0.
+    /// Makes a simulation with the seed in `SOFTVERBS_SEED`, or with 0 if that is not set.
     pub fn from_env() -> Result<Self> {
         Ok(Self::new(seed_from_env()?.unwrap_or(0)))
     }
 
-    /// Its seed.
+    /// Returns the seed.
     pub fn seed(&self) -> u64 {
         self.seed
     }
 
-    /// Its network, to clone for another thread.
+    /// Returns the network, which can be cloned for another thread.
     pub fn network(&self) -> &Network {
         &self.network
     }
 
-    /// A number that the seed picks, for a test's own choices.
+    /// Returns the next random number from the seed, for a test's own choices.
     pub fn random(&self) -> u64 {
         self.simulator.random()
     }
 
-    /// A digest of every packet delivered and every turn that a thread has had, with their times.
+    /// Returns a hash of every packet delivered and every turn of a thread, with their times.
     pub fn trace_hash(&self) -> u64 {
         self.simulator.activity.trace_hash()
     }
 
-    /// Sets the simulated time past which it does not run; by default an hour.
+    /// Sets the simulated time at which the simulation stops. The default is an hour.
     ///
-    /// This ends a run that would retry or poll for ever: a wait fails with `TimedOut` and says who
-    /// waits for what, and a poll panics with the same words.
+    /// The limit ends a run that would retry or poll for ever. A wait then fails with `TimedOut`
+    /// and says what each thread waits for, and a poll panics with the same message.
     pub fn set_time_limit(&self, limit: Duration) {
         self.simulator.set_limit(limit);
     }
 
-    /// Keeps it from printing when a panic drops it.
+    /// Stops the simulation from printing its seed and ladder when a panic drops it.
     #[must_use]
     pub fn quiet(mut self) -> Self {
         self.quiet = true;
@@ -138,7 +138,7 @@ impl fmt::Debug for Simulation {
 ///
 /// # Panics
 ///
-/// At the first run that panics or returns an error, after printing its ladder diagram and its seed.
+/// Panics at the first run that panics or returns an error, after printing its ladder and seed.
 #[track_caller]
 pub fn simulate(runs: u64, mut test: impl FnMut(&Simulation) -> Result<(), Box<dyn error::Error>>) {
     let (first, runs) = match seed_from_env() {

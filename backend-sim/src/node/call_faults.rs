@@ -1,4 +1,4 @@
-//! Calls that are made to fail.
+//! Injected failures of calls.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,7 +10,7 @@ use crate::sync::lock;
 
 const MAX_PENDING: usize = 4096;
 
-/// The [`Fault::FailCall`]s that await one host, each with the calls left until it strikes.
+/// One host's pending [`Fault::FailCall`]s, each with the number of calls left until it fires.
 #[derive(Default)]
 pub(crate) struct CallFaults {
     armed: AtomicBool,
@@ -45,7 +45,7 @@ impl CallFaults {
         lock(&self.pending).iter().map(|(fault, _)| fault.clone()).collect()
     }
 
-    /// Counts a call, and fails it if its time has come.
+    /// Counts a call, and fails it if a fault is due.
     #[inline]
     pub fn check(&self, verb: &str) -> Result<()> {
         if self.armed.load(Relaxed) { self.count(verb) } else { Ok(()) }

@@ -1,4 +1,4 @@
-//! The manager of a node as a [`Cm`].
+//! The [`Cm`] trait over a node's connection manager.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -58,7 +58,7 @@ impl Cm for SimCm {
 
     fn get_event(&self, channel: CmChannelHandle) -> Result<Option<CmEvent>> {
         let event = self.0.poll("get_cm_event", |engine| engine.cm.get_event(channel))?;
-        // Whether or not there was one, the caller is more likely to wait than to poll.
+        // With or without an event, the caller is more likely to wait next than to poll.
         self.0.end_busy_poll();
         Ok(event)
     }
@@ -148,7 +148,7 @@ impl Cm for SimCm {
         self.0.query("init_qp_attr", |engine| engine.cm.init_qp_attr(id, state))
     }
 
-    // On RoCE both modes only find the group's address. Attaching a QP is what receives.
+    // On RoCE both modes only resolve the group's address. Packets arrive once a QP is attached.
     fn join_multicast(&self, id: CmIdHandle, group: IpAddr, _mode: JoinMode) -> Result<()> {
         self.0.query("join_multicast", |engine| engine.cm.join_multicast(id, group))
     }

@@ -1,8 +1,8 @@
-//! What becomes of nodes when the process forks or exits.
+//! What happens to nodes when the process forks or exits.
 //!
 //! A child may go on using a device that its parent opened. It closes its copies of the parent's
-//! sockets at once, or the parent's slot and ports would outlive the parent, and takes a slot of
-//! its own at its next call.
+//! sockets at once, or else the parent's process index and ports would outlive the parent. The
+//! child takes a process index of its own at its next call.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -13,14 +13,14 @@ use super::{Core, State};
 use crate::node::signal::SignalsLock;
 use crate::sync::lock;
 
-/// Every node that runs in real time, by its address in memory. Locked before any node.
+/// Every node that runs in real time, by its address in memory. This is locked before any node.
 static NODES: Mutex<BTreeMap<usize, Arc<Core>>> = Mutex::new(BTreeMap::new());
 
-/// The locks that the forking thread holds, so that the child finds none of them half way.
+/// The locks that the forking thread holds, so that the child finds no update half done.
 struct ForkLocks {
     signals: SignalsLock,
     states: Vec<MutexGuard<'static, State>>,
-    /// Last, as it keeps alive the nodes that `states` borrows from.
+    /// This is dropped last, because it keeps alive the nodes that `states` borrows from.
     nodes: MutexGuard<'static, BTreeMap<usize, Arc<Core>>>,
 }
 
@@ -28,8 +28,8 @@ thread_local! {
     static FORK_LOCKS: RefCell<Option<ForkLocks>> = const { RefCell::new(None) };
 }
 
-/// Adds the hooks, unless that has been done. The first node does it, but a library whose own hooks
-/// must run before these cannot wait for that.
+/// Installs the fork and exit hooks, if that has not been done. Making the first node does this. A
+/// library calls it sooner if its own hooks must run before these.
 pub fn install_fork_hooks() {
     static HOOKS: Once = Once::new();
     // SAFETY: the hooks take no argument and do not unwind. The C library forgets them if this code
@@ -50,12 +50,12 @@ pub(super) fn unregister(core: &Arc<Core>) {
 }
 
 extern "C" fn before_fork() {
-    let _ = FORK_LOCKS.try_with(|held| {
+    let _ = FORK_LOCKS.try_with(|locks| {
         let nodes = lock(&NODES);
         // SAFETY: no node leaves the table while `nodes` is held, and `ForkLocks` drops that last.
         let states =
             nodes.values().map(|core| lock(&unsafe { &*Arc::as_ptr(core) }.state)).collect();
-        held.replace(Some(ForkLocks { signals: SignalsLock::new(), states, nodes }));
+        locks.replace(Some(ForkLocks { signals: SignalsLock::new(), states, nodes }));
     });
 }
 
@@ -75,8 +75,8 @@ extern "C" fn in_child() {
     }
 }
 
-/// A receiver that exits right after its completion must not fail its sender, so what a poll held
-/// back goes out now.
+/// Sends what each node is holding back. Otherwise a receiver that exits right after its completion
+/// would never send the ACK, and its sender would fail.
 extern "C" fn at_exit() {
     let Some(nodes) = lock_briefly(&NODES) else { return };
     for core in nodes.values() {
@@ -87,7 +87,7 @@ extern "C" fn at_exit() {
     }
 }
 
-/// Gives up after a while: a signal handler may have called `exit` while its thread has the lock.
+/// Locks `mutex`, or gives up after a while. A signal handler may call `exit` under the lock.
 fn lock_briefly<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     (0..200).find_map(|_| match mutex.try_lock() {
         Ok(guard) => Some(guard),

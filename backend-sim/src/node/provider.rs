@@ -1,4 +1,4 @@
-//! A node as a [`Provider`].
+//! The [`Provider`] trait over a node.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,13 +13,13 @@ use crate::time::Time;
 
 #[derive(Debug)]
 pub(crate) struct SimProvider {
-    /// The name of its link.
+    /// The name of the node's link.
     pub backend: &'static str,
     pub node: Arc<Node>,
 }
 
 impl SimProvider {
-    /// The position of the device called `name`.
+    /// Returns the index of the device called `name`.
     pub fn device_index(&self, name: &str) -> Result<usize> {
         let names: Vec<_> = self.devices()?.into_iter().map(|device| device.name).collect();
         names.iter().position(|device| device == name).ok_or_else(|| {
@@ -79,7 +79,7 @@ unsafe impl Provider for SimProvider {
     }
 
     fn relax(&self) {
-        // A thread that is refused here is refused, with the reason, at its next verb.
+        // If this thread is refused here, its next verb is refused too and gives the reason.
         let _ = self.node.poll("relax", |_| Ok(None::<()>));
     }
 }

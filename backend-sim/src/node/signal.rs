@@ -1,4 +1,4 @@
-//! The one thing that threads wait on: a level that the engine or the program sets.
+//! Signals, which are all that threads wait on. The node or the program sets their level.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,23 +12,23 @@ use softverbs_api::raw::{Flag, Waitable};
 use crate::os::WakeFd;
 use crate::sync::lock;
 
-/// Every signal that has a descriptor, for a forked child to make its own.
+/// Every signal that has a descriptor, so that a forked child can renew those descriptors.
 static POLLED: Mutex<BTreeMap<RawFd, Weak<Signal>>> = Mutex::new(BTreeMap::new());
 
 /// A level-triggered flag that wakes its subscribers when it becomes ready.
 pub(crate) struct Signal {
     name: String,
     ready: AtomicBool,
-    /// Also held while the level and the descriptor change, so that the two agree.
+    /// This lock is also held while the level and the descriptor change, so that the two agree.
     wakers: Mutex<Vec<Waker>>,
-    /// Itself, if time is real, so that a descriptor makes sense.
+    /// A reference to this signal, if it may have a descriptor. In simulated time it may not.
     pollable: Option<Weak<Self>>,
-    /// Rings while this is ready. Made when the descriptor is first asked for.
+    /// The descriptor that is readable while the signal is ready. It is made on first use.
     wake_fd: OnceLock<WakeFd>,
 }
 
 impl Signal {
-    /// `name` completes the sentence "the thread waits for …".
+    /// Makes a signal that is not ready. `name` completes the sentence "the thread waits for …".
     pub fn new(name: impl Into<String>, pollable: bool) -> Arc<Self> {
         let (name, (ready, wakers, wake_fd)) = (name.into(), Default::default());
         Arc::new_cyclic(|this| Self {
@@ -44,9 +44,9 @@ impl Signal {
         self.ready.load(Ordering::Acquire)
     }
 
-    /// Has `waker` woken whenever this becomes ready. Check [`is_ready`](Self::is_ready) after.
+    /// Wakes `waker` each time the signal becomes ready. Check [`is_ready`](Self::is_ready) next.
     ///
-    /// The waker may run under an engine's lock, so it must not take one.
+    /// The waker may run under a node's lock, so it must not take one.
     pub fn subscribe(&self, waker: &Waker) {
         lock(&self.wakers).push(waker.clone());
     }
@@ -117,7 +117,7 @@ impl SignalsLock {
         Self(lock(&POLLED))
     }
 
-    /// In the child: stops its events from showing on the parent's descriptors, and the reverse.
+    /// Gives each signal of a forked child new sockets, so that neither process wakes the other.
     pub fn renew_descriptors(self) {
         let signals: Vec<_> = self.0.values().filter_map(Weak::upgrade).collect();
         drop(self);

@@ -32,7 +32,7 @@ impl Context {
         Ok(Arc::new(Self { node, device, owner, name }))
     }
 
-    /// A verb that sends nothing and sets no timer.
+    /// Runs a verb that sends nothing and sets no timer.
     #[inline]
     fn query<T>(
         &self,
@@ -42,7 +42,7 @@ impl Context {
         self.node.query(verb, |engine| body(&mut engine.devices[self.device], self.owner))
     }
 
-    /// Such a verb that makes an object, which a failed device refuses.
+    /// Works as [`query`](Self::query) does, for a verb that a failed device refuses.
     fn create<T>(
         &self,
         verb: &'static str,
@@ -51,7 +51,7 @@ impl Context {
         self.query(verb, |device, owner| device.check_alive().and_then(|()| body(device, owner)))
     }
 
-    /// Any verb.
+    /// Runs any verb.
     fn call<T>(
         &self,
         verb: &'static str,
@@ -60,7 +60,7 @@ impl Context {
         self.node.call(verb, |engine| body(&mut engine.devices[self.device], self.owner))
     }
 
-    /// Any verb that makes an object.
+    /// Works as [`call`](Self::call) does, for a verb that a failed device refuses.
     fn create_attached<T>(
         &self,
         verb: &'static str,
@@ -69,7 +69,7 @@ impl Context {
         self.call(verb, |device, owner| device.check_alive().and_then(|()| body(device, owner)))
     }
 
-    /// A verb that seldom leaves work for the driver, and is as cheap as a query when it does not.
+    /// Runs a verb that seldom leaves the node work, and costs only a query when it leaves none.
     #[inline]
     fn query_then_transmit<T>(
         &self,
@@ -81,7 +81,7 @@ impl Context {
             Ok((body(device, owner), device.pending_work() != before))
         })?;
         if left_work {
-            // The verb has had its effect, which an error here must not deny.
+            // The verb has had its effect, so an error here must not be reported as its failure.
             let _ = self.call("", |_, _| Ok(()));
         }
         Ok(result)
@@ -100,7 +100,7 @@ impl Context {
         })
     }
 
-    /// Takes an event. With none the caller is about to wait, so it gives up its polling lease.
+    /// Takes an event. If there is none the caller is about to wait, so busy polling ends.
     fn take<T>(
         &self,
         verb: &'static str,
@@ -114,7 +114,7 @@ impl Context {
     }
 }
 
-/// Puts the node's refusal, or the verb's name, on the result of a post.
+/// Merges the node's error into the result of a post, and names the verb in the error.
 #[inline]
 fn posted(verb: &'static str, result: Result<Result<(), BadWr>>) -> Result<(), BadWr> {
     let result = result.unwrap_or_else(|error| Err(BadWr { index: 0, error }));
@@ -127,7 +127,7 @@ impl Drop for Context {
     }
 }
 
-/// Methods that hand their arguments to the device's method of the same name, by way of `$how`.
+/// Defines methods that pass their arguments, through `$how`, to the device's method of that name.
 macro_rules! forward {
     ($($how:ident fn $verb:ident($($arg:ident: $ty:ty),*) -> $out:ty;)*) => {$(
         fn $verb(&self, $($arg: $ty),*) -> Result<$out> {
@@ -212,13 +212,13 @@ unsafe impl Verbs for Context {
     }
 
     unsafe fn reg_mr(&self, pd: PdHandle, desc: &MrDesc) -> Result<MrInfo> {
-        // SAFETY: the caller's contract. Bringing pages in can be slow, so it needs no lock.
+        // SAFETY: the caller upholds the contract. Faulting pages in is slow, so no lock is held.
         let span = unsafe { pin(&ThisProcess, desc) };
         self.create("reg_mr", |device, owner| device.reg_mr(owner, pd, desc, span?))
     }
 
     unsafe fn rereg_mr(&self, mr: MrHandle, change: &MrChange) -> Result<MrInfo> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller upholds the same contract.
         self.create("rereg_mr", |device, owner| unsafe { device.rereg_mr(owner, mr, change) })
     }
 
@@ -259,7 +259,7 @@ unsafe impl Verbs for Context {
 
     unsafe fn post_send(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
         let result = self.node.post("post_send", |engine| {
-            // SAFETY: the caller's contract.
+            // SAFETY: the caller upholds the same contract.
             let result = unsafe { engine.devices[self.device].post_send(self.owner, qp, wrs) };
             let can_batch = matches!(result, Ok(true));
             (result.map(drop), can_batch)
@@ -281,7 +281,7 @@ unsafe impl Verbs for Context {
         )
     }
 
-    /// RoCE has no LIDs, so that of the group is ignored.
+    /// RoCE has no LIDs, so the group's LID is ignored.
     fn attach_mcast(&self, qp: QpHandle, gid: Gid, _lid: u16) -> Result<()> {
         self.create_attached("attach_mcast", |device, owner| device.attach_mcast(owner, qp, gid))
     }

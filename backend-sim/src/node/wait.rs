@@ -14,7 +14,7 @@ use softverbs_api::{Error, ErrorKind, Result};
 use crate::node::signal::Signal;
 use crate::os;
 
-/// Blocks until one of `on` is ready and gives its index, or gives `None` after `timeout`.
+/// Blocks until one of `on` is ready and returns its index, or returns `None` after `timeout`.
 pub(super) fn until_ready(
     on: &[&dyn Waitable],
     timeout: Option<Duration>,
@@ -29,7 +29,7 @@ pub(super) fn until_ready(
     }
 }
 
-/// Wakes a [`Parker`]. The thread's own parker cannot serve, as its one token belongs to the program.
+/// Wakes a [`Parker`]. `thread::park` cannot be used, as its one token belongs to the program.
 struct Unpark(Unparker);
 
 impl Wake for Unpark {
@@ -58,7 +58,7 @@ fn on_signals(signals: &[&Signal], left: impl Fn() -> Option<Duration>) -> Optio
     found
 }
 
-/// For a set that has another backend's waitables in it.
+/// Waits on descriptors, which is needed if some of `on` belong to another backend.
 fn on_descriptors(
     on: &[&dyn Waitable],
     left: impl Fn() -> Option<Duration>,

@@ -1,4 +1,4 @@
-//! What can be observed of a connection manager: states reached, live objects, dropped messages.
+//! The statistics of a connection manager: states reached, live objects and retransmissions.
 
 use std::fmt;
 
@@ -6,37 +6,37 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum CmState {
-    /// The exchange is over.
+    /// The connection or look-up has ended.
     Idle,
-    /// Waiting for requests.
+    /// The id waits for requests.
     Listen,
-    /// A REQ is out.
+    /// A REQ has been sent, and awaits its answer.
     ReqSent,
-    /// A REQ has come, and the program has not answered.
+    /// A REQ has arrived, and the program has not answered.
     ReqReceived,
-    /// The REQ came again, and an MRA asked the peer for patience.
+    /// The REQ arrived again, and an MRA has asked the peer to wait longer.
     MraReqSent,
-    /// The peer asked for patience with our REQ.
+    /// The peer has answered our REQ with an MRA, which asks us to wait longer.
     MraReqReceived,
-    /// A REP is out.
+    /// A REP has been sent, and awaits its answer.
     RepSent,
-    /// A REP has come, and the program has not answered.
+    /// A REP has arrived, and the program has not answered.
     RepReceived,
-    /// The REP came again, and an MRA asked the peer for patience.
+    /// The REP arrived again, and an MRA has asked the peer to wait longer.
     MraRepSent,
-    /// The peer asked for patience with our REP.
+    /// The peer has answered our REP with an MRA, which asks us to wait longer.
     MraRepReceived,
-    /// Connected.
+    /// The connection is established.
     Established,
-    /// A DREQ is out.
+    /// A DREQ has been sent, and awaits its answer.
     DreqSent,
-    /// A DREQ has come, and the program has not answered.
+    /// A DREQ has arrived, and the program has not answered.
     DreqReceived,
-    /// Disconnected, while packets may still be in the network.
+    /// The connection has ended, but its packets may still be in the network.
     TimeWait,
-    /// A SIDR_REQ is out.
+    /// A SIDR_REQ has been sent, and awaits its answer.
     SidrReqSent,
-    /// A SIDR_REQ has come, and the program has not answered.
+    /// A SIDR_REQ has arrived, and the program has not answered.
     SidrReqReceived,
 }
 
@@ -89,32 +89,32 @@ impl fmt::Display for CmState {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CmStats {
-    /// Event channels.
+    /// The number of event channels.
     pub channels: usize,
-    /// Ids, with those of requests that wait in a channel.
+    /// The number of ids, including those of connection requests that wait in a channel.
     pub ids: usize,
-    /// Ports that ids are bound to.
+    /// The number of ports that ids are bound to.
     pub ports: usize,
-    /// Connections and look-ups, in any state.
+    /// The number of connections and look-ups, in any state.
     pub connections: usize,
-    /// Entries of the tables that recognise repeated requests and stale connections.
+    /// The number of entries in the tables that recognise repeated requests and stale connections.
     pub remembered_peers: usize,
-    /// Running timers.
+    /// The number of running timers.
     pub timers: usize,
-    /// Messages sent again because no answer came.
+    /// The number of messages that were sent again because no answer came.
     pub retransmissions: u64,
-    /// A bit for each state.
+    /// One bit for each state that has been reached.
     pub(crate) reached: u32,
 }
 
 impl CmStats {
-    /// Every channel, id, port, connection, table entry and timer: 0 once all is destroyed.
+    /// Counts the channels, ids, ports, connections, table entries and timers that are left.
     pub fn live_objects(&self) -> usize {
         let Self { channels, ids, ports, connections, remembered_peers, timers, .. } = self;
         channels + ids + ports + connections + remembered_peers + timers
     }
 
-    /// The states that any id has been in.
+    /// Returns the states that any id has been in.
     pub fn states_reached(&self) -> impl Iterator<Item = CmState> + use<> {
         let reached = self.reached;
         CmState::ALL.iter().copied().filter(move |state| reached & 1 << *state as u32 != 0)

@@ -4,7 +4,7 @@ use std::fmt;
 
 macro_rules! drop_reasons {
     ($(#[doc = $why:literal] $name:ident,)*) => {
-        /// Why a packet was dropped.
+        /// Why a packet was dropped. In each description, "it" is the packet.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[non_exhaustive]
         pub enum DropReason {
@@ -80,29 +80,29 @@ impl fmt::Display for DropReason {
     }
 }
 
-/// A device's counts since it was made.
+/// The packets and events that a device has counted since it was made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Packets sent.
+    /// The number of packets sent.
     pub tx_packets: u64,
-    /// Their bytes, from the BTH to the ICRC.
+    /// The bytes of the packets sent, each from its BTH to its ICRC.
     pub tx_bytes: u64,
-    /// Packets received, whether then dropped or not.
+    /// The number of packets received, including those that were then dropped.
     pub rx_packets: u64,
-    /// Their bytes, from the BTH to the ICRC.
+    /// The bytes of the packets received, each from its BTH to its ICRC.
     pub rx_bytes: u64,
-    /// Request packets sent again.
+    /// The number of request packets that were sent again.
     pub retransmits: u64,
-    /// ACK timeouts.
+    /// The number of ACK timeouts.
     pub timeouts: u64,
-    /// Request packets received again.
+    /// The number of request packets that were received again.
     pub duplicates: u64,
-    /// NAKs sent, other than RNR NAKs.
+    /// The number of NAKs sent, other than RNR NAKs.
     pub naks_sent: u64,
-    /// RNR NAKs sent.
+    /// The number of RNR NAKs sent.
     pub rnr_naks_sent: u64,
-    /// Asynchronous and completion events lost to a full event queue.
+    /// The number of asynchronous and completion events that were lost to a full event queue.
     pub events_lost: u64,
     drops: [u64; DropReason::ALL.len()],
 }
@@ -126,12 +126,12 @@ impl Default for Counters {
 }
 
 impl Counters {
-    /// The packets dropped for `reason`.
+    /// Returns the number of packets that were dropped for `reason`.
     pub fn dropped(&self, reason: DropReason) -> u64 {
         self.drops[reason as usize]
     }
 
-    /// Each reason that a packet was dropped for, with its count.
+    /// Returns each reason that packets were dropped for, with their number.
     pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> {
         DropReason::ALL.iter().copied().zip(self.drops).filter(|(_, count)| *count > 0)
     }

@@ -15,12 +15,12 @@ use crate::sync::lock;
 use crate::time::Time;
 use crate::wire::Envelope;
 
-/// Older entries are forgotten.
+/// The journal keeps this many of the latest entries.
 const MAX_ENTRIES: usize = 64;
-/// Enough of a packet for its headers, and for the ids and the reason of a CM message.
+/// The bytes kept of a packet. They hold its headers, and the ids and reason of a CM message.
 const HEAD: usize = 64;
 
-/// What faults made of a packet.
+/// What faults did to a packet.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fate {
     Sent,
@@ -30,7 +30,7 @@ pub(crate) enum Fate {
     Delayed(Duration),
 }
 
-/// A move from one state to another, of the QP or the CM connection with this number.
+/// A change of state, of the QP or the CM connection with this number.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Change {
     Qp(u32, QpState, QpState),
@@ -89,7 +89,7 @@ impl Journal {
             return;
         }
         let mut entries = lock(&self.entries);
-        // Hosts read the clock before they get here, and may arrive in another order.
+        // Hosts read the clock before they take this lock, so their times may be out of order.
         let now = entries.back().map_or(now, |last| last.0.max(now));
         for entry in new {
             if entries.len() == MAX_ENTRIES {

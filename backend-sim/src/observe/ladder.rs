@@ -1,4 +1,4 @@
-//! The journal as a ladder diagram: a lane for each address, and a rung for each packet.
+//! Draws the journal as a ladder diagram, with a lane for each address and a rung for each packet.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -11,7 +11,7 @@ use crate::time::Time;
 use crate::wire::mad::{Mad, Message};
 use crate::wire::{Layout, Packet, Syndrome};
 
-/// With more addresses than this, each line names its own.
+/// With more addresses than this there are no lanes, and each line names its addresses.
 const MAX_LANES: usize = 6;
 const TIME_WIDTH: usize = 14;
 

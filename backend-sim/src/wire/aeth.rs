@@ -10,18 +10,18 @@ pub enum Nak {
     InvalidRequest = 1,
     RemoteAccess = 2,
     RemoteOperational = 3,
-    /// Defined for the reliable datagram service alone.
+    /// This code is defined only for the reliable datagram service.
     InvalidRdRequest = 4,
 }
 
-/// What an AETH says.
+/// The kind of acknowledgement that an AETH carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Syndrome {
-    /// `credits` is the 5-bit code for the receives available, or [`Syndrome::NO_CREDITS`].
+    /// An ACK. `credits` is the 5-bit code for the receives posted, or [`Syndrome::NO_CREDITS`].
     Ack {
         credits: u8,
     },
-    /// Receiver not ready. `timer` is the 5-bit code for the time to wait.
+    /// A "receiver not ready" NAK. `timer` is the 5-bit code for the time to wait.
     RnrNak {
         timer: u8,
     },
@@ -69,7 +69,7 @@ pub struct Aeth {
 impl Aeth {
     pub const LEN: usize = 4;
 
-    /// A plain acknowledgement.
+    /// Makes the header of a plain acknowledgement.
     #[inline]
     pub const fn ack(msn: u32) -> Self {
         Self { syndrome: Syndrome::ACK, msn }

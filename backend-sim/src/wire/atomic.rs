@@ -9,7 +9,7 @@ pub struct AtomicEth {
     pub rkey: u32,
     /// The value to swap in, or to add.
     pub swap_add: u64,
-    /// Unused by fetch-and-add.
+    /// The value to compare with. Fetch-and-add ignores it.
     pub compare: u64,
 }
 

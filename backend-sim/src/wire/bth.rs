@@ -6,11 +6,11 @@ use super::{Opcode, ParseError, Psn, field, join_word, split_word};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bth {
     pub opcode: Opcode,
-    /// The receiver should raise a solicited event.
+    /// Whether the receiver should raise a solicited event.
     pub solicited: bool,
     /// MigReq: the path migration state.
     pub migrated: bool,
-    /// The bytes, 0 to 3, between the payload and the ICRC.
+    /// The number of bytes, 0 to 3, between the payload and the ICRC.
     pub pad: u8,
     pub pkey: u16,
     /// Forward explicit congestion notification.
@@ -24,10 +24,10 @@ pub struct Bth {
 
 impl Bth {
     pub const LEN: usize = 12;
-    /// Full membership of the default partition.
+    /// The P_Key of a full member of the default partition.
     pub const DEFAULT_PKEY: u16 = 0xffff;
 
-    /// A header in the default partition with every flag clear.
+    /// Makes a header in the default partition, with every flag clear.
     #[inline]
     pub const fn new(opcode: Opcode, dest_qp: u32, psn: Psn) -> Self {
         Self {
@@ -44,7 +44,7 @@ impl Bth {
         }
     }
 
-    /// Reserved bits are ignored, as the specification asks of a receiver.
+    /// Parses a header. Reserved bits are ignored, as the specification asks of a receiver.
     #[inline]
     pub fn parse(bytes: &[u8; Self::LEN]) -> Result<Self, ParseError> {
         let opcode = Opcode::from_u8(bytes[0]).ok_or(ParseError::UnknownOpcode(bytes[0]))?;
@@ -86,7 +86,7 @@ impl Bth {
         packet[1] = packet[1] & !0x30 | (payload_len.wrapping_neg() as u8 & 3) << 4;
     }
 
-    /// The destination QP of `packet`, for routing it without a full parse.
+    /// Returns the destination QP of `packet`, for routing it without a full parse.
     #[inline]
     pub fn peek_dest_qp(packet: &[u8]) -> Option<u32> {
         packet.first_chunk::<{ Self::LEN }>().map(|bth| split_word(field(bth, 4)).1)

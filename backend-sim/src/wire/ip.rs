@@ -1,7 +1,7 @@
 //! The IP and UDP headers around a packet.
 //!
-//! A socket hides them, yet the ICRC covers them, a capture shows them and a UD receive starts
-//! with them. So they are rebuilt from what is known.
+//! A socket hides these headers, but the ICRC covers them, a capture shows them and a UD receive
+//! starts with them. So this module rebuilds them from the fields that are known.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
@@ -26,13 +26,13 @@ pub struct Envelope {
     pub dst: IpAddr,
     pub src_port: u16,
     pub dst_port: u16,
-    /// The type of service, in IPv4.
+    /// The traffic class, which IPv4 calls the type of service.
     pub traffic_class: u8,
-    /// The time to live, in IPv4.
+    /// The hop limit, which IPv4 calls the time to live.
     pub hop_limit: u8,
-    /// IPv6 only; 20 bits.
+    /// The 20-bit flow label, which only IPv6 has.
     pub flow_label: u32,
-    /// IPv4 only.
+    /// The identification field, which only IPv4 has.
     pub ip_id: u16,
 }
 
@@ -52,7 +52,7 @@ impl Deref for IpUdpHeaders {
 }
 
 impl Envelope {
-    /// From and to the RoCEv2 port, with a hop limit of 64 and zero for the rest.
+    /// Makes an envelope from and to the RoCEv2 port. Its hop limit is 64, and the rest is zero.
     #[inline]
     pub const fn new(src: IpAddr, dst: IpAddr) -> Self {
         Self {
@@ -72,7 +72,7 @@ impl Envelope {
         self.src.is_ipv4() && self.dst.is_ipv4()
     }
 
-    /// The headers of a packet of `packet_len` bytes. The UDP checksum is zero, as RoCEv2 asks.
+    /// Returns the headers for a packet of this length. The UDP checksum is zero, as RoCEv2 asks.
     pub fn headers(&self, packet_len: usize) -> IpUdpHeaders {
         let mut bytes = [0; IPV6_LEN + UDP_LEN];
         let len = self.emit(packet_len, &mut bytes);
@@ -83,7 +83,7 @@ impl Envelope {
         IpUdpHeaders { bytes, len }
     }
 
-    /// What a UD receive buffer starts with: the IPv6 header, or 20 zeros and the IPv4 header.
+    /// Returns the GRH of a UD receive: the IPv6 header, or 20 zeros and the IPv4 header.
     pub fn grh(&self, packet_len: usize) -> [u8; GRH_LEN] {
         let headers = self.headers(packet_len);
         let ip = &headers[..headers.len() - UDP_LEN];
@@ -122,7 +122,7 @@ impl Envelope {
 
     /// Splits an IP datagram into its envelope and its UDP payload.
     ///
-    /// Returns `None` unless it is whole UDP with no IP options or extension headers.
+    /// Returns `None` unless it is a whole UDP datagram with no IP options or extension headers.
     pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
         let (mut envelope, udp) = match *datagram.first()? {
             0x45 => {

@@ -1,4 +1,4 @@
-//! The RoCEv2 wire format: a file per header, with parse and emit side by side.
+//! The RoCEv2 wire format. Each header has a file, which both parses and emits it.
 //!
 //! A *packet* is a UDP payload: BTH, the extended headers that its opcode calls for, payload,
 //! padding to four bytes, and the ICRC. Nothing here allocates.
@@ -31,7 +31,7 @@ pub use reth::Reth;
 pub const ROCE_PORT: u16 = 4791;
 /// The length of the invariant CRC that ends each packet.
 pub const ICRC_LEN: usize = 4;
-/// The largest payload of one packet: the largest path MTU.
+/// The largest payload of one packet, which is the largest path MTU.
 pub const MAX_PAYLOAD: usize = 4096;
 /// The longest run of headers that a full payload can follow: BTH, XRCETH, RETH and ImmDt.
 pub const MAX_DATA_HEADERS: usize = Bth::LEN + 4 + Reth::LEN + 4;
@@ -39,10 +39,10 @@ pub const MAX_DATA_HEADERS: usize = Bth::LEN + 4 + Reth::LEN + 4;
 pub const MAX_PACKET: usize = MAX_DATA_HEADERS + MAX_PAYLOAD + ICRC_LEN;
 /// The destination QP of every multicast packet.
 pub const MULTICAST_QPN: u32 = MASK_24;
-/// The bits of a QP number, SRQ number, PSN or MSN.
+/// The mask for a QP number, SRQ number, PSN or MSN.
 pub const MASK_24: u32 = 0x00ff_ffff;
 
-/// The `N` bytes at offset `at` of a header, for `from_be_bytes`.
+/// Returns the `N` bytes at offset `at` of a header, for `from_be_bytes`.
 #[inline]
 fn field<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
     let mut bytes = [0; N];
@@ -56,7 +56,7 @@ fn split_word(word: [u8; 4]) -> (u8, u32) {
     (word[0], u32::from_be_bytes(word) & MASK_24)
 }
 
-/// The inverse of [`split_word`].
+/// Joins a top byte and 24 low bits into a word. This is the inverse of [`split_word`].
 #[inline]
 fn join_word(top: u8, low: u32) -> [u8; 4] {
     (u32::from(top) << 24 | low & MASK_24).to_be_bytes()

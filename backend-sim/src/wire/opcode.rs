@@ -16,7 +16,7 @@ pub enum Transport {
     Xrc = 0xa0,
 }
 
-/// What the message that a packet belongs to does.
+/// The operation of the message that a packet belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     Send,
@@ -27,12 +27,12 @@ pub enum Operation {
     AtomicAck,
     CompareSwap,
     FetchAdd,
-    /// Carries a RETH and eight bytes, and is answered by an empty read response.
+    /// An atomic write carries a RETH and eight bytes, and is answered by an empty read response.
     AtomicWrite,
     Cnp,
 }
 
-/// The place of a packet in its message.
+/// The position of a packet in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Position {
     First,
@@ -42,7 +42,7 @@ pub enum Position {
 }
 
 impl Position {
-    /// The position of a packet that does or does not start, and end, its message.
+    /// Returns the position of a packet, given whether it starts and whether it ends its message.
     #[inline]
     pub const fn new(starts: bool, ends: bool) -> Self {
         match (starts, ends) {
@@ -195,7 +195,7 @@ const fn row(code: u8) -> Option<Row> {
     Some(Row { transport, operation, position, layout, header_len: layout.header_len() as u8 })
 }
 
-/// The row of a reserved opcode has no headers.
+/// The row of each opcode. A reserved opcode has a header length of 0.
 static TABLE: [Row; 256] = {
     let reserved = Row { header_len: 0, ..row(0).unwrap() };
     let (mut table, mut code) = ([reserved; 256], 0);
@@ -209,7 +209,7 @@ static TABLE: [Row; 256] = {
 };
 
 impl Operation {
-    /// Whether the responder sends it and the requester receives it.
+    /// Returns whether packets of this operation go from the responder to the requester.
     #[inline]
     pub const fn is_response(self) -> bool {
         matches!(self, Self::ReadResponse | Self::Ack | Self::AtomicAck)
@@ -221,7 +221,7 @@ impl Opcode {
     pub const UD_SEND_ONLY_IMM: Self = Self(0x65);
     pub const CNP: Self = Self(0x81);
 
-    /// The opcode with this value, unless it is reserved or unsupported.
+    /// Returns the opcode with this value, unless it is reserved or unsupported.
     #[inline]
     pub fn from_u8(code: u8) -> Option<Self> {
         (TABLE[usize::from(code)].header_len > 0).then_some(Self(code))
@@ -232,15 +232,15 @@ impl Opcode {
         self.0
     }
 
-    /// The same operation and position on `transport`, if that transport has them.
+    /// Returns the same opcode on `transport`, if that transport has it.
     #[inline]
     pub fn on(self, transport: Transport) -> Option<Self> {
         Self::from_u8(transport as u8 | self.0 & OPERATION_BITS)
             .filter(|moved| moved.operation() == self.operation())
     }
 
-    /// The RC opcode of a packet of a send. Only the packet that ends the message takes notice of
-    /// `imm` and `invalidate`, and `imm` wins.
+    /// Returns the RC opcode of a packet of a send. `imm` and `invalidate` matter only in the
+    /// packet that ends the message, and `imm` takes precedence.
     #[inline]
     pub const fn send(position: Position, imm: bool, invalidate: bool) -> Self {
         match (position, imm, invalidate) {
@@ -255,7 +255,7 @@ impl Opcode {
         }
     }
 
-    /// The RC opcode of a packet of an RDMA write.
+    /// Returns the RC opcode of a packet of an RDMA write.
     #[inline]
     pub const fn write(position: Position, imm: bool) -> Self {
         match (position, imm) {
@@ -268,7 +268,7 @@ impl Opcode {
         }
     }
 
-    /// The RC opcode of a packet of a read response.
+    /// Returns the RC opcode of a packet of a read response.
     #[inline]
     pub const fn read_response(position: Position) -> Self {
         match position {
@@ -304,13 +304,13 @@ impl Opcode {
         self.row().layout
     }
 
-    /// Whether a packet with this opcode carries `part`.
+    /// Returns whether a packet with this opcode carries `part`.
     #[inline]
     pub fn has(self, part: Layout) -> bool {
         self.layout().has(part)
     }
 
-    /// The length of the BTH and the extended headers.
+    /// Returns the length of the BTH and the extended headers.
     #[inline]
     pub fn header_len(self) -> usize {
         self.row().header_len.into()

@@ -20,9 +20,9 @@ pub struct Headers {
     pub reth: Reth,
     pub atomic: AtomicEth,
     pub aeth: Aeth,
-    /// AtomicAckETH: what the target of an atomic held before it.
+    /// AtomicAckETH: the value that the target held before the atomic operation.
     pub atomic_ack: u64,
-    /// ImmDt, as the number that its big-endian bytes spell.
+    /// ImmDt: the immediate data, read as a big-endian number.
     pub imm: u32,
     /// IETH: the rkey that a send invalidates.
     pub invalidate_rkey: u32,
@@ -30,19 +30,19 @@ pub struct Headers {
 
 #[expect(clippy::len_without_is_empty, reason = "there is always a BTH")]
 impl Headers {
-    /// Headers in the default partition, with every flag clear and no padding.
+    /// Makes headers in the default partition, with every flag clear and no padding.
     #[inline]
     pub fn new(opcode: Opcode, dest_qp: u32, psn: Psn) -> Self {
         Bth::new(opcode, dest_qp, psn).into()
     }
 
-    /// The bytes that [`emit`](Self::emit) writes.
+    /// Returns the number of bytes that [`emit`](Self::emit) writes.
     #[inline]
     pub fn len(&self) -> usize {
         self.bth.opcode.header_len()
     }
 
-    /// The length of the packet that carries `payload_len` bytes, with padding and ICRC.
+    /// Returns the length of the packet that carries `payload_len` bytes, with padding and ICRC.
     #[inline]
     pub fn packet_len(&self, payload_len: usize) -> usize {
         self.len() + payload_len.next_multiple_of(4) + ICRC_LEN
@@ -51,7 +51,7 @@ impl Headers {
     /// Writes the headers as they stand, pad count included, to the start of `out`.
     ///
     /// # Panics
-    /// If `out` is shorter than [`len`](Self::len).
+    /// Panics if `out` is shorter than [`len`](Self::len).
     #[inline]
     pub fn emit(&self, mut out: &mut [u8]) {
         let layout = self.bth.opcode.layout();
@@ -82,12 +82,12 @@ impl Headers {
         }
     }
 
-    /// Lays out a whole packet in `out` and returns the place for the caller to copy its payload.
+    /// Lays out a whole packet in `out`, and returns the slice for the caller to fill with payload.
     ///
     /// The pad count follows from `payload_len`. The padding and the ICRC are zeroed.
     ///
     /// # Panics
-    /// If `out` is shorter than [`packet_len`](Self::packet_len).
+    /// Panics if `out` is shorter than [`packet_len`](Self::packet_len).
     #[inline]
     pub fn frame<'a>(&self, payload_len: usize, out: &'a mut [u8]) -> &'a mut [u8] {
         let end = self.packet_len(payload_len);
@@ -98,7 +98,7 @@ impl Headers {
         &mut out[self.len()..][..payload_len]
     }
 
-    /// A whole packet in a new vector, with a zero ICRC.
+    /// Returns a whole packet in a new vector, with a zero ICRC.
     pub fn to_packet(&self, payload: &[u8]) -> Vec<u8> {
         let mut packet = vec![0; self.packet_len(payload.len())];
         self.frame(payload.len(), &mut packet).copy_from_slice(payload);
@@ -127,12 +127,12 @@ impl From<Bth> for Headers {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
     pub headers: Headers,
-    /// Without padding.
+    /// The payload, without its padding.
     pub payload: &'a [u8],
 }
 
 impl<'a> Packet<'a> {
-    /// Parses a UDP payload, from the BTH up to and including the ICRC, which it does not check.
+    /// Parses a UDP payload, from the BTH to the ICRC inclusive. This does not check the ICRC.
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
         let len = bytes.len();

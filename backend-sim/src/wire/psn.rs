@@ -7,15 +7,15 @@ use super::MASK_24;
 
 /// A 24-bit packet sequence number, which wraps.
 ///
-/// It has no `Ord`: on a circle, "before" holds only within half a turn.
+/// It has no `Ord`, because "before" has a meaning only within half of the sequence space.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Psn(u32);
 
 impl Psn {
-    /// Half the sequence space: the most packets that may be outstanding.
+    /// Half the sequence space, which is the most packets that may be outstanding.
     pub const WINDOW: u32 = 1 << 23;
 
-    /// Keeps the low 24 bits of `value`.
+    /// Makes a PSN from the low 24 bits of `value`.
     #[inline]
     pub const fn new(value: u32) -> Self {
         Self(value & MASK_24)
@@ -36,25 +36,25 @@ impl Psn {
         Self::new(self.0.wrapping_sub(1))
     }
 
-    /// The steps forward from `earlier` to `self`, in `0..1 << 24`.
+    /// Returns the steps forward from `earlier` to `self`, in `0..1 << 24`.
     #[inline]
     pub const fn since(self, earlier: Self) -> u32 {
         self.0.wrapping_sub(earlier.0) & MASK_24
     }
 
-    /// The signed distance from `other` to `self`, in `-WINDOW..WINDOW`.
+    /// Returns the signed distance from `other` to `self`, in `-WINDOW..WINDOW`.
     #[inline]
     pub const fn diff(self, other: Self) -> i32 {
         (self.since(other) << 8).cast_signed() >> 8
     }
 
-    /// Whether `self` lies in the half of the circle behind `other`, where duplicates are.
+    /// Returns whether `self` is in the half of the space behind `other`, where duplicates are.
     #[inline]
     pub const fn is_before(self, other: Self) -> bool {
         self.diff(other) < 0
     }
 
-    /// Whether `self` lies in the half of the circle ahead of `other`.
+    /// Returns whether `self` is in the half of the space ahead of `other`.
     #[inline]
     pub const fn is_after(self, other: Self) -> bool {
         self.diff(other) > 0

@@ -12,7 +12,7 @@ use super::exchange::Path;
 use super::ids::Phase;
 use super::{CmLink, CmState, Manager, invalid};
 
-/// The most requests that wait to be taken, as on Linux.
+/// The most connection requests that can wait in a listener's channel, as on Linux.
 const MAX_BACKLOG: u32 = 1024;
 /// The most groups that one id joins.
 const MAX_GROUPS: usize = 4096;
@@ -37,8 +37,8 @@ impl Manager {
         }
         let id = &self.ids[index];
         id.require(id.phase == Phase::Bound, "is at most bound")?;
-        // A listener shares its port with nobody.
-        id.local.map_or(Ok(()), |local| self.take(link, index, local, false))?;
+        // A listener never shares its port.
+        id.local.map_or(Ok(()), |local| self.take_port(link, index, local, false))?;
         let room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
         let id = &mut self.ids[index];
         (id.phase, id.options.reuse_addr) = (Phase::Listening { room }, false);
@@ -64,7 +64,7 @@ impl Manager {
             return invalid(format!("the source {src} and the destination {dst} differ in family"));
         }
         let found = self.source_for(link, src.ip(), dst.ip());
-        // The wildcard, as a destination, is this host.
+        // The wildcard address as a destination means this host.
         let remote = found.filter(|_| dst.ip().is_unspecified()).unwrap_or(dst.ip());
         let peer = SocketAddr::new(remote, dst.port());
         if self.ids[index].phase == Phase::New {
@@ -84,7 +84,7 @@ impl Manager {
         Ok(())
     }
 
-    /// Of the addresses that `wanted` allows and that reach `dst`, the one most like it.
+    /// Of the addresses that `wanted` allows and that reach `dst`, returns the one most like `dst`.
     fn source_for(&self, link: &mut dyn CmLink, wanted: IpAddr, dst: IpAddr) -> Option<IpAddr> {
         let bits = |ip| u128::from_be_bytes(Gid::from(ip).0);
         let ours = self.adapters.iter().flat_map(|adapter| &adapter.addresses).copied();
@@ -108,7 +108,7 @@ impl Manager {
         Ok(())
     }
 
-    /// The path to `to` of an id that has a device.
+    /// Returns the path from an id to `to`, if the id has a device.
     fn path(&self, index: u32, to: SocketAddr) -> Option<Path> {
         let id = &self.ids[index];
         let (local, adapter) = (id.local?, &self.adapters[id.adapter?]);
@@ -120,7 +120,7 @@ impl Manager {
             mtu: adapter.mtu,
             traffic_class: id.options.tos,
             hop_limit: HOP_LIMIT,
-            // The same as Linux's, so that connections spread over routes alike.
+            // Linux uses the same label, so connections are distributed over routes alike.
             flow_label: (u32::from(local.port()) * 31 + u32::from(to.port())) & 0xf_ffff,
             ack_timeout: ack_timeout.min(MAX_TIMEOUT),
         })

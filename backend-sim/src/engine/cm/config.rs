@@ -6,16 +6,16 @@ use softverbs_api::{Error, ErrorKind, Result};
 
 /// How long the connection manager waits for its peers. The defaults are Linux's.
 ///
-/// A time of `n` is 4.096 µs × 2ⁿ, rounded as Linux does to a power of two of milliseconds.
+/// A time of `n` means 4.096 µs × 2ⁿ. As on Linux, it is rounded to a power of two of milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CmTimeouts {
-    /// How long a request waits for its answer before it is sent again: 20, about 4 s.
+    /// How long a request waits for its answer before a retry. The default, 20, is about 4 s.
     pub response: u8,
-    /// How often a request is sent again, at most 15.
+    /// How often a request is sent again. The default is 15, which is also the most.
     pub retries: u8,
-    /// How long a packet may stay in the network: 16. A QP's ACK timeout is one more, unless
-    /// `CmOption::AckTimeout` sets it.
+    /// How long a packet may stay in the network. The default is 16. A QP's ACK timeout is one more
+    /// than this, unless `CmOption::AckTimeout` sets it.
     pub packet_lifetime: u8,
 }
 
@@ -44,7 +44,7 @@ impl CmTimeouts {
         Self { packet_lifetime, ..self }
     }
 
-    /// Refuses what a REQ cannot carry.
+    /// Refuses values that a REQ cannot carry.
     pub(crate) fn check(&self) -> Result<()> {
         for (name, value, most) in [
             ("response timeout", self.response, MAX_TIMEOUT),
@@ -60,15 +60,15 @@ impl CmTimeouts {
     }
 }
 
-/// Timeouts have five bits on the wire.
+/// The largest timeout code, as timeouts have five bits on the wire.
 pub(super) const MAX_TIMEOUT: u8 = 31;
 
-/// The time that a timeout code stands for.
+/// Returns the time that a timeout code stands for.
 pub(super) fn duration(code: u8) -> Duration {
     Duration::from_millis(1 << code.min(MAX_TIMEOUT).saturating_sub(8))
 }
 
-/// The code of the sum of two times, rounded: the larger, or twice that if they are close.
+/// Adds two timeout codes. The rounded sum is the larger time, or twice that if they are close.
 pub(super) fn sum(a: u8, b: u8) -> u8 {
     (a.max(b).saturating_add((a.abs_diff(b) <= 1).into())).min(MAX_TIMEOUT)
 }

@@ -9,14 +9,14 @@ use super::{CmState, Manager, invalid};
 use crate::time::Time;
 use crate::wire::mad::{IpHeader, SidrRep};
 
-/// `bytes` padded with zeros to a message's private data.
+/// Pads `bytes` with zeros to the length of a message's private data.
 fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N]> {
     let mut data = [0; N];
     data.get_mut(..bytes.len()).map_or_else(|| too_long(bytes, N), Ok)?.copy_from_slice(bytes);
     Ok(data)
 }
 
-/// The same for a request, whose private data starts with the addresses.
+/// Works as [`padded`] does, for a request, whose private data starts with the addresses.
 fn with_header<const N: usize>(header: IpHeader, bytes: &[u8]) -> Result<[u8; N]> {
     header.followed_by(bytes).map_or_else(|| too_long(bytes, N - IpHeader::LEN), Ok)
 }
@@ -25,8 +25,8 @@ fn too_long<T>(bytes: &[u8], most: usize) -> Result<T> {
     invalid(format!("the private data has {} bytes, and at most {most} fit", bytes.len()))
 }
 
-/// Turns the state that forbade a move into an error.
-fn moved(outcome: Result<(), CmState>, needs: &str) -> Result<()> {
+/// Turns the state that forbade a transition into an error.
+fn check_state(outcome: Result<(), CmState>, needs: &str) -> Result<()> {
     outcome.or_else(|state| invalid(format!("the connection is in {state}, with no {needs}")))
 }
 
@@ -62,7 +62,7 @@ impl Manager {
         Ok(())
     }
 
-    /// An id and its connection.
+    /// Returns the index of an id, and its connection.
     fn connected(&self, id: CmIdHandle) -> Result<(u32, u32)> {
         let index = self.find_id(id)?;
         let id = &self.ids[index];
@@ -83,18 +83,18 @@ impl Manager {
                 self.exchanges.reply(now, connection, Offer { param, ece, private_data })
             })
         };
-        let accepted = outcome.and_then(|outcome| moved(outcome, "request to accept"));
+        let accepted = outcome.and_then(|outcome| check_state(outcome, "request to accept"));
         self.ids[index].unaccepted &= accepted.is_err();
         self.reject_if_failed(now, handle, accepted)
     }
 
     pub fn establish(&mut self, now: Time, id: CmIdHandle) -> Result<()> {
         let (_, connection) = self.connected(id)?;
-        let confirmed = moved(self.exchanges.confirm(now, connection), "response to confirm");
+        let confirmed = check_state(self.exchanges.confirm(now, connection), "response to confirm");
         self.reject_if_failed(now, id, confirmed)
     }
 
-    /// Linux gives up a connection whose accepting failed, whatever the cause.
+    /// Rejects the connection if `outcome` is an error. Linux does so whatever the cause.
     fn reject_if_failed(&mut self, now: Time, id: CmIdHandle, outcome: Result<()>) -> Result<()> {
         outcome.map_err(|error| match self.reject(now, id, RejectReason::CONSUMER_DEFINED, &[]) {
             Ok(()) => {
@@ -120,7 +120,7 @@ impl Manager {
         } else {
             self.exchanges.reject(now, connection, reason, padded(private_data)?)
         };
-        moved(outcome, "request or response to reject")
+        check_state(outcome, "request or response to reject")
     }
 
     pub fn notify_established(&mut self, now: Time, id: CmIdHandle) -> Result<()> {
@@ -129,7 +129,7 @@ impl Manager {
             Err(CmState::Established) => {
                 return Err(Error::from_errno(libc::EISCONN, "the peer's RTU has come already"));
             }
-            outcome => moved(outcome, "RTU awaited")?,
+            outcome => check_state(outcome, "RTU awaited")?,
         }
         self.queue(index, self.event(index, CmEventKind::ESTABLISHED));
         Ok(())
@@ -137,7 +137,7 @@ impl Manager {
 
     pub fn disconnect(&mut self, now: Time, handle: CmIdHandle) -> Result<()> {
         let id = &self.ids[self.find_id(handle)?];
-        // Linux lets this pass on a listener that has a device.
+        // Linux allows this call on a listener that has a device.
         if !(matches!(id.phase, Phase::Listening { .. }) && id.adapter.is_some()) {
             let (_, connection) = self.connected(handle)?;
             self.exchanges.disconnect(now, connection);

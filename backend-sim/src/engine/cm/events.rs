@@ -15,9 +15,9 @@ const MAX_QUEUED: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(super) struct Channel {
-    /// In order of arrival, each with the id that lists it.
+    /// The events by their order of arrival, each with the id whose `queued` lists it.
     events: BTreeMap<u64, (u32, CmEvent)>,
-    /// How many ids are on it.
+    /// The number of ids on the channel.
     pub ids: usize,
 }
 
@@ -70,7 +70,7 @@ impl Manager {
     pub fn write_event(&mut self, mut event: CmEvent) -> Result<()> {
         let id = self.find_id(event.id)?;
         self.check_room(id)?;
-        // Only a request that came from a peer brings a new id.
+        // Only a request from a peer has a listener and brings a new id.
         event.listener = None;
         self.queue(id, event);
         Ok(())
@@ -121,7 +121,7 @@ impl Manager {
         self.changed.push(QueueId::Cm(channel));
     }
 
-    /// Takes back those of an id's events that are `unwanted`.
+    /// Removes those of an id's events that are `unwanted`.
     pub(super) fn drop_events(&mut self, id: u32, unwanted: impl Fn(&CmEvent) -> bool) {
         let id = &mut self.ids[id];
         let channel = &mut self.channels[id.channel];
@@ -132,7 +132,7 @@ impl Manager {
         self.changed.push(QueueId::Cm(id.channel));
     }
 
-    /// The ids of the requests to `listener` that still wait in its channel.
+    /// Returns the ids of the requests to `listener` that still wait in its channel.
     pub(super) fn unseen_requests(&self, listener: u32) -> Vec<u32> {
         let listener = &self.ids[listener];
         let events =

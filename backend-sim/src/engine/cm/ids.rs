@@ -1,4 +1,4 @@
-//! Ids: making, asking, setting options on and destroying them.
+//! Creating, querying and destroying ids, and setting their options.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,18 +11,18 @@ use super::{HOST, Manager, PORT, invalid};
 use crate::time::Time;
 use crate::wire::mad::service_id;
 
-/// How far an id has come.
+/// How far an id has come on the way to a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     New,
     Bound,
-    /// `room` more requests may wait in the channel.
+    /// The id listens, and `room` more requests may wait in its channel.
     Listening {
         room: u32,
     },
     AddrResolved,
     RouteResolved,
-    /// From the request on, whatever comes of it, until `DISCONNECTED`.
+    /// A request has been sent or received. This lasts until `DISCONNECTED`, whatever the outcome.
     Connecting,
     Disconnected,
 }
@@ -53,17 +53,17 @@ pub(super) struct Options {
 #[derive(Debug)]
 pub(super) struct Id {
     pub channel: u32,
-    /// The keys of its events in that channel. A listener has those of its requests.
+    /// The keys of the id's events in that channel. A listener has those of its requests.
     pub queued: SmallVec<[u64; 2]>,
     pub port_space: PortSpace,
     pub qp_type: QpType,
     pub phase: Phase,
-    /// Whether it came with a request that is not accepted. Linux gives such an id no events.
+    /// Whether the id came with a request that has not been accepted. Linux gives it no events.
     pub unaccepted: bool,
     pub options: Options,
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
-    /// `None` while it is unbound or bound to a wildcard.
+    /// The id's device. This is `None` while the id is unbound or bound to a wildcard.
     pub adapter: Option<usize>,
     pub route: Option<Path>,
     pub connection: Option<u32>,
@@ -93,12 +93,12 @@ impl Id {
         }
     }
 
-    pub fn start_over(&mut self) {
+    pub fn reset(&mut self) {
         let queued = std::mem::take(&mut self.queued);
         *self = Self { queued, ..Self::new(self.channel, self.port_space, self.qp_type) };
     }
 
-    /// Refuses a call that `needs` another phase.
+    /// Refuses a call unless it is `allowed`. `needs` describes the phase that the call needs.
     pub fn require(&self, allowed: bool, needs: &str) -> Result<()> {
         if allowed {
             return Ok(());
@@ -106,16 +106,18 @@ impl Id {
         invalid(format!("the id {}, and this needs one that {needs}", self.phase.describe()))
     }
 
-    /// The service at `address` in its port space.
+    /// Returns the service id of the port of `address`, in the id's port space.
     pub fn service_at(&self, address: Option<SocketAddr>) -> u64 {
         service_id(self.port_space as u16, address.map_or(0, |address| address.port()))
     }
 }
 
 impl Manager {
-    /// The ids and channels that the program has, by kind, with their number.
+    /// Returns the number of channels and of ids that the program has, if it has any.
     pub fn live_objects(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        [self.channels.census(), self.ids.census()].into_iter().filter(|(_, count)| *count > 0)
+        [self.channels.noun_and_len(), self.ids.noun_and_len()]
+            .into_iter()
+            .filter(|(_, count)| *count > 0)
     }
 
     pub(super) fn find_id(&self, id: CmIdHandle) -> Result<u32> {
@@ -153,7 +155,7 @@ impl Manager {
     }
 
     fn remove_id(&mut self, now: Time, index: u32) {
-        // Requests that nobody has seen go with their listener.
+        // Requests that the program has not taken are destroyed with their listener.
         for request in self.unseen_requests(index) {
             self.remove_id(now, request);
         }

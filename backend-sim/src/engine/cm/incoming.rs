@@ -1,4 +1,4 @@
-//! Messages and timeouts, turned into events.
+//! Turns incoming messages and timeouts into events.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -71,7 +71,7 @@ impl Manager {
                     return Ok(());
                 }
             };
-        let child = match self.admit(listener, connection, path, header.src.port()) {
+        let child = match self.make_request_id(listener, connection, path, header.src.port()) {
             Some(child) => child,
             None if qp_type == QpType::Ud => {
                 self.exchanges.refuse_request(
@@ -116,7 +116,7 @@ impl Manager {
             if covers(bound.ip(), id.options.af_only, address) {
                 return Ok(index);
             }
-            // The device offers the service, though not on this address.
+            // The device offers the service, but not on this address.
             if id.adapter.is_none() || id.adapter == self.adapter_of(address) {
                 refusal = RejectReason::CONSUMER_DEFINED;
             }
@@ -124,8 +124,14 @@ impl Manager {
         Err(refusal)
     }
 
-    /// Makes the id of a request, if there is room for it.
-    fn admit(&mut self, listener: u32, connection: u32, path: Path, peer_port: u16) -> Option<u32> {
+    /// Makes the id for a request, if the listener has room for it.
+    fn make_request_id(
+        &mut self,
+        listener: u32,
+        connection: u32,
+        path: Path,
+        peer_port: u16,
+    ) -> Option<u32> {
         let parent = &self.ids[listener];
         let Phase::Listening { room: room @ 1.. } = parent.phase else { return None };
         let mut id = Id::new(parent.channel, parent.port_space, parent.qp_type);
@@ -140,7 +146,7 @@ impl Manager {
         Some(child)
     }
 
-    /// Tells the id of a connection what has happened to it.
+    /// Queues the event that tells a connection's id what has happened.
     fn report(&mut self, connection: u32, notice: Notice, mad: Option<&Mad>) {
         let Some(connection) = self.exchanges.get(connection) else { return };
         let (path, peer_dead) = (connection.path, connection.peer_dead);
@@ -155,11 +161,11 @@ impl Manager {
         match (notice, mad) {
             (Notice::TimeWaitOver, _) => event.kind = CmEventKind::TIMEWAIT_EXIT,
             (Notice::Disconnected, _) => event.kind = CmEventKind::DISCONNECTED,
-            (Notice::Silence { message, tries }, _) => {
+            (Notice::TimedOut { message, tries }, _) => {
                 event.kind =
                     if disconnected { CmEventKind::DISCONNECTED } else { CmEventKind::UNREACHABLE };
                 event.status = -libc::ETIMEDOUT;
-                event.explanation = Some(silence(peer, message, tries));
+                event.explanation = Some(explain_timeout(peer, message, tries));
             }
             (_, Some(mad)) => self.describe(index, &path, peer, mad, &mut event),
             (_, None) => {}
@@ -175,7 +181,7 @@ impl Manager {
         }
     }
 
-    /// Fills in the event of an answer from the peer.
+    /// Fills in the event for an answer from the peer.
     fn describe(
         &mut self,
         index: u32,
@@ -206,7 +212,7 @@ impl Manager {
             Message::Rej(rej) => {
                 (event.kind, event.status) = (CmEventKind::REJECTED, rej.reason.into());
                 event.param.private_data = rej.private_data.to_vec();
-                event.explanation = Some(refusal(peer, RejectReason(rej.reason)));
+                event.explanation = Some(explain_refusal(peer, RejectReason(rej.reason)));
             }
             Message::SidrRep(rep) => {
                 event.param.private_data = rep.private_data.to_vec();
@@ -224,7 +230,7 @@ impl Manager {
                             SidrRep::UNSUPPORTED => RejectReason::INVALID_SERVICE_ID,
                             _ => RejectReason::CONSUMER_DEFINED,
                         };
-                        (CmEventKind::UNREACHABLE, status.into(), refusal(peer, reason))
+                        (CmEventKind::UNREACHABLE, status.into(), explain_refusal(peer, reason))
                     }
                 };
                 (event.kind, event.status, event.explanation) = (kind, status, Some(why));
@@ -234,7 +240,7 @@ impl Manager {
     }
 }
 
-fn silence(peer: SocketAddr, message: &str, tries: u8) -> String {
+fn explain_timeout(peer: SocketAddr, message: &str, tries: u8) -> String {
     let perhaps = match message {
         "REQ" | "SIDR_REQ" => "nothing runs there, or its program takes or answers no requests",
         "REP" => "it is gone, or its program never established the connection",
@@ -243,7 +249,7 @@ fn silence(peer: SocketAddr, message: &str, tries: u8) -> String {
     format!("{peer} did not answer the {message}, sent {tries} times: {perhaps}")
 }
 
-fn refusal(peer: SocketAddr, reason: RejectReason) -> String {
+fn explain_refusal(peer: SocketAddr, reason: RejectReason) -> String {
     match reason {
         RejectReason::INVALID_SERVICE_ID => format!("nobody listens on {peer}"),
         RejectReason::CONSUMER_DEFINED => format!(

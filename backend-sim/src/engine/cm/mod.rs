@@ -1,7 +1,7 @@
 //! The kernel's half of connection management, for one host, without I/O.
 //!
-//! It has two layers, as Linux has. `exchange` is the InfiniBand communication manager, which trades
-//! messages on QP 1. The other files are the RDMA CM on top of it: ids, addresses and events.
+//! It has two layers, as on Linux. `exchange` is the InfiniBand communication manager, which sends
+//! and receives messages on QP 1. The other files are the RDMA CM: ids, addresses and events.
 
 mod addressing;
 mod config;
@@ -35,16 +35,16 @@ use crate::wire::mad::Mad;
 
 const MAX_CHANNELS: u32 = 1 << 20;
 const MAX_IDS: u32 = 1 << 20;
-/// Channels and ids belong to the host, not to a context.
+/// The owner of all channels and ids. They belong to the host, not to a context.
 const HOST: u32 = 0;
-/// Devices have one port.
+/// The number of each device's only port.
 const PORT: u8 = 1;
 
 /// What the connection manager knows of a device.
 #[derive(Clone, Debug)]
 pub(crate) struct Adapter {
     pub name: String,
-    /// Its GID table.
+    /// The device's GID table.
     pub addresses: Vec<IpAddr>,
     pub guid: u64,
     pub mtu: Mtu,
@@ -55,10 +55,10 @@ pub(crate) type Claim = Box<dyn std::fmt::Debug + Send>;
 
 /// What the connection manager must ask the link.
 pub(crate) trait CmLink {
-    /// Fails with `EADDRINUSE` if another process on `address` has the port.
+    /// Claims a CM port. Fails with `EADDRINUSE` if another process on `address` has it.
     fn claim_port(&mut self, address: IpAddr, port_space: u16, port: u16) -> Result<Claim>;
 
-    /// Whether packets from `src` have a route to `dst`.
+    /// Returns whether packets from `src` have a route to `dst`.
     fn reaches(&mut self, src: IpAddr, dst: IpAddr) -> bool;
 }
 
@@ -70,7 +70,7 @@ pub(crate) struct Manager {
     ids: Table<Id>,
     ports: Ports,
     exchanges: Exchanges,
-    /// Orders the events of all channels.
+    /// The key of the latest event. It orders the events of all channels.
     next_event: u64,
     /// The channels that have changed or gone since the node last looked.
     changed: Vec<QueueId>,
@@ -90,22 +90,22 @@ impl Manager {
         }
     }
 
-    /// Puts `slot` in the top seven bits of the communication ids made from now on.
+    /// Puts the process index in the top seven bits of the communication ids made from now on.
     pub fn set_process(&mut self, process: u8) {
         self.exchanges.set_process(process);
     }
 
-    /// Leaves what a forked child inherited to the parent: here its ids are as new.
+    /// Resets the ids that a forked child inherited. The parent keeps their ports and connections.
     pub fn after_fork(&mut self, seed: u64) {
         self.exchanges =
             Exchanges::new(self.exchanges.timeouts(), seed, self.exchanges.logs.clone());
         self.ports = Ports::new(self.exchanges.random());
         for id in self.ids.indexes() {
-            self.ids[id].start_over();
+            self.ids[id].reset();
         }
     }
 
-    /// The next message to send from QP 1. A DREQ stays queued unless `dreq_too`.
+    /// Returns the next message to send from QP 1. A DREQ stays queued unless `dreq_too` is set.
     #[inline]
     pub fn poll_transmit(&mut self, dreq_too: bool) -> Option<(Envelope, Mad)> {
         self.exchanges.poll_transmit(dreq_too)
@@ -121,7 +121,7 @@ impl Manager {
         CmStats { channels, ids, ports, ..self.exchanges.stats() }
     }
 
-    /// The index of the device that has `address`.
+    /// Returns the index of the device that has `address`.
     pub fn adapter_of(&self, address: IpAddr) -> Option<usize> {
         self.adapters.iter().position(|adapter| adapter.addresses.contains(&address))
     }

@@ -10,16 +10,16 @@ use softverbs_api::{Error, ErrorKind, Result};
 use super::ids::{Id, Phase};
 use super::{Claim, CmLink, Manager};
 
-/// Linux's default range.
+/// Linux's default range of ephemeral ports.
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
 
 #[derive(Debug)]
 pub(super) struct Ports {
-    /// The ids bound to each port of each port space, in the order that they came.
+    /// The ids bound to each port of each port space, in the order that they were bound.
     holders: FxHashMap<(u16, u16), SmallVec<[u32; 2]>>,
-    /// What keeps other processes off an id's port.
+    /// The claims that keep other processes off each id's port.
     claims: FxHashMap<u32, Vec<Claim>>,
-    /// Where the search for an ephemeral port goes on.
+    /// The last ephemeral port that was tried. The search goes on from there.
     last_ephemeral: u16,
 }
 
@@ -58,7 +58,7 @@ impl Ports {
     }
 }
 
-/// Whether an id bound to `bound` takes what comes to `address`.
+/// Returns whether an id bound to `bound` receives the requests for `address`.
 pub(super) fn covers(bound: IpAddr, af_only: bool, address: IpAddr) -> bool {
     let other_family_too = bound.is_ipv6() && !af_only;
     bound == address
@@ -85,7 +85,7 @@ impl Manager {
             0 => self.take_ephemeral(link, index, ip, peer)?,
             port => {
                 let shared = self.ids[index].options.reuse_addr;
-                self.take(link, index, address, shared).map(|()| port)?
+                self.take_port(link, index, address, shared).map(|()| port)?
             }
         };
         let id = &mut self.ids[index];
@@ -95,7 +95,7 @@ impl Manager {
     }
 
     /// Checks that an id may have a port, and unless it is `shared` keeps other processes off it.
-    pub(super) fn take(
+    pub(super) fn take_port(
         &mut self,
         link: &mut dyn CmLink,
         index: u32,
@@ -119,7 +119,7 @@ impl Manager {
         Ok(())
     }
 
-    /// The address of another id that keeps this one from binding to `address`.
+    /// Returns the address of another id that keeps this one from binding to `address`.
     fn conflicting_bind(
         &self,
         index: u32,
@@ -146,13 +146,14 @@ impl Manager {
     ) -> Result<u16> {
         for _ in EPHEMERAL {
             let address = SocketAddr::new(ip, self.ports.next_ephemeral());
-            // Nothing is addressed to a client's port, so other processes need not know of it.
+            // No message is addressed to a client's port, so other processes need not know of it.
             let elsewhere =
                 |other: &Id| peer.is_some() && other.peer.is_some() && other.peer != peer;
             if self.conflicting_bind(index, address, elsewhere).is_some() {
                 continue;
             }
-            match if peer.is_some() { Ok(()) } else { self.take(link, index, address, false) } {
+            match if peer.is_some() { Ok(()) } else { self.take_port(link, index, address, false) }
+            {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 taken => return taken.map(|()| address.port()),
             }

@@ -11,7 +11,7 @@ use crate::engine::table::Owner;
 use crate::wire::Envelope;
 
 impl Device {
-    /// Checks an address vector, and gives the addresses of the packets that follow it.
+    /// Checks an address vector, and returns the envelope of the packets that are sent with it.
     pub(super) fn resolve(&self, attr: &AhAttr) -> Result<Envelope> {
         check_port(attr.port)?;
         let grh =

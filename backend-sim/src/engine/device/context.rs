@@ -21,7 +21,7 @@ impl Device {
         self.resources.events.context_id(owner)
     }
 
-    /// Destroys all that a context has, users before what they use, so that none is busy.
+    /// Destroys all objects of a context. Each goes before those that it uses, so none is busy.
     pub fn close(&mut self, owner: Owner) {
         macro_rules! destroy_all {
             ($($table:expr => $destroy:ident($handle:ident),)*) => {$(

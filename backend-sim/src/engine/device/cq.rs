@@ -40,7 +40,7 @@ impl Device {
         Ok(self.resources.events.take_completion(index))
     }
 
-    /// A CQ holds exactly what was asked for, though hardware may round up.
+    /// Makes a CQ's ring with exactly the entries asked for, though hardware may round up.
     fn cq_ring(&self, entries: u32, parent_domain: Option<u32>) -> Result<Ring<Cqe>> {
         let most = self.config().limits.max_cqe;
         require!((1..=most).contains(&entries), "a CQ has 1 to {most} entries, not {entries}");
@@ -146,7 +146,7 @@ impl Device {
         solicited_only: bool,
     ) -> Result<()> {
         let index = self.resources.completions.cqs.find(owner, cq.0)?;
-        // The worst moment for a held completion is between the last poll and this call.
+        // The hardest moment for a delayed completion to appear is between the last poll and now.
         self.resources.release_completions(Time::MAX);
         self.fail_overrun_qps();
         let cq = &mut self.resources.completions.cqs[index];

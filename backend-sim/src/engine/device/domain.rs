@@ -11,10 +11,10 @@ use crate::engine::table::Owner;
 
 #[derive(Debug, Default)]
 pub(super) struct Pd {
-    /// For a parent domain: the PD under it, and its thread domain.
+    /// The underlying PD and the thread domain, if this is a parent domain.
     pub parent: Option<(u32, Option<u32>)>,
     pub allocator: Allocator,
-    /// The objects made in it.
+    /// The number of objects that were made in this PD.
     pub users: u32,
 }
 
@@ -54,7 +54,7 @@ impl Device {
         Ok(())
     }
 
-    /// The index of a PD or parent domain, and whose protection it has.
+    /// Returns the index of a PD or parent domain, and the PD whose protection it has.
     pub(super) fn find_pd(&self, owner: Owner, pd: PdHandle) -> Result<(u32, Domain)> {
         let index = self.pds.find(owner, pd.0)?;
         Ok((index, self.pds[index].parent.map_or(index, |(pd, _)| pd)))

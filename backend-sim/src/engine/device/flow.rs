@@ -10,7 +10,7 @@ use crate::engine::table::Owner;
 use crate::engine::transport::frame_group;
 use crate::observe::DropReason;
 
-/// One for each header that a frame can have, and some.
+/// The most specs in a rule. It allows one for each header that a frame can have, and a few more.
 const MAX_SPECS: usize = 8;
 
 #[derive(Debug)]
@@ -39,23 +39,23 @@ impl Device {
         );
         let index = self.flows.insert(owner, Flow { qp, attr: attr.clone() })?;
         self.qps[qp].users += 1;
-        self.follow_frames();
+        self.update_frame_group();
         Ok(FlowHandle(self.flows.handle(index)))
     }
 
     pub fn destroy_flow(&mut self, owner: Owner, flow: FlowHandle) -> Result<()> {
         let index = self.flows.find(owner, flow.0)?;
         self.qps[self.flows.remove(index).qp].users -= 1;
-        self.follow_frames();
+        self.update_frame_group();
         Ok(())
     }
 
-    fn follow_frames(&mut self) {
+    fn update_frame_group(&mut self) {
         let (group, wanted) = (frame_group(self.config().addresses[0]), self.flows.len() > 0);
         self.change_groups(group, |groups| groups.frames = wanted.then_some(group));
     }
 
-    /// Gives a frame to the QPs of the matching rules, down to the first rank with one that traps it.
+    /// Gives a frame to the QPs of the matching rules, down to the first priority that traps it.
     pub(super) fn steer(&mut self, bytes: &[u8]) -> Result<(), DropReason> {
         let frame = Frame::parse(bytes).ok_or(DropReason::Malformed)?;
         let matching = self.flows.iter().map(|(_, flow)| flow);
@@ -70,7 +70,7 @@ impl Device {
         let reached =
             matching.iter().filter(|flow| trap.is_none_or(|trap| flow.attr.priority <= trap));
         let qps: std::collections::BTreeSet<u32> =
-            reached.map(|flow| self.receiver(flow.qp, &frame)).collect();
+            reached.map(|flow| self.rss_target(flow.qp, &frame)).collect();
         for &qp in &qps {
             if let Err(reason) = self.qps[qp].handle_frame(&mut self.resources, bytes) {
                 self.resources.counters.count_drop(reason);
@@ -97,7 +97,7 @@ const IPV6: u16 = 0x86dd;
 pub(super) const TCP: u8 = 6;
 pub(super) const UDP: u8 = 17;
 
-/// The big-endian number that up to 16 bytes spell.
+/// Reads up to 16 bytes as a big-endian number.
 fn number(bytes: &[u8]) -> u128 {
     bytes.iter().fold(0, |number, byte| number << 8 | u128::from(*byte))
 }

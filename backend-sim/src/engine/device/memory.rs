@@ -13,12 +13,12 @@ use crate::engine::errors::{invalid, require};
 use crate::engine::memory::{AddressSpace, KeyKind, Mode, Region, Span, Window};
 use crate::engine::table::Owner;
 
-/// Access bits that a device without them ignores.
+/// The optional access bits, which a device ignores if it does not support them.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
 
 #[derive(Debug)]
 pub(super) struct DeviceMemory {
-    /// Owns what `span` points into. An `Arc`, as moving a `Box` would invalidate that pointer.
+    /// The memory that `span` points into. It is an `Arc`, as moving a `Box` invalidates pointers.
     _words: Arc<[AtomicU64]>,
     span: Span,
     regions: u32,
@@ -42,11 +42,11 @@ fn not_mapped(what: &str, write: bool) -> Error {
     Error::from_errno(libc::EFAULT, format!("not all of {what} is {need}"))
 }
 
-/// Checks memory as pinning it would. Memory at `Iova::Any` is the safe layer's, and known good.
+/// Checks memory as pinning would. Memory at `Iova::Any` is the safe layer's, and known to be good.
 ///
 /// # Safety
 ///
-/// The contract of `Verbs::reg_mr`.
+/// The caller must uphold the contract of `Verbs::reg_mr`.
 pub(crate) unsafe fn pin(space: &'static dyn AddressSpace, desc: &MrDesc) -> Result<Span> {
     let MrDesc { ptr, len, access, .. } = *desc;
     check_access(space, access)?;
@@ -74,7 +74,7 @@ pub(crate) unsafe fn pin(space: &'static dyn AddressSpace, desc: &MrDesc) -> Res
 }
 
 impl Device {
-    /// Registers the memory that [`pin`] gave for `desc`.
+    /// Registers the memory that [`pin`] returned for `desc`.
     pub fn reg_mr(
         &mut self,
         owner: Owner,
@@ -97,7 +97,7 @@ impl Device {
                 );
                 iova
             }
-            // A gap after each region, so that an address past its end is in no other.
+            // Each region is followed by a gap, so that an address past its end is in no other.
             Iova::Any if desc.len < 1 << 46 => {
                 let iova = self.next_iova + address % 8;
                 self.next_iova = (iova + desc.len as u64 + page).next_multiple_of(page) % (1 << 62);
@@ -129,8 +129,8 @@ impl Device {
         )
     }
 
-    /// The index of a region that no window is bound to.
-    fn find_free_region(&self, owner: Owner, mr: MrHandle) -> Result<u32> {
+    /// Returns the index of a region that no window is bound to.
+    fn find_region_without_windows(&self, owner: Owner, mr: MrHandle) -> Result<u32> {
         let index = self.resources.memory.regions.find(owner, mr.0)?;
         let windows = self.resources.memory.regions[index].windows;
         require!(windows == 0, else Busy, "{windows} memory windows are bound to the region");
@@ -138,7 +138,7 @@ impl Device {
     }
 
     pub fn dereg_mr(&mut self, owner: Owner, mr: MrHandle) -> Result<()> {
-        let index = self.find_free_region(owner, mr)?;
+        let index = self.find_region_without_windows(owner, mr)?;
         let region = self.resources.memory.regions.remove(index);
         self.pds[region.pd].users -= 1;
         if let Some(dm) = region.dm {
@@ -149,14 +149,14 @@ impl Device {
 
     /// # Safety
     ///
-    /// The contract of `Verbs::rereg_mr`.
+    /// The caller must uphold the contract of `Verbs::rereg_mr`.
     pub unsafe fn rereg_mr(
         &mut self,
         owner: Owner,
         mr: MrHandle,
         change: &MrChange,
     ) -> Result<MrInfo> {
-        let index = self.find_free_region(owner, mr)?;
+        let index = self.find_region_without_windows(owner, mr)?;
         let old = &self.resources.memory.regions[index];
         let changes = change.memory.is_some() || change.pd.is_some() || change.access.is_some();
         require!(changes, "nothing is named to change");
@@ -200,7 +200,7 @@ impl Device {
             let span = span.map_err(|violation| {
                 Error::from_errno(libc::EFAULT, format!("a range {violation}"))
             })?;
-            // Without a flush a prefetch is a hint, whose failure nobody hears of.
+            // Without a flush a prefetch is only a hint, so its failure is not reported.
             if advice != Advice::PrefetchNoFault
                 && !space.populate(span.start(), span.len(), write)
                 && flush
@@ -219,7 +219,7 @@ impl Device {
     ) -> Result<(MwHandle, u32)> {
         let (pd, domain) = self.find_pd(owner, pd)?;
         let memory = &mut self.resources.memory;
-        let tag = memory.windows.generation(memory.windows.vacancy()?) as u8;
+        let tag = memory.windows.generation(memory.windows.next_index()?) as u8;
         let window = Window { pd, domain, mw_type, tag, promised_tag: tag, binding: None };
         let index = memory.windows.insert(owner, window)?;
         self.pds[pd].users += 1;
@@ -245,7 +245,7 @@ impl Device {
         let free = size - self.dms.iter().map(|(_, dm)| dm.span.len()).sum::<usize>();
         require!(len <= free, else Exhausted, "{len} B are more than the {free} B of device memory that are free");
         let words: Arc<[AtomicU64]> = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
-        // SAFETY: the words are atomics, and outlive the regions over them, which keep this busy.
+        // SAFETY: the words are atomics, and cannot be freed while a region covers them.
         let span = unsafe { Span::new(words.as_ptr().cast_mut().cast(), len, Mode::Shared) };
         let index = self.dms.insert(owner, DeviceMemory { _words: words, span, regions: 0 })?;
         Ok(DmHandle(self.dms.handle(index)))
@@ -259,7 +259,7 @@ impl Device {
         Ok(())
     }
 
-    /// Part of a piece of device memory, for use while the device is borrowed.
+    /// Returns a range of some device memory. The span is valid while the device is borrowed.
     pub fn dm_span(&self, owner: Owner, dm: DmHandle, offset: u64, len: usize) -> Result<Span> {
         let whole = &self.dms[self.dms.find(owner, dm.0)?].span;
         whole.part(offset, len as u64).ok_or_else(|| {
@@ -271,7 +271,7 @@ impl Device {
         })
     }
 
-    /// Such a part for the CPU to copy, which NICs allow only in whole 32-bit words.
+    /// Returns such a range for the CPU to copy, which NICs allow only in whole 32-bit words.
     pub fn dm_words(&self, owner: Owner, dm: DmHandle, offset: u64, len: usize) -> Result<Span> {
         let span = self.dm_span(owner, dm, offset, len)?;
         require!(

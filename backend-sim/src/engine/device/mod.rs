@@ -1,6 +1,6 @@
-//! One emulated device: its objects, a file for each kind, and the packets and time that reach them.
+//! One emulated device: its objects, and the packets and timers that reach them.
 //!
-//! Each verb takes the `owner`, which is the context that calls it.
+//! Each kind of object has a file. Each verb takes an `owner`, which is the context that calls it.
 
 mod address;
 mod context;
@@ -41,7 +41,7 @@ use crate::policy::TransportPolicy;
 use crate::time::Time;
 use crate::wire::{Bth, Envelope, Headers, MULTICAST_QPN, Packet, Transport};
 
-/// The only port's number.
+/// The number of the device's only port.
 const PORT: u8 = 1;
 
 #[derive(Debug)]
@@ -51,23 +51,23 @@ pub(crate) struct Device {
     /// The responses that QPs still owed when they were reset or destroyed. They are sent first.
     last_responses: VecDeque<(Envelope, Headers)>,
     pds: Table<Pd>,
-    /// For each thread domain, the parent domains that have it.
+    /// For each thread domain, the number of parent domains that use it.
     tds: Table<u32>,
     dms: Table<DeviceMemory>,
     xrcds: Table<Xrcd>,
     qp_shares: Table<QpShare>,
     flows: Table<Flow>,
-    /// By the QP that rss.
+    /// The settings of each RSS QP, by the QP's index.
     rss: BTreeMap<u32, rss::Rss>,
     groups: Groups,
     guid: u64,
-    /// The address of the next region whose address is ours to choose.
+    /// The iova for the next region whose address the device may choose.
     next_iova: u64,
     port_up: bool,
     failed: bool,
 }
 
-/// Spreads a seed's bits, so that close seeds give unrelated numbers.
+/// Mixes a seed's bits, so that close seeds give unrelated numbers.
 fn scramble(seed: u64) -> u64 {
     let mixed = (seed ^ seed >> 31).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (mixed ^ mixed >> 29).wrapping_mul(0xd6e8_feb8_6659_fd93)
@@ -78,7 +78,7 @@ impl Device {
         let config = &host.devices[index];
         let (limits, salt) =
             (config.limits, (scramble(scramble(host.seed) ^ index as u64) >> 32) as u32);
-        // A locally administered EUI-64 from the address, so that all processes on it agree.
+        // The GUID is a locally administered EUI-64 made from the address, so all processes agree.
         let address = u128::from_be_bytes(softverbs_api::Gid::from(config.addresses[0]).0);
         let guid = u64::from(query::VENDOR_ID) << 40
             | (address as u64 ^ (address >> 64) as u64) & 0xff_ffff_ffff;
@@ -123,24 +123,24 @@ impl Device {
         &self.resources.events
     }
 
-    /// Each kind of object that it has any of, with their number.
+    /// Returns each kind of object that the device has any of, with their number.
     pub fn live_objects(&self) -> impl Iterator<Item = (&'static str, usize)> {
         let dev = &self.resources;
         let counts = [
-            dev.events.contexts.census(),
-            self.pds.census(),
-            self.tds.census(),
-            self.xrcds.census(),
-            self.dms.census(),
-            dev.memory.regions.census(),
-            dev.memory.windows.census(),
-            dev.events.channels.census(),
-            dev.completions.cqs.census(),
-            dev.srqs.census(),
-            dev.ahs.census(),
-            self.qps.census(),
-            self.qp_shares.census(),
-            self.flows.census(),
+            dev.events.contexts.noun_and_len(),
+            self.pds.noun_and_len(),
+            self.tds.noun_and_len(),
+            self.xrcds.noun_and_len(),
+            self.dms.noun_and_len(),
+            dev.memory.regions.noun_and_len(),
+            dev.memory.windows.noun_and_len(),
+            dev.events.channels.noun_and_len(),
+            dev.completions.cqs.noun_and_len(),
+            dev.srqs.noun_and_len(),
+            dev.ahs.noun_and_len(),
+            self.qps.noun_and_len(),
+            self.qp_shares.noun_and_len(),
+            self.flows.noun_and_len(),
         ];
         counts.into_iter().filter(|(_, count)| *count > 0)
     }
@@ -161,25 +161,25 @@ impl Device {
         }
     }
 
-    /// Whether the port carries packets.
+    /// Returns whether the port carries packets.
     pub fn is_up(&self) -> bool {
         self.port_up && !self.failed
     }
 
-    /// Takes the port down or up, with its event.
+    /// Takes the port down or up, and raises the event for that.
     pub fn set_port(&mut self, up: bool) {
         if std::mem::replace(&mut self.port_up, up) != up && !self.failed {
             let kind = if up { AsyncEventKind::PORT_ACTIVE } else { AsyncEventKind::PORT_ERR };
             let why = (!up).then_some("the port went down, and carries no packets until it is up");
-            self.raise_everywhere(kind, Element::Port(PORT), why);
+            self.raise_on_all_contexts(kind, Element::Port(PORT), why);
         }
     }
 
-    /// Fails the device for good: its QPs flush, and nothing more can be made on it.
+    /// Fails the device for good. Its QPs flush, and no more objects can be made on it.
     pub fn fail(&mut self) {
         if !std::mem::replace(&mut self.failed, true) {
             let why = "the device failed for good; its objects can only be destroyed";
-            self.raise_everywhere(AsyncEventKind::DEVICE_FATAL, Element::Device, Some(why));
+            self.raise_on_all_contexts(AsyncEventKind::DEVICE_FATAL, Element::Device, Some(why));
             for index in self.qps.indexes() {
                 self.qps[index].fail(&mut self.resources, "the device failed");
             }
@@ -187,7 +187,7 @@ impl Device {
         }
     }
 
-    /// Fails it with its host. No timer fires from here on, so no completion can be held back.
+    /// Fails the device as its host crashes. No timer fires later, so no completion is delayed.
     pub fn crash(&mut self) {
         self.resources.completions.delay = Duration::ZERO;
         self.resources.release_completions(Time::MAX);
@@ -204,12 +204,12 @@ impl Device {
         }
     }
 
-    /// Holds each completion back this long, or until a CQ is armed.
+    /// Delays each completion by this long, or until a CQ is armed.
     pub fn set_completion_delay(&mut self, delay: Duration) {
         self.resources.completions.delay = delay;
     }
 
-    fn raise_everywhere(&mut self, kind: AsyncEventKind, element: Element, why: Option<&str>) {
+    fn raise_on_all_contexts(&mut self, kind: AsyncEventKind, element: Element, why: Option<&str>) {
         for owner in self.resources.events.contexts.indexes() {
             self.resources.events.raise(owner, kind, element, why.map(Into::into));
         }
@@ -316,8 +316,8 @@ impl Device {
         }
     }
 
-    /// Counts what has been added to `out` since it had this many packets and bytes. If the port is
-    /// down, takes those packets out again.
+    /// Counts the packets added to `out` since it had this many packets and bytes. If the port is
+    /// down, removes them instead.
     pub(super) fn pass_port(&mut self, out: &mut PacketBatch, (packets, bytes): (usize, usize)) {
         if self.is_up() {
             self.resources.counters.tx_packets += (out.len() - packets) as u64;

@@ -1,4 +1,4 @@
-//! Multicast groups: who is attached, and delivery to them all.
+//! Multicast groups: which QPs are attached, and delivery to them all.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use crate::engine::table::Owner;
 use crate::observe::DropReason;
 use crate::wire::{Envelope, Packet};
 
-/// A device starts or stops listening to a multicast group.
+/// A change in whether a device listens to a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Membership {
     /// The device's address. It is of the group's IP version, if the device has such an address.
@@ -27,7 +27,7 @@ pub(super) struct Groups {
     attached: BTreeMap<IpAddr, Vec<u32>>,
     /// The group that frames travel in, while the device has flow rules.
     pub frames: Option<IpAddr>,
-    /// What the link has yet to hear. The driver empties it after each call.
+    /// The changes that the link has not been told of. The node takes them after each call.
     pub changes: VecDeque<Membership>,
 }
 
@@ -38,7 +38,7 @@ impl Groups {
 }
 
 impl Device {
-    /// Makes a change, and tells the link if that starts or ends our membership of `group`.
+    /// Runs `change`, and tells the link if that starts or ends the membership of `group`.
     pub(super) fn change_groups(&mut self, group: IpAddr, change: impl FnOnce(&mut Groups)) {
         let before = self.groups.has(group);
         change(&mut self.groups);

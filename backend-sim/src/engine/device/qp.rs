@@ -46,7 +46,7 @@ impl Device {
         Ok(info)
     }
 
-    /// Checks what a new QP is to have, and finds it.
+    /// Checks the description of a new QP, and looks up the objects that it names.
     fn identify(&self, owner: Owner, desc: &QpDesc) -> Result<Identity> {
         let (qp_type, dev) = (desc.qp_type, &self.resources);
         let sends = qp_type != QpType::XrcRecv;
@@ -91,7 +91,7 @@ impl Device {
         ] {
             require!(asked <= most, "{name} is {asked}, and the device allows {most}");
         }
-        let index = self.qps.vacancy()?;
+        let index = self.qps.next_index()?;
         Ok(Identity {
             index,
             handle: QpHandle(self.qps.handle(index)),
@@ -111,7 +111,7 @@ impl Device {
         })
     }
 
-    /// Adds `change` to the use counts of all that a QP keeps alive.
+    /// Adds `change` to the use count of each object that a QP keeps alive.
     fn count_parents(&mut self, index: u32, change: i32) {
         let id = &self.qps[index].qpc.id;
         let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
@@ -136,7 +136,7 @@ impl Device {
         Ok(())
     }
 
-    /// Removes a QP that nothing names any longer.
+    /// Removes a QP that no handle names any longer.
     pub(super) fn remove_qp(&mut self, index: u32) {
         self.last_responses.extend(self.qps[index].take_last_responses());
         self.qps[index].reset(&mut self.resources);
@@ -146,7 +146,7 @@ impl Device {
 
     fn purge_completions(&mut self, index: u32) {
         let Identity { send_cq, recv_cq, srq, .. } = self.qps[index].qpc.id;
-        // An XRC SRQ's completions outlive their QP, whose index this one may have inherited.
+        // An XRC SRQ's completions outlive their QP, whose index this QP may have reused.
         let of_xrc = |cqe: &Cqe| matches!(cqe.frees, Frees::Srq(its) if Some(its) != srq);
         for cq in send_cq.into_iter().chain(recv_cq.filter(|_| recv_cq != send_cq)) {
             self.purge_cq(cq, |cqe| cqe.qp == index && !of_xrc(cqe));
@@ -223,7 +223,7 @@ impl Device {
         Ok(self.qps[self.find_qp(owner, qp)?].query())
     }
 
-    /// The emulator has no options to agree on, so this is its vendor with none.
+    /// Returns the emulator's vendor id with no options, as it has none to agree on.
     pub fn query_ece(&self, owner: Owner, qp: QpHandle) -> Result<Ece> {
         self.find_qp(owner, qp).map(|_| Ece::new(VENDOR_ID, 0))
     }
@@ -241,7 +241,7 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// The contract of `Verbs::post_send`.
+    /// The caller must uphold the contract of `Verbs::post_send`.
     #[inline]
     pub unsafe fn post_send(
         &mut self,

@@ -10,10 +10,10 @@ use crate::engine::errors::require;
 use crate::observe::DropReason;
 use crate::wire::Bth;
 
-/// A locally administered number, so no real vendor's.
+/// This is a locally administered number, so it is no real vendor's.
 pub(super) const VENDOR_ID: u32 = 0x02_5356;
 
-/// The GID table has this many rows, or as many as the device has addresses.
+/// The GID table has this many rows, or more if the device has more addresses.
 const MIN_GID_TABLE_LEN: usize = 16;
 
 /// `IBV_PORT_CM_SUP` and `IBV_PORT_IP_BASED_GIDS`.
@@ -92,7 +92,7 @@ impl Device {
         (attr.gid_tbl_len, attr.pkey_tbl_len) = (self.gid_table_len(), 1);
         (attr.bad_pkey_cntr, attr.qkey_viol_cntr) =
             (dropped(DropReason::BadPkey), dropped(DropReason::BadQkey));
-        // One lane of 25 Gbit/s, which is about what loopback carries.
+        // The port reports one lane of 25 Gbit/s, which is about what loopback carries.
         (attr.active_width, attr.active_speed) = (1, 32);
         Ok(attr)
     }

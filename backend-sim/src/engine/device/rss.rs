@@ -1,4 +1,4 @@
-//! Receive-side scaling: a QP that spreads its frames over other QPs by a hash of their headers.
+//! Receive-side scaling (RSS): a QP that passes each frame to another QP, by a hash of its headers.
 
 use softverbs_api::raw::{PdHandle, QpDesc, QpHandle, QpInfo, RssDesc};
 use softverbs_api::{QpCap, QpType, Result};
@@ -40,7 +40,7 @@ impl Device {
             queues.iter().all(is_queue),
             "frames can be spread only over plain raw packet QPs"
         );
-        // It completes nothing, so any CQ will do.
+        // An RSS QP completes nothing, so any CQ will do.
         let cq = self.qps[queues[0]].qpc.id.recv_cq.expect("a raw packet QP has a receive CQ");
         let cq = softverbs_api::raw::CqHandle(self.resources.completions.cqs.handle(cq));
         let info =
@@ -50,24 +50,24 @@ impl Device {
         Ok(info)
     }
 
-    /// Frees the queues of a QP that is going, if it rss.
+    /// Releases the queues of a QP that is being destroyed, if it is an RSS QP.
     pub(super) fn remove_rss(&mut self, qp: u32) {
         let queues = self.rss.remove(&qp).into_iter().flat_map(|rss| rss.queues);
         queues.for_each(|queue| self.qps[queue].users -= 1);
     }
 
-    /// The QPs of `owner` that spread.
+    /// Returns the RSS QPs of `owner`.
     pub(super) fn rss_qps(&self, owner: Owner) -> Vec<QpHandle> {
         let ids = self.rss.keys().map(|&qp| &self.qps[qp].qpc.id);
         ids.filter(|id| id.owner == owner).map(|id| id.handle).collect()
     }
 
-    /// The QP that receives a frame which is steered to `qp`.
-    pub(super) fn receiver(&self, qp: u32, frame: &Frame<'_>) -> u32 {
+    /// Returns the QP that receives a frame which is steered to `qp`.
+    pub(super) fn rss_target(&self, qp: u32, frame: &Frame<'_>) -> u32 {
         let Some(Rss { key, fields, queues }) = self.rss.get(&qp) else { return qp };
         let ports =
             |protocol| frame.ports.filter(|ports| ports.0 == protocol).map(|ports| &ports.1[..]);
-        // Each is a source and then a destination, in the order of the bits of `fields`.
+        // Each pair is a source and then a destination, in the order of the bits of `fields`.
         let pairs =
             [frame.ipv4.map(|ip| &ip[12..]), frame.ipv6.map(|ip| &ip[8..]), ports(TCP), ports(UDP)];
         let halves = pairs
@@ -79,7 +79,7 @@ impl Device {
     }
 }
 
-/// For each set bit of up to 36 bytes, adds in the 32 bits of the key that start at its place.
+/// Hashes up to 36 bytes. Each set bit adds in the 32 bits of the key that start at its offset.
 fn toeplitz<'a>(key: &[u8; RssDesc::KEY_LEN], input: impl Iterator<Item = &'a u8>) -> u32 {
     input.zip(key.windows(5)).fold(0, |hash, (byte, window)| {
         let window = window.iter().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
@@ -91,7 +91,7 @@ fn toeplitz<'a>(key: &[u8; RssDesc::KEY_LEN], input: impl Iterator<Item = &'a u8
 
 #[cfg(test)]
 mod tests {
-    /// The first row of the verification suite in Microsoft's specification of RSS.
+    /// The values are the first row of the verification suite in Microsoft's RSS specification.
     #[test]
     fn the_hash_is_the_published_one() {
         let key = *b"\x6d\x5a\x56\xda\x25\x5b\x0e\xc2\x41\x67\x25\x3d\x43\xa3\x8f\xb0\xd0\xca\x2b\xcb\

@@ -1,4 +1,4 @@
-//! XRC domains, and shares in their receiving QPs.
+//! XRC domains, and shares in their receiving QPs. A share is a handle that `open_qp` has made.
 
 use softverbs_api::raw::{Element, QpHandle, QpInfo, XrcdHandle};
 use softverbs_api::{Error, Result};
@@ -13,10 +13,10 @@ pub(crate) type FileId = (u64, u64);
 /// One opening of an XRC domain.
 #[derive(Debug)]
 pub(super) struct Xrcd {
-    /// The domain's identity, which all openings by one file have in common.
+    /// The domain's identity, which is the same for all openings of one file.
     pub domain: u64,
     file: Option<FileId>,
-    /// The QPs, shares and SRQs made through this opening.
+    /// The number of QPs, shares and SRQs that were made through this opening.
     pub users: u32,
 }
 
@@ -29,7 +29,7 @@ pub(super) struct QpShare {
 /// Marks a QP handle as that of a share. No index is this large.
 const SHARE: u64 = 1 << 31;
 
-/// The owner of a QP that its maker has destroyed, and that lives on for those with shares.
+/// The owner of a QP that its maker has destroyed, and that lives on while it has shares.
 const NOBODY: Owner = Owner::MAX;
 
 impl Device {
@@ -44,7 +44,7 @@ impl Device {
         let domain = match existing {
             Some(_) if exclusive => return Err(invalid!("the file already has an XRC domain")),
             Some((_, xrcd)) => xrcd.domain,
-            None if create => self.xrcds.handle(self.xrcds.vacancy()?),
+            None if create => self.xrcds.handle(self.xrcds.next_index()?),
             None if file.is_none() => {
                 return Err(invalid!("without a file a domain can only be made"));
             }
@@ -74,12 +74,12 @@ impl Device {
         Ok(QpInfo::new(handle, qp_num, cap))
     }
 
-    /// The handle in the table of shares that a QP handle stands for, if it is that of a share.
+    /// Returns the handle in the table of shares that a QP handle stands for, if it is a share's.
     pub(super) fn as_share(handle: QpHandle) -> Option<QpHandle> {
         (handle.0 & SHARE != 0).then_some(QpHandle(handle.0 & !SHARE))
     }
 
-    /// The index of a QP that `owner` made or has a share in.
+    /// Returns the index of a QP that `owner` made or has a share in.
     pub(super) fn find_qp(&self, owner: Owner, qp: QpHandle) -> Result<u32> {
         match Self::as_share(qp) {
             Some(share) => Ok(self.qp_shares[self.qp_shares.find(owner, share.0)?].qp),
@@ -100,7 +100,7 @@ impl Device {
         Ok(())
     }
 
-    /// Takes a QP from its maker, and removes it unless someone has a share in it.
+    /// Takes a QP from its maker, and removes it unless it has shares.
     pub(super) fn disown_qp(&mut self, index: u32) {
         let qp = &mut self.qps[index];
         if !qp.qpc.shares.is_empty() {

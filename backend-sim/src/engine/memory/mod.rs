@@ -14,24 +14,24 @@ pub(crate) use window::Window;
 use super::table::Table;
 use crate::limits::Limits;
 
-/// What is protected together: the index of a PD that is no parent domain.
+/// The unit of protection: the index of a PD that is not a parent domain.
 pub(crate) type Domain = u32;
 
 #[derive(Debug)]
 pub(crate) struct Region {
-    /// The PD or parent domain that it keeps alive.
+    /// The PD or parent domain that the region keeps alive.
     pub pd: u32,
     pub domain: Domain,
     pub access: Access,
     pub iova: u64,
     pub span: Span,
-    /// The device memory that it keeps alive.
+    /// The device memory that the region keeps alive.
     pub dm: Option<u32>,
-    /// The windows bound to it.
+    /// The number of windows bound to the region.
     pub windows: u32,
 }
 
-/// What a key opens: the top two bits. Hardware often has lkey and rkey equal, but need not.
+/// The kind of a key, in its top two bits. Hardware often has lkey and rkey equal, but need not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum KeyKind {
     Local = 1,
@@ -42,7 +42,7 @@ pub(crate) enum KeyKind {
 /// The bits of a key between its kind and its low byte.
 const KEY_INDEX: u32 = (1 << 22) - 1;
 
-/// Why an access was refused: the end of a sentence whose subject is the access.
+/// Why an access was refused, as the end of a sentence whose subject is the access.
 #[derive(Debug)]
 pub(crate) struct Violation(pub String);
 
@@ -58,13 +58,13 @@ impl fmt::Display for Violation {
     }
 }
 
-/// A range of addresses that a key opens, as a region or a window has it.
+/// The addresses and rights that the key of a region or a window gives.
 struct Grant<'a> {
     domain: Domain,
     access: Access,
     iova: u64,
     span: &'a Span,
-    /// For messages: "region" or "window", and "lkey" or "rkey".
+    /// The words that messages use: "region" or "window", and "lkey" or "rkey".
     names: (&'static str, &'static str),
 }
 
@@ -98,7 +98,7 @@ impl Grant<'_> {
     }
 }
 
-/// A number of bytes, in the largest unit that divides it.
+/// A number of bytes, which is displayed in the largest unit that divides it.
 struct Size(usize);
 
 impl fmt::Display for Size {
@@ -113,7 +113,7 @@ pub(crate) struct Memory {
     pub regions: Table<Region>,
     pub windows: Table<Window>,
     pub space: &'static dyn AddressSpace,
-    /// Mixed into key indexes, so that one device's keys open nothing on another.
+    /// This is mixed into key indexes, so that one device's keys are not valid on another.
     salt: u32,
 }
 
@@ -128,7 +128,7 @@ impl Memory {
         (kind as u32) << 30 | (index ^ self.salt) << 8 | u32::from(low_byte)
     }
 
-    /// A key of the region at `index`. Its low byte changes when the index is used again.
+    /// Returns a key of the region at `index`. Its low byte changes when the index is used again.
     #[inline]
     pub fn region_key(&self, kind: KeyKind, index: u32) -> u32 {
         self.key(kind, index, self.regions.generation(index) as u8)
@@ -168,14 +168,14 @@ impl Memory {
         })
     }
 
-    /// The memory of one scatter/gather entry.
+    /// Returns the memory of one scatter/gather entry.
     #[inline]
     pub fn local(&self, domain: Domain, sge: &Sge, need: Access) -> Result<Span, Violation> {
         let at = RemoteAddr::new(sge.addr, sge.lkey);
         self.region_grant(KeyKind::Local, sge.lkey)?.open(domain, at, sge.length.into(), need)
     }
 
-    /// The memory that a peer names through the QP with handle `qp`.
+    /// Returns the memory that a peer names through the QP with handle `qp`.
     #[inline]
     pub fn remote(
         &self,
@@ -226,7 +226,7 @@ impl Memory {
         })
     }
 
-    /// Visits the pieces of `len` bytes at `offset` of a list, each with its place in those bytes.
+    /// Visits each piece of the `len` bytes at `offset` of a list, with its offset in those bytes.
     #[inline]
     fn walk(
         &self,

@@ -5,7 +5,7 @@ use std::{ptr, slice};
 
 use softverbs_api::raw::atomic_copy;
 
-/// What only the operating system can do with a program's addresses, which may not be mapped.
+/// The operations that need the operating system, because a program's addresses may not be mapped.
 pub(crate) trait AddressSpace: std::fmt::Debug + Sync {
     fn page_size(&self) -> usize;
 
@@ -25,14 +25,14 @@ pub(crate) trait AddressSpace: std::fmt::Debug + Sync {
     unsafe fn write(&self, to: *mut u8, data: &[u8]) -> Result<(), PageFault>;
 }
 
-/// How memory must be touched.
+/// How the engine must access some memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Mode {
-    /// By plain copies: no Rust code uses it meanwhile.
+    /// Plain copies will do, because no Rust code uses the memory meanwhile.
     Plain,
-    /// By aligned 64-bit atomics alone: Rust code may use it at any time.
+    /// Only aligned 64-bit atomics will do, because Rust code may use the memory at any time.
     Shared,
-    /// Through the kernel, which reports an address that is not mapped.
+    /// Each access goes through the kernel, which reports an address that is not mapped.
     OnDemand(&'static dyn AddressSpace),
 }
 
@@ -54,8 +54,8 @@ unsafe impl Send for Span {}
 impl Span {
     /// # Safety
     ///
-    /// While the span and its parts are used, the contract of `Verbs::reg_mr` holds for the memory,
-    /// and for [`Mode::Shared`] that of `MrDesc::shared`. They are written only if it is writable.
+    /// While the span and its parts are used, the contract of `Verbs::reg_mr` must hold for the
+    /// memory, and for [`Mode::Shared`] that of `MrDesc::shared`. Write only if it is writable.
     pub unsafe fn new(start: *mut u8, len: usize, mode: Mode) -> Self {
         Self { start, len, mode }
     }
@@ -72,7 +72,7 @@ impl Span {
         matches!(self.mode, Mode::Shared)
     }
 
-    /// The `len` bytes at `offset`, if it has them all.
+    /// Returns the `len` bytes at `offset`, if the span has them all.
     #[inline]
     pub fn part(&self, offset: u64, len: u64) -> Option<Self> {
         (offset.checked_add(len)? <= self.len as u64).then(|| Self {
@@ -82,12 +82,12 @@ impl Span {
         })
     }
 
-    /// Whether it starts on a 64-bit word.
+    /// Returns whether the span starts on a 64-bit word.
     pub fn is_aligned(&self) -> bool {
         self.start.addr().is_multiple_of(8)
     }
 
-    /// The words that cover shared memory, and where in them it starts.
+    /// Returns the words that cover shared memory, and the span's offset in them.
     fn words(&self) -> (&[AtomicU64], usize) {
         let lead = self.start.addr() % 8;
         // SAFETY: a shared region starts on a word and extends to a whole one, so the words that
@@ -98,7 +98,7 @@ impl Span {
         (words, lead)
     }
 
-    /// Copies the span into `out`, which is as long.
+    /// Copies the span into `out`, which must have the same length.
     #[inline]
     pub fn read(&self, out: &mut [u8]) -> Result<(), PageFault> {
         assert_eq!(out.len(), self.len);
@@ -116,7 +116,7 @@ impl Span {
         Ok(())
     }
 
-    /// Copies `data`, which is as long, into the span. Programs poll on the last byte, so it goes last.
+    /// Fills the whole span from `data`. Programs poll the last byte, so it goes last.
     #[inline]
     pub fn write(&self, data: &[u8]) -> Result<(), PageFault> {
         assert_eq!(data.len(), self.len);
@@ -137,11 +137,11 @@ impl Span {
         Ok(())
     }
 
-    /// Replaces the aligned word that is the whole span, as one step, and gives its old value.
+    /// Atomically updates the span, which must be one aligned word, and returns its old value.
     pub fn update(&self, change: impl Fn(u64) -> u64) -> Result<u64, PageFault> {
         assert!(self.len == 8 && self.is_aligned());
         if let Mode::OnDemand(_) = self.mode {
-            // The device's lock makes this atomic against the device's other operations.
+            // The node's lock makes this atomic against the device's other operations.
             let mut old = [0; 8];
             self.read(&mut old)?;
             let old = u64::from_ne_bytes(old);

@@ -1,4 +1,4 @@
-//! Memory windows: binding, invalidating, and what a bound one opens.
+//! Memory windows: binding them, invalidating them, and the access that a bound one gives.
 
 use softverbs_api::raw::{MwBind, MwHandle};
 use softverbs_api::{Access, MwType, RemoteAddr};
@@ -8,7 +8,7 @@ use crate::engine::table::Owner;
 
 #[derive(Debug)]
 pub(crate) struct Window {
-    /// The PD or parent domain that it keeps alive.
+    /// The PD or parent domain that the window keeps alive.
     pub pd: u32,
     pub domain: Domain,
     pub mw_type: MwType,
@@ -21,9 +21,9 @@ pub(crate) struct Window {
 
 #[derive(Debug)]
 pub(crate) struct Binding {
-    /// The region that it keeps registered.
+    /// The region that the binding keeps registered.
     region: u32,
-    /// The handle of the QP that bound it, to which a type 2 window is tied.
+    /// The handle of the QP that bound the window. A type 2 window is tied to that QP.
     qp: u64,
     access: Access,
     iova: u64,

@@ -1,4 +1,4 @@
-//! Packets as a pcap file of raw IP datagrams.
+//! Captures packets in a pcap file of raw IP datagrams.
 
 mod readback;
 
@@ -17,19 +17,19 @@ use crate::time::Time;
 use crate::wire::icrc::Flow;
 use crate::wire::{Envelope, ICRC_LEN, ROCE_PORT};
 
-/// Timestamps in nanoseconds; version 2.4; no zone; the longest record; link type "raw IP".
+/// The pcap header: times in nanoseconds, version 2.4, no zone, the longest record, and raw IP.
 const FILE_HEADER: [u32; 6] = [0xa1b2_3c4d, 4 << 16 | 2, 0, 0, 65_535, 101];
 
 #[derive(Default)]
 pub(crate) struct Capture {
     on: AtomicBool,
-    /// Or what went wrong, after which nothing is written.
+    /// The open file, or the error after which nothing more is written.
     output: Mutex<Option<io::Result<Output>>>,
 }
 
 struct Output {
     file: File,
-    /// The date of time zero.
+    /// The date of time zero, counted from the Unix epoch.
     epoch: Duration,
     readback: Option<Readback>,
 }
@@ -63,7 +63,7 @@ impl Capture {
     }
 
     fn write(&self, now: Time, envelope: &Envelope, packet: &[u8], received: bool) {
-        // Decoders know RoCEv2 by its port, whichever one the link uses.
+        // Decoders recognise RoCEv2 by its port, so that is recorded whichever port the link uses.
         let envelope = Envelope { dst_port: ROCE_PORT, ..*envelope };
         let headers = envelope.headers(packet.len());
         let mut output = lock(&self.output);
@@ -77,12 +77,12 @@ impl Capture {
         if readback.as_mut().is_some_and(|readback| readback.take_match(&record)) {
             return;
         }
-        // One write for each record: nothing is lost to a crash, and processes can share the file.
+        // With one write per record, a crash loses nothing and processes can share the file.
         if let Err(error) = file.write_all(&record) {
             tracing::error!(%error, "the capture has stopped");
             *output = Some(Err(error));
         } else if let Some(readback) = readback {
-            // Or this record would be taken for that of a repeat of the packet.
+            // Our own record must not count as the sender's when a repeat of the packet arrives.
             readback.take_match(&record);
         }
     }

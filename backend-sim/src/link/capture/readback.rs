@@ -1,5 +1,5 @@
-//! What others have written to a capture file, so that a packet between two of its writers is in
-//! it once.
+//! Reads what other processes write to a capture file, so that a packet between two of its writers
+//! is recorded only once.
 //!
 //! A sender records a packet before it sends it. So the receiver finds the record even if the
 //! sender has ended since, and needs to know nothing of who shares the file.
@@ -13,20 +13,20 @@ use std::os::unix::fs::FileExt;
 use crate::wire::{ICRC_LEN, ROCE_PORT};
 
 /// The most records that are remembered, and the most bytes that are read to catch up. A packet
-/// that falls further behind its record is written again.
+/// that arrives further behind its record than this is recorded again.
 const MAX_RECORDS: usize = 1 << 16;
 const MAX_BACKLOG: u64 = 64 << 20;
 
-/// What precedes the IP header in a record: a date and two lengths.
+/// The bytes before the IP header in a record, which hold a date and two lengths.
 const PREFIX_LEN: usize = 16;
-/// Enough of a packet to tell it from all but its own repeats.
+/// This many bytes of a packet tell it from all others but its own repeats.
 const DIGEST_LEN: usize = 128;
-/// A record of IPv4, UDP, a BTH and an ICRC. So much of any record is enough to recognise it.
+/// The length of a record of IPv4, UDP, a BTH and an ICRC. This much is enough to recognise any.
 const MIN_RECORD_LEN: usize = PREFIX_LEN + 20 + 8 + 12 + ICRC_LEN;
 
 pub(super) struct Readback {
     file: File,
-    /// How far it has been read.
+    /// The number of bytes of the file that have been read.
     offset: u64,
     /// The digests of the records that no arrival has been matched with, oldest first.
     unmatched: VecDeque<u64>,
@@ -36,12 +36,12 @@ impl Readback {
     /// Follows `file` from its present end, if it is a regular file that can be read.
     pub fn new(file: &File) -> Option<Self> {
         let offset = file.metadata().ok().filter(|it| it.is_file())?.len();
-        // Its own descriptor may be for writing alone.
+        // The given descriptor may be open only for writing.
         let file = File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
         Some(Self { file, offset, unmatched: VecDeque::new() })
     }
 
-    /// Whether the file has a record of the same packet. Each answers for one arrival.
+    /// Returns whether the file has a record of the same packet. Each record matches one arrival.
     pub fn take_match(&mut self, record: &[u8]) -> bool {
         self.catch_up();
         let Some((_, wanted)) = parse(record) else { return false };
@@ -51,7 +51,7 @@ impl Readback {
 
     fn catch_up(&mut self) {
         let Ok(end) = self.file.metadata().map(|it| it.len()) else { return };
-        // A new run empties the file.
+        // A shorter file means that a new run has emptied it.
         let start = if end < self.offset { 0 } else { self.offset };
         self.offset = start.max(end.saturating_sub(MAX_BACKLOG));
         let mut bytes = vec![0; (end - self.offset) as usize];
@@ -63,7 +63,7 @@ impl Readback {
             match parse(rest) {
                 // Reading began in the middle of a record.
                 None => rest = &rest[1..],
-                // It is still being written.
+                // The record is still being written.
                 Some((_, None)) => break,
                 Some((len, Some(digest))) => {
                     if self.unmatched.len() == MAX_RECORDS {
@@ -78,7 +78,7 @@ impl Readback {
     }
 }
 
-/// The length of the record that `bytes` starts with, if any, and its digest if all of it is there.
+/// Returns the length of the record that `bytes` starts with, and its digest if it is complete.
 fn parse(bytes: &[u8]) -> Option<(usize, Option<u64>)> {
     let word = |at| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
     let (len, ip) = (word(8)?, bytes.get(PREFIX_LEN..)?);
@@ -121,7 +121,7 @@ mod tests {
             for capture in [&sender, &receiver] {
                 capture.start(file.try_clone().unwrap(), Duration::ZERO).unwrap();
             }
-            // The tail of a record that was being written as the receiver started.
+            // This stands for the tail of a record that was being written as the receiver started.
             file.write_all(&[0x45; 21]).unwrap();
             let ip: IpAddr = address.parse().unwrap();
             let (sent, packet) = (Envelope::new(ip, ip), [0; 16]);
@@ -131,7 +131,7 @@ mod tests {
 
             (0..2).for_each(|_| sender.record(Time::ZERO, &sent, &packet));
             drop(sender);
-            // The last two come from someone who does not write to the file.
+            // The last two packets come from a sender that does not write to the file.
             for expected in [2, 2, 3, 4] {
                 receiver.record_received(Time::ZERO, &arrived, &packet);
                 assert_eq!(records(), expected, "{address}");

@@ -20,7 +20,7 @@ use crate::local::{LocalPeers, NAMES_SPAN_PROCESSES, PeerMonitor};
 use crate::os::failed;
 use crate::time::Time;
 
-/// The pause before trying again for a door that is neither free nor held by a node. It doubles.
+/// The pause before retrying a base port that is neither free nor held by a node. It doubles.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -28,17 +28,17 @@ pub(super) struct BoundSockets {
     pub plan: Arc<AddressPlan>,
     pub process: u8,
     pub locals: Vec<Local>,
-    /// The process's socket on each of `locals`, in order, and then the doors taken over.
+    /// The node's own socket on each of `locals`, in order, and then any base ports taken over.
     pub unicast: Vec<Socket>,
     pub groups: Groups,
-    /// After the sockets, so that those are free by the time that watchers hear of our end.
+    /// This is dropped after the sockets, so the ports are free when watchers see the node end.
     pub peers: LocalPeers,
-    /// When to try for the doors, and the pause after that.
+    /// When to try to take over the base ports, and the pause if that fails.
     retry: Option<(Time, Duration)>,
 }
 
 impl BoundSockets {
-    /// Takes the lowest process that is free on all of `locals`. `reserved` has some doors already.
+    /// Takes the lowest process index that is free on all `locals`. `reserved` may hold base ports.
     pub fn new(
         plan: &Arc<AddressPlan>,
         locals: &[Local],
@@ -87,18 +87,18 @@ impl BoundSockets {
         Err(Error::new(ErrorKind::AddrInUse, why))
     }
 
-    /// Every socket that packets arrive on.
+    /// Returns every socket that packets arrive on.
     pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
         self.unicast.iter().chain(self.groups.0.iter().map(|subscription| &subscription.socket))
     }
 
-    /// Brings up to date the count of datagrams that its sockets had no room for.
+    /// Updates the count of datagrams that the sockets had no room for.
     pub fn count_overflows(&mut self) {
         let counts = self.unicast.iter().map(|socket| socket.overflows);
         self.peers.overflows = counts.fold(0, u32::wrapping_add);
     }
 
-    /// The receive buffer that the system granted. A peer on this machine is likely to have the same.
+    /// Returns the receive buffer size that the system granted. Local peers likely have the same.
     pub fn granted_buffer(&self) -> u32 {
         let sizes = self.unicast.iter().filter_map(|socket| socket.inner.recv_buffer_size().ok());
         sizes.min().and_then(|size| size.try_into().ok()).unwrap_or(64 << 10)
@@ -111,7 +111,7 @@ impl BoundSockets {
         self.retry.map(|(at, _)| at)
     }
 
-    /// Sees to it that each door is either ours or watched.
+    /// Makes sure that this node either holds each base port, or watches its holder.
     pub fn take_over_base_ports(&mut self, now: Time) {
         if std::mem::take(&mut self.peers.base_port_freed) {
             self.retry = Some((now, FIRST_RETRY));
@@ -128,7 +128,7 @@ impl BoundSockets {
             }
             match bind_port(&self.plan, local, 0, None, monitor) {
                 Ok(socket) => self.unicast.push(socket),
-                // Its holder is halfway in or out, or is some other program.
+                // The port's holder is starting or ending, or is some other program.
                 Err(_) => {
                     let longest =
                         if NAMES_SPAN_PROCESSES { LONGEST_RETRY } else { LONGEST_RETRY / 60 };
@@ -139,7 +139,7 @@ impl BoundSockets {
     }
 }
 
-/// Binds the port of `process`, unless `held` is that already, and offers its lifeline.
+/// Binds the port of a process index, unless `held` has it, and lets peers watch its holder.
 fn bind_port(
     plan: &AddressPlan,
     local: Local,

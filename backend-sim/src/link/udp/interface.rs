@@ -8,7 +8,7 @@ use softverbs_api::{Error, ErrorKind, Mtu, Result};
 use crate::os::failed;
 use crate::wire::{MAX_PACKET, MAX_PAYLOAD};
 
-/// What a device takes from the interface behind its address.
+/// The properties that a device takes from the interface behind its address.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Interface {
     pub index: u32,

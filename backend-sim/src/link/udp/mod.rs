@@ -46,7 +46,7 @@ struct Local {
 }
 
 impl Local {
-    /// `to` as a socket on this address must spell it: IPv6 may need the interface.
+    /// Returns `to` in the form that a socket on this address needs. IPv6 may need the interface.
     fn scoped(self, to: SocketAddr) -> SocketAddr {
         match to {
             SocketAddr::V6(to) => SocketAddrV6::new(*to.ip(), to.port(), 0, self.ifindex).into(),
@@ -58,7 +58,7 @@ impl Local {
 pub(crate) struct UdpLink {
     plan: Arc<AddressPlan>,
     locals: Vec<Local>,
-    /// The base ports of fresh addresses, bound since they were chosen.
+    /// The base ports of newly chosen addresses. Binding them keeps other processes from those.
     reserved: Vec<Socket>,
     /// The groups that the engine has joined, by local address. A forked child joins them anew.
     memberships: BTreeSet<(IpAddr, IpAddr)>,
@@ -71,11 +71,11 @@ impl UdpLink {
         Self { plan, locals, reserved, memberships, attached }
     }
 
-    /// Chooses an address for a device that names none. It is still to be added.
+    /// Chooses an address for a device that names none. The caller must still add it.
     pub fn choose_address(&mut self) -> Result<IpAddr> {
         let (mut address, socket) = self.plan.next_address()?;
         self.reserved.extend(socket);
-        // Devices cannot share an address, so the second of a host on 127.0.0.1 has 127.0.0.2.
+        // A host's devices cannot share an address, so after 127.0.0.1 the next one gets 127.0.0.2.
         while let IpAddr::V4(taken) = address
             && self.locals.iter().any(|local| local.ip == address)
         {
@@ -154,7 +154,7 @@ impl Link for UdpLink {
             bound.peers.serve();
         }
         if bound.peers.any_ended() {
-            // What a node sent before it ended comes first: a DREQ, say, or the last ACK.
+            // What a node sent before it ended, such as a DREQ or its last ACK, is reported first.
             Intake::drain(|| receiver.receive(bound, sink));
             while let Some((address, process)) = bound.peers.take_ended() {
                 sink.peer_died(address, process);

@@ -1,7 +1,7 @@
 //! Multicast membership.
 //!
-//! On a real interface a group is the IP group of the same address. Loopback has no IPv6 multicast
-//! and is common to all networks, so there every group travels through the network's one tunnel.
+//! On a real interface, a group is the IP group of the same address. Loopback has no IPv6 multicast
+//! and is shared by all networks, so there every group goes through the network's multicast tunnel.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -16,7 +16,7 @@ pub(super) struct Subscription {
     pub socket: Socket,
     /// The address of the interface.
     pub interface: IpAddr,
-    /// The pairs of local address and group that it is kept for.
+    /// The pairs of local address and group that need this socket.
     pub members: BTreeSet<(IpAddr, IpAddr)>,
 }
 
@@ -25,7 +25,7 @@ pub(super) struct Subscription {
 pub(super) struct Groups(pub Vec<Subscription>);
 
 impl Groups {
-    /// Receives `group` on the interface of `on`.
+    /// Starts to receive `group` on the interface of `on`.
     pub fn join(&mut self, plan: &AddressPlan, on: Local, group: IpAddr) -> io::Result<()> {
         let Local { ip: local, ifindex } = on;
         let (interface, bound) = match local.is_loopback() {

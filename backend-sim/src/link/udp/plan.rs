@@ -1,4 +1,4 @@
-//! Which addresses and ports a UDP network has, and how it finds ones that no other has.
+//! The addresses and ports of a UDP network, and how it finds ones that no other network has.
 
 use std::fmt;
 use std::io;
@@ -13,22 +13,22 @@ use crate::engine::numbering::MAX_PROCESSES;
 use crate::os::failed;
 use crate::wire::ROCE_PORT;
 
-/// Hosts are `.1` to this; the next address marks the subnet as taken.
+/// Hosts are `.1` to this. The next address marks the subnet as taken.
 const LAST_HOST: u8 = 253;
-/// How many subnets are tried before giving up.
+/// The number of subnets that are tried before giving up.
 const SUBNET_TRIES: usize = 1024;
-/// A block of ports is one for each process and one that marks the block as taken.
+/// A block has one port for each process index, and one that marks the block as taken.
 const BLOCK: usize = MAX_PROCESSES as usize + 1;
 const FIRST_BLOCK: usize = 5000;
-/// Where Linux starts its ephemeral ports. Blocks above are the last resort.
+/// The first ephemeral port of Linux. Blocks above it are the last resort.
 const EPHEMERAL: usize = 32_768;
-/// Starts a network's printed form, and gives the version of that form.
+/// The start of a network's id, which gives the version of its format.
 const PREFIX: &str = "udp1:";
 
 /// The loopback addresses of a network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// 127.a.b.0/24, in which each host has an address of its own.
+    /// The subnet 127.a.b.0/24, in which each host has an address of its own.
     Subnet([u8; 2]),
     /// Hosts share this address unless they name another. Only the ports set networks apart.
     Address(IpAddr),
@@ -41,16 +41,16 @@ pub(crate) struct AddressPlan {
     pub base_port: u16,
     /// The bytes to ask for in each socket buffer.
     pub socket_buffer: usize,
-    /// Keeps other networks away, in the process that made this one.
+    /// The socket that marks the subnet or block as taken. Only the claiming process has one.
     pub claim: Option<UdpSocket>,
-    /// Counts the addresses handed out, so that one is used again as late as possible.
+    /// The number of addresses handed out, so that an address is used again as late as possible.
     hosts: AtomicUsize,
 }
 
 impl AddressPlan {
     pub const DEFAULT_SOCKET_BUFFER: usize = 4 << 20;
 
-    /// A network that is already agreed on, which claims nothing.
+    /// Makes the plan of a network whose addresses and ports are known. This claims nothing.
     pub fn agreed(scope: Scope, base_port: u16) -> Result<Self> {
         if base_port == 0 || base_port.checked_add(u16::from(MAX_PROCESSES) - 1).is_none() {
             let why =
@@ -61,12 +61,12 @@ impl AddressPlan {
         Ok(Self { scope, base_port, socket_buffer, claim: None, hosts: AtomicUsize::new(0) })
     }
 
-    /// Whether this system lets a network have a subnet.
+    /// Returns whether this system lets a network have a subnet.
     pub const fn has_subnets() -> bool {
         io_calls::WIDE_LOOPBACK
     }
 
-    /// A private network on a free loopback /24.
+    /// Claims a free loopback /24 for a private network.
     pub fn claim_subnet(base_port: u16) -> Result<Self> {
         // 127.0.0.0/16 is left to the system, and 127.255.0.0/16 has the broadcast address.
         let candidates = (0..SUBNET_TRIES).map(|_| {
@@ -76,11 +76,11 @@ impl AddressPlan {
         Self::claim_first(candidates, "loopback subnet")
     }
 
-    /// A private network on one address and a free block of ports.
+    /// Claims a free block of ports for a private network on one address.
     pub fn claim_ports(address: IpAddr) -> Result<Self> {
-        let (quiet, all) = ((EPHEMERAL - FIRST_BLOCK) / BLOCK, (65_536 - FIRST_BLOCK) / BLOCK);
-        let start = random(quiet);
-        let candidates = (start..quiet).chain(0..start).chain(quiet..all).map(|block| {
+        let (preferred, all) = ((EPHEMERAL - FIRST_BLOCK) / BLOCK, (65_536 - FIRST_BLOCK) / BLOCK);
+        let start = random(preferred);
+        let candidates = (start..preferred).chain(0..start).chain(preferred..all).map(|block| {
             let base = (FIRST_BLOCK + block * BLOCK) as u16;
             (
                 (Ipv4Addr::LOCALHOST, base + u16::from(MAX_PROCESSES)).into(),
@@ -112,7 +112,7 @@ impl AddressPlan {
         Err(Error::new(ErrorKind::AddrInUse, format!("no {what} is free for a new network")))
     }
 
-    /// The network that printed itself as `id`.
+    /// Parses a network's id, which is the printed form of its plan.
     pub fn parse(id: &str) -> Result<Self> {
         let parsed = id.strip_prefix(PREFIX).and_then(|rest| match rest.split_once("/24:") {
             Some((subnet, port)) => match subnet.parse::<Ipv4Addr>().ok()?.octets() {
@@ -131,7 +131,7 @@ impl AddressPlan {
         Self::agreed(scope, base_port)
     }
 
-    /// Whether a loopback address is one of this network's.
+    /// Returns whether a loopback address is one of this network's.
     pub fn covers(&self, loopback: IpAddr) -> bool {
         match (self.scope, loopback) {
             (Scope::Subnet([a, b]), IpAddr::V4(ip)) => ip.octets()[..3] == [127, a, b],
@@ -140,7 +140,7 @@ impl AddressPlan {
         }
     }
 
-    /// Whether a packet may go from `src` to `dst`. Nothing from loopback leaves the network.
+    /// Returns whether a packet may go from `src` to `dst`. Loopback traffic stays in the network.
     #[inline]
     pub(super) fn allows(&self, src: IpAddr, dst: IpAddr) -> bool {
         let same_family = src.is_ipv4() == dst.is_ipv4();
@@ -151,19 +151,19 @@ impl AddressPlan {
         }
     }
 
-    /// The UDP address of a process.
+    /// Returns the UDP address of the node with this address and process index.
     pub fn port_of(&self, address: IpAddr, process: u8) -> SocketAddr {
         (address, self.base_port + u16::from(process)).into()
     }
 
-    /// The one group through which the network's loopback addresses send all their multicast.
+    /// Returns the multicast tunnel: the one IP group that carries all groups on loopback.
     pub(super) fn multicast_tunnel(&self) -> SocketAddr {
         let [a, b] = if let Scope::Subnet(subnet) = self.scope { subnet } else { [0, 0] };
         ([239, 255, a, b], self.base_port).into()
     }
 
-    /// An address for a device that names none. One of a subnet comes with the socket that
-    /// reserves it, since other processes may be choosing too.
+    /// Chooses an address for a device that names none. In a subnet, this also returns a socket
+    /// that reserves the address, since other processes may be choosing too.
     pub(super) fn next_address(&self) -> Result<(IpAddr, Option<Socket>)> {
         let [a, b] = match self.scope {
             Scope::Address(shared) => return Ok((shared, None)),
@@ -196,7 +196,7 @@ impl fmt::Display for AddressPlan {
     }
 }
 
-/// Whether a socket is bound to `port`.
+/// Returns whether a socket is bound to `port`.
 fn is_taken(port: SocketAddr) -> bool {
     UdpSocket::bind(port).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
 }

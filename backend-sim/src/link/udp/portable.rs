@@ -9,7 +9,7 @@ use super::socket::{GsoBatch, Received, Socket};
 pub(super) const WIDE_LOOPBACK: bool = cfg!(target_os = "linux");
 
 pub(super) fn configure(socket: &socket2::Socket, local: SocketAddr) -> io::Result<()> {
-    // The BSDs let sockets share a multicast address only with this.
+    // The BSDs let sockets share a multicast address only with this option.
     if local.ip().is_multicast() { socket.set_reuse_port(true) } else { Ok(()) }
 }
 
@@ -17,7 +17,7 @@ pub(super) fn can_segment(_: &socket2::Socket) -> bool {
     false
 }
 
-/// Systems ask for it in different ways, so Ethernet's is assumed.
+/// Returns Ethernet's MTU, because each system has its own way to ask for the true one.
 pub(super) fn interface_mtu(_: &CStr) -> io::Result<usize> {
     Ok(1500)
 }

@@ -1,4 +1,4 @@
-//! The way in: split batches, check each ICRC, and deliver the packet or relay it to its process.
+//! Receiving: split GSO batches, check each ICRC, and deliver each packet or relay it.
 
 use std::net::SocketAddr;
 
@@ -25,7 +25,7 @@ impl Receiver {
         Self { reader: Reader { inbox: Inbox::new(), last: None }, wrapped: Vec::new() }
     }
 
-    /// Takes one batch from each socket.
+    /// Reads once from each socket.
     #[inline]
     pub fn receive(&mut self, bound: &mut BoundSockets, sink: &mut dyn Sink) -> Intake {
         let BoundSockets { plan, process, unicast, groups, peers, .. } = bound;
@@ -53,7 +53,7 @@ impl Receiver {
             let Some((mut arrival, packet)) = opened else {
                 return sink.dropped(&outer.envelope, DropReason::Malformed);
             };
-            // The tunnel brings every group of the network, where a switch would not.
+            // Unlike a switch, the multicast tunnel brings the packets of all the network's groups.
             let wanted = members.iter().any(|&(_, group)| group == arrival.envelope.dst);
             if wanted && arrival.verify(packet, sink) {
                 sink.packet(&arrival.envelope, packet);
@@ -62,7 +62,7 @@ impl Receiver {
     }
 }
 
-/// The likely envelope of a datagram, and its share in the ICRC.
+/// The likely envelope of a datagram, and that envelope's part of the ICRC.
 #[derive(Clone, Copy)]
 struct Arrival {
     envelope: Envelope,
@@ -82,7 +82,7 @@ impl Arrival {
     #[inline]
     fn verify(&mut self, packet: &[u8], sink: &mut dyn Sink) -> bool {
         let envelope = &mut self.envelope;
-        // On loopback the ID is the place in a batch, which leaves nearly all of the check.
+        // On loopback the ID is an index in a GSO batch. Allowing no other keeps the check strong.
         let plausible = |&id: &u16| {
             id == envelope.ip_id
                 || usize::from(id) < GsoBatch::MAX_DATAGRAMS
@@ -91,27 +91,27 @@ impl Arrival {
         let id = self.flow.recover_ip_id(envelope.ip_id, packet).filter(plausible);
         match id {
             Some(id) => envelope.ip_id = id,
-            None => refuse(envelope, packet, sink),
+            None => report_bad_packet(envelope, packet, sink),
         }
         id.is_some()
     }
 }
 
 #[cold]
-fn refuse(envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink) {
+fn report_bad_packet(envelope: &Envelope, packet: &[u8], sink: &mut dyn Sink) {
     let well_formed = Packet::parse(packet).is_ok();
     sink.dropped(envelope, if well_formed { DropReason::BadIcrc } else { DropReason::Malformed });
 }
 
-/// Turns what sockets hold into datagrams.
+/// Reads from sockets, and splits GSO batches into datagrams.
 struct Reader {
     inbox: Inbox,
-    /// The two ends of the last batch, which the next is likely to share, and what follows from them.
+    /// The source, destination and `Arrival` of the last GSO batch. The next is likely to match.
     last: Option<(SocketAddr, SocketAddr, Arrival)>,
 }
 
 impl Reader {
-    /// Takes one batch from `socket`, and gives `handle` each datagram.
+    /// Reads once from `socket`, and passes each datagram to `handle`.
     #[inline]
     fn each_datagram(
         &mut self,
@@ -137,7 +137,7 @@ impl Reader {
                 let lost = total.wrapping_sub(std::mem::replace(&mut socket.overflows, total));
                 (0..lost.min(1 << 20)).for_each(|_| sink.dropped(envelope, DropReason::Overflow));
             }
-            // An empty datagram is one too.
+            // An empty datagram is handled too.
             let mut rest = bytes;
             for ip_id in 0..u16::MAX {
                 let datagram;
@@ -153,7 +153,7 @@ impl Reader {
     }
 }
 
-/// Tells this node's packets from those that only came in by its door.
+/// Tells this node's packets from those that came to the base port and must be relayed.
 struct Demux<'a> {
     plan: &'a AddressPlan,
     process: u8,
@@ -177,7 +177,7 @@ impl Demux<'_> {
         }
     }
 
-    /// Also takes CM messages, packets for other process indexes and packets that the door has relayed.
+    /// Routes any datagram, including CM messages, other nodes' packets and relayed packets.
     fn route_any(
         &mut self,
         socket: &Socket,

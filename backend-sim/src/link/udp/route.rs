@@ -8,10 +8,10 @@ use crate::local::process_of_packet;
 use crate::wire::Envelope;
 use crate::wire::icrc::Flow;
 
-/// The way from one of a node's addresses to another node, or to a group.
+/// The route from one of a node's addresses to another node, or to a multicast group.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Route {
-    /// The index of the socket that it starts at.
+    /// The index of the socket that sends its packets.
     pub source: usize,
     pub to: SocketAddr,
     /// The addresses and ports of its packets.
@@ -19,17 +19,17 @@ pub(super) struct Route {
     pub flow: Flow,
     /// Whether its packets must be wrapped, and sent to the network's multicast tunnel.
     pub tunnelled: bool,
-    /// The process whose packets can all take it, and the count of departures that this holds for.
+    /// The process index whose packets may reuse the route, until the count of departures changes.
     reusable: Option<(u8, u32)>,
 }
 
 impl Route {
-    /// `None` if nothing may go between these addresses.
+    /// Finds the route of `packet`. Returns `None` if nothing may go between these addresses.
     pub fn find(bound: &mut BoundSockets, src: IpAddr, dst: IpAddr, packet: &[u8]) -> Option<Self> {
         let BoundSockets { plan, locals, unicast, peers, .. } = bound;
         let source = locals.iter().position(|local| local.ip == src && plan.allows(src, dst))?;
-        let near = peers.is_local(dst);
-        let process = if near { peers.process_for(dst, packet) } else { 0 };
+        let is_local = peers.is_local(dst);
+        let process = if is_local { peers.process_for(dst, packet) } else { 0 };
         let to = locals[source].scoped(plan.port_of(dst, process));
         let envelope = envelope_of(unicast[source].local, to);
         let named = process_of_packet(packet).filter(|&named| peers.is_route_stable(dst, named));
@@ -43,7 +43,7 @@ impl Route {
         })
     }
 
-    /// Whether [`find`](Self::find) would give this route again.
+    /// Returns whether [`find`](Self::find) would give this route again.
     #[inline]
     pub fn serves(&self, bound: &BoundSockets, envelope: &Envelope, packet: &[u8]) -> bool {
         self.reusable.is_some_and(|(process, departures)| {

@@ -1,4 +1,4 @@
-//! The way out: route each packet, append it to a batch, seal it, and send the batches.
+//! Sending: route each packet, append it to a GSO batch, write its ICRC, and send the batches.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -15,13 +15,13 @@ use crate::wire::Envelope;
 use crate::wire::icrc::Flow;
 
 pub(super) struct Sender {
-    /// That of the last packet.
+    /// The route of the last packet.
     route: Option<Route>,
-    /// Those not yet sent, which all start at the socket of that route.
+    /// The GSO batches that are yet to be sent. They all leave from the socket of `route`.
     batches: Vec<GsoBatch>,
-    /// The most datagrams in a batch: 1 where the system cannot split one.
+    /// The most datagrams in a GSO batch. This is 1 if the system cannot split one.
     max_segments: usize,
-    /// Sends to the network's multicast tunnel. Made on first use.
+    /// The socket that sends to the network's multicast tunnel. It is made on first use.
     tunnel: Option<Socket>,
     wrapped: Vec<u8>,
 }
@@ -35,7 +35,7 @@ impl Sender {
 
     pub fn send(&mut self, bound: &mut BoundSockets, batch: &mut PacketBatch, sink: &mut dyn Sink) {
         let (packets, buffer) = batch.parts();
-        // Whether the last batch goes where the route does.
+        // `joinable` says whether the last GSO batch has the route's destination.
         let (mut end, mut joinable) = (0, false);
         for (envelope, len) in packets {
             let bytes = end..end + len;
@@ -81,7 +81,7 @@ impl Sender {
     fn flush(&mut self, bound: &mut BoundSockets, buffer: &mut [u8], sink: &mut dyn Sink) {
         let (Some(route), Some(first)) = (&self.route, self.batches.first()) else { return };
         let (socket, mut at) = (&mut bound.unicast[route.source], 0);
-        // The portable form cannot give the other datagrams their own.
+        // The portable form cannot set a hop limit per datagram, so it leaves the socket's alone.
         if cfg!(linux_io) {
             socket.follow_hop_limit(first.hop_limit);
         }
@@ -94,7 +94,7 @@ impl Sender {
         self.batches.clear();
     }
 
-    /// Deals with the failure of the batch `at`, and gives the number of batches that are given up.
+    /// Handles a failure to send the GSO batch `at`. Returns the number of batches to skip.
     #[cold]
     fn recover(
         &mut self,
@@ -109,7 +109,7 @@ impl Sender {
         let reason = match error.raw_os_error().unwrap_or(0) {
             libc::EINTR => return 0,
             libc::EAGAIN if socket.wait_for_room() => return 0,
-            // The route cannot split batches. Alone, each datagram has ID 0.
+            // The interface cannot split a GSO batch. A datagram that is sent alone has ID 0.
             libc::EIO | libc::EINVAL if batch.datagrams > 1 => {
                 self.max_segments = 1;
                 let packets = buffer[batch.bytes.clone()].chunks_mut(batch.segment);
@@ -147,7 +147,7 @@ impl Sender {
     }
 }
 
-/// The envelope of a lone datagram between two ports.
+/// Returns the envelope of a single datagram between two ports.
 pub(super) fn envelope_of(from: SocketAddr, to: SocketAddr) -> Envelope {
     Envelope { src_port: from.port(), dst_port: to.port(), ..Envelope::new(from.ip(), to.ip()) }
 }

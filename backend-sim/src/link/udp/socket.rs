@@ -1,4 +1,4 @@
-//! One bound UDP socket, and the shapes of what it sends and receives.
+//! One bound UDP socket, and the GSO batches that it sends and receives.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -12,15 +12,15 @@ use socket2::{Domain, Type};
 use super::io_calls;
 use crate::wire::Envelope;
 
-/// Datagrams to one destination that lie back to back, all as long as the first but for the last.
+/// Datagrams to one destination that lie back to back. All but the last have the same length.
 ///
-/// The kernel takes a batch in one piece (GSO) and, on loopback, hands it over in one (GRO).
+/// The kernel takes the batch in one piece (GSO). On loopback it also delivers it in one (GRO).
 #[derive(Clone, Debug)]
 pub(super) struct GsoBatch {
     pub to: SocketAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
-    /// Where it lies in the buffer being sent.
+    /// The range of the batch in the buffer that is being sent.
     pub bytes: Range<usize>,
     /// The length of its first datagram.
     pub segment: usize,
@@ -30,17 +30,17 @@ pub(super) struct GsoBatch {
 impl GsoBatch {
     /// The most payload that one IP datagram holds, which bounds a batch too.
     const MAX_BYTES: usize = 65_507;
-    /// The most datagrams that every kernel with GSO accepts in one.
+    /// The most datagrams that every kernel with GSO accepts in one batch.
     pub const MAX_DATAGRAMS: usize = 64;
 
-    /// A batch of the one datagram at `bytes`.
+    /// Makes a batch of the one datagram at `bytes`.
     #[inline]
     pub fn new(to: SocketAddr, envelope: &Envelope, bytes: Range<usize>) -> Self {
         let Envelope { traffic_class, hop_limit, .. } = *envelope;
         Self { to, traffic_class, hop_limit, segment: bytes.len(), bytes, datagrams: 1 }
     }
 
-    /// Each datagram as a batch of its own.
+    /// Returns each datagram as a batch of its own.
     pub fn split(&self) -> impl Iterator<Item = Self> {
         self.bytes.clone().step_by(self.segment).map(|start| {
             let segment = self.segment.min(self.bytes.end - start);
@@ -48,36 +48,36 @@ impl GsoBatch {
         })
     }
 
-    /// Appends a datagram for the same destination if it can follow, with at most `limit` in the
-    /// batch. Gives its place there, which is its IPv4 ID.
+    /// Appends a datagram for the same destination, if it fits and the batch has fewer than
+    /// `limit`. Returns the datagram's index in the batch, which is its IPv4 ID.
     #[inline]
     pub fn append(&mut self, next: &Envelope, bytes: &Range<usize>, limit: usize) -> Option<u16> {
-        let (place, start) = (self.datagrams, self.bytes.start);
+        let (index, start) = (self.datagrams, self.bytes.start);
         let fits = (self.traffic_class, self.hop_limit) == (next.traffic_class, next.hop_limit)
             && self.bytes.end == bytes.start
-            && self.bytes.end == start + place * self.segment
+            && self.bytes.end == start + index * self.segment
             && bytes.len() <= self.segment
-            && place < limit
+            && index < limit
             && bytes.end - start <= Self::MAX_BYTES;
         fits.then(|| {
-            (self.bytes.end, self.datagrams) = (bytes.end, place + 1);
-            place as u16
+            (self.bytes.end, self.datagrams) = (bytes.end, index + 1);
+            index as u16
         })
     }
 }
 
-/// A batch as it arrived.
+/// A GSO batch as it arrived.
 pub(super) struct Received<'a> {
     pub from: SocketAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
     pub bytes: &'a [u8],
     pub segment: usize,
-    /// How many datagrams the socket has lost to a full buffer so far, where the system tells.
+    /// The number of datagrams that the socket has lost to a full buffer, if the system reports it.
     pub overflows: Option<u32>,
 }
 
-/// A non-blocking socket that is never connected: only such a one sends a known IPv4 ID.
+/// A non-blocking socket. It is never connected, because a connected one sends an unknown IPv4 ID.
 #[derive(Debug)]
 pub(super) struct Socket {
     pub inner: socket2::Socket,
@@ -86,9 +86,9 @@ pub(super) struct Socket {
     pub overflows: u32,
     /// Whether the last receive found nothing.
     pub quiet: bool,
-    /// The hop limit of the unicast datagrams that name none, once one has been set.
+    /// The socket's default hop limit for unicast datagrams, once one has been set.
     pub hop_limit: Option<u8>,
-    /// How many batches in a row have started with another.
+    /// The number of sends in a row that have started with another hop limit.
     other_hop_limits: u8,
 }
 
@@ -100,7 +100,7 @@ impl Socket {
         if local.ip().is_multicast() {
             inner.set_reuse_address(true)?;
         }
-        // The system may grant less, or refuse: the in-flight budget follows what it grants.
+        // The system may grant less, or refuse. The in-flight budget follows what it grants.
         let _ = inner.set_recv_buffer_size(buffer);
         let _ = inner.set_send_buffer_size(buffer);
         io_calls::configure(&inner, local)?;
@@ -116,8 +116,8 @@ impl Socket {
         self.inner.as_raw_fd()
     }
 
-    /// Notes a batch's hop limit, and adopts one that is in steady use: the kernel takes longer over
-    /// a datagram that names its own.
+    /// Notes a batch's hop limit, and makes one that is in steady use the socket's default. The
+    /// kernel takes longer to send a datagram that names its own.
     #[inline]
     pub fn follow_hop_limit(&mut self, limit: u8) {
         const STEADY: u8 = 8;
@@ -144,7 +144,7 @@ impl Socket {
 mod tests {
     use super::*;
 
-    /// The number of datagrams in each batch that datagrams of these lengths form.
+    /// Returns the number of datagrams in each batch that datagrams of these lengths form.
     fn batches(lengths: &[usize], limit: usize) -> Vec<usize> {
         let (mut batches, mut at) = (Vec::<GsoBatch>::new(), 0);
         let to = SocketAddr::from(([127, 0, 0, 1], 4791));
@@ -160,13 +160,13 @@ mod tests {
     }
 
     #[test]
-    fn only_the_last_datagram_of_a_train_is_short() {
+    fn only_the_last_datagram_of_a_gso_batch_is_short() {
         assert_eq!(batches(&[80, 80, 20, 20, 80], 64), [3, 1, 1]);
         assert_eq!(batches(&[4128, 4112, 4112, 4112], 64), [2, 2]);
     }
 
     #[test]
-    fn a_train_is_bounded_in_datagrams_and_bytes() {
+    fn a_gso_batch_is_bounded_in_datagrams_and_bytes() {
         assert_eq!(batches(&[96; 65], 64), [64, 1]);
         assert_eq!(batches(&[4112; 16], 64), [15, 1]);
         assert_eq!(batches(&[96; 2], 1), [1, 1]);

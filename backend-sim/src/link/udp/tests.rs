@@ -1,4 +1,4 @@
-//! The link alone, between recording sinks.
+//! Tests of the link without a node, through sinks that record what it reports.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
@@ -96,7 +96,7 @@ fn shared(address: IpAddr) -> Arc<AddressPlan> {
     Arc::new(AddressPlan::claim_ports(address).unwrap())
 }
 
-/// Sends to the door as a peer that knows nothing of process indexes, from any port.
+/// Sends to the base port from any port, as a peer that knows nothing of process indexes does.
 fn send_to_base_port(plan: &AddressPlan, ip: IpAddr, qpn: u32, payload: &[u8]) -> u16 {
     let (socket, base_port) = (UdpSocket::bind((ip, 0)).unwrap(), plan.port_of(ip, 0));
     let from = socket.local_addr().unwrap();
@@ -173,13 +173,13 @@ fn a_death_is_reported_after_the_last_packet_and_only_once() {
     assert_eq!(a.seen.packets.len(), a.seen.deaths.len());
     a.until(|end| !end.seen.deaths.is_empty());
 
-    // What is sent to the empty process now goes to a node that can count it.
+    // A packet for the vacant process index now goes to a node that can count it.
     a.send(Envelope::new(V4, V4), qpn, &[b"late".to_vec()]);
     assert_eq!(a.payloads(2)[1], b"late");
     assert_eq!(a.seen.deaths, [(V4, process)]);
     assert_eq!(a.link.next_deadline(), None);
 
-    // The process's next holder is sent to at once, and is watched in its turn.
+    // The next holder of the index gets its packets at once, and is watched too.
     let mut c = End::new(&plan);
     a.send(Envelope::new(V4, V4), qpn, &[b"again".to_vec()]);
     assert_eq!(c.payloads(1), [b"again"]);
@@ -193,7 +193,7 @@ fn a_death_is_reported_after_the_last_packet_and_only_once() {
 fn a_peer_that_could_not_be_watched_is_tried_again_at_the_next_packet() {
     let plan = shared(V4);
     let (mut a, b) = (End::new(&plan), End::new(&plan));
-    // Watchers that have gone stay in its backlog until it takes a turn.
+    // Watchers that have gone stay in the backlog of `b` until it takes a turn.
     let port = plan.port_of(V4, b.process);
     let full =
         (0..100_000).find_map(|_| crate::local::PeerMonitor::new().unwrap().watch(port).err());
@@ -227,7 +227,7 @@ fn each_packet_of_a_batch_takes_its_own_route() {
 fn senders_that_take_turns_each_get_their_own_envelope() {
     let plan = shared(V4);
     let mut end = End::new(&plan);
-    let ports = [(); 4].map(|()| send_to_base_port(&plan, V4, end.qpn(), b"knock"));
+    let ports = [(); 4].map(|()| send_to_base_port(&plan, V4, end.qpn(), b"hello"));
     UdpSocket::bind((V4, 0)).unwrap().send_to(&[], plan.port_of(V4, 0)).unwrap();
     end.until(|end| !end.seen.drops.is_empty());
     assert_eq!(Vec::from_iter(end.seen.packets.iter().map(|it| it.0.src_port)), ports);
@@ -246,7 +246,7 @@ fn multicast_reaches_the_members_of_one_network() {
         }
         leaver.join("239.9.9.9".parse().unwrap(), true);
         leaver.join(group, false);
-        // As in a forked child, whose engine takes itself for a member still.
+        // This is what a forked child does, whose engine still counts itself a member.
         for end in [&mut member, &mut leaver] {
             assert!(end.link.after_fork());
             end.link.bind().unwrap();
@@ -285,7 +285,7 @@ fn what_overflows_the_socket_buffer_is_counted() {
         end.turn();
     };
     send(50);
-    // The kernel tells of losses with the next datagram that fits.
+    // The kernel reports losses with the next datagram that fits.
     send(1);
     end.until(|end| end.seen.packets.len() + end.seen.drops.len() == 51);
     assert!(

@@ -1,11 +1,11 @@
-//! A packet inside another datagram, behind the IP and UDP headers that its ICRC covers.
+//! Wraps a packet in another datagram, behind the IP and UDP headers that its ICRC covers.
 //!
-//! It is used on this machine only: to relay a packet to the process that it is for, and to carry
-//! multicast on loopback.
+//! Wrapped packets stay on this machine. They relay a packet to the process that it is for, and
+//! carry multicast on loopback.
 
 use crate::wire::Envelope;
 
-/// A manufacturer-specific opcode, which starts no packet of ours, a tag and a version.
+/// A manufacturer-specific opcode that none of our packets has, then a tag, and then a version.
 const MAGIC: [u8; 4] = [0xff, b's', b'v', 1];
 
 /// Replaces the contents of `out` with the wrapped packet.

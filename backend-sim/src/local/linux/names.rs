@@ -1,6 +1,6 @@
-//! Names that one holder on this machine has at a time: abstract Unix addresses.
+//! Names that have one holder at a time on this machine. They are abstract Unix addresses.
 //!
-//! They need no daemon and no file, and the kernel frees them when their holder dies.
+//! They need no daemon and no file, and the kernel frees them when their holder ends.
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -13,7 +13,7 @@ pub(crate) struct Name {
 }
 
 impl Name {
-    /// Fails with `EADDRINUSE` if the name is held.
+    /// Claims a name. Fails with `EADDRINUSE` if it is held.
     pub fn claim(name: &str) -> io::Result<Self> {
         Ok(Self { _socket: UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)? })
     }

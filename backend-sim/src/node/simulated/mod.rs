@@ -1,7 +1,7 @@
 //! The runtime of the `virtual` link: simulated time, and threads that take turns.
 //!
-//! There is no scheduler thread. Whoever blocks works through the agenda itself, running nodes in
-//! passing, until it comes to a thread: if that is its own, it returns without any switch.
+//! There is no scheduler thread. A thread that blocks works through the task queue itself, and runs
+//! nodes until the next task is a thread. If that is itself, it returns without any switch.
 
 mod simulator;
 mod tasks;
@@ -23,14 +23,14 @@ use super::{Core, Runtime};
 use crate::node::signal::Signal;
 use crate::time::Time;
 
-/// One node's share of a [`Simulator`].
+/// The runtime of one node in a [`Simulator`].
 pub(crate) struct SimulatedTime {
     simulator: Arc<Simulator>,
-    /// Its place in the agenda.
+    /// The node's index in the simulator's table of alarms.
     index: usize,
-    /// What reports call it.
+    /// The address by which reports name the node.
     address: IpAddr,
-    /// The start and end of its latest stall.
+    /// The start and end of the node's latest stall.
     stall: [AtomicU64; 2],
 }
 

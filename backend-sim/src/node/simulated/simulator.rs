@@ -1,4 +1,4 @@
-//! The clock, the agenda and the trace of one simulation, and how a thread waits in it.
+//! The clock, the task queue and the trace of one simulation, and how a thread waits in it.
 
 use std::fmt::Write;
 use std::net::IpAddr;
@@ -17,8 +17,8 @@ use crate::node::{Core, State};
 use crate::sync::lock;
 use crate::time::Time;
 
-/// The `n`th empty poll since anything happened takes `n` times this. So a few polls cost next to
-/// nothing and invent no timeout, and yet a spin gets through a minute in 50,000.
+/// The `n`th empty poll since anything happened takes `n` times this. So a few polls take almost no
+/// time and cause no timeout, and yet a spinning thread gets through a minute in 50,000 polls.
 const POLL_STEP: Duration = Duration::from_nanos(50);
 /// A thread starts to run up to this many nanoseconds after it could, as the seed decides.
 const WAKE_JITTER: u32 = 2000;
@@ -29,7 +29,7 @@ pub(crate) struct Simulator {
     pub(super) state: Mutex<Schedule>,
     /// The token of the one thread that may run.
     pub(super) running: AtomicU64,
-    // Only the running thread writes what follows, and the lock orders it with the next.
+    // Only the running thread writes the fields below. The lock orders it with the next thread.
     now: AtomicU64,
     pub activity: Arc<Activity>,
 }
@@ -43,13 +43,13 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    /// Has a thread run at `at`, and at no other time.
+    /// Schedules a thread to run at `at`, in place of any earlier plan.
     pub fn schedule(&mut self, thread: usize, at: Option<Time>) {
         let wanted = at.map(|at| (at, Task::Thread(thread)));
         self.tasks.reschedule(&mut self.threads[thread].task_key, wanted);
     }
 
-    /// Has a thread run soon after `now`, unless it will by then anyway.
+    /// Schedules a thread to run soon after `now`, unless it will run by then anyway.
     pub fn schedule_soon(&mut self, thread: usize, now: Time) {
         let at = now + Duration::from_nanos((self.tasks.rng.next_u32() % WAKE_JITTER).into());
         if self.threads[thread].task_key.is_none_or(|task_key| at < task_key.0) {
@@ -59,7 +59,7 @@ impl Schedule {
 }
 
 impl Simulator {
-    /// A simulator at time zero, whose first thread is the caller.
+    /// Makes a simulator at time zero, whose first thread is the caller.
     pub fn new(seed: u64, limit: Duration) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             state: Mutex::new(Schedule {
@@ -83,7 +83,7 @@ impl Simulator {
         lock(&self.state).limit = Time::ZERO + limit;
     }
 
-    /// The next number of the seed's stream.
+    /// Returns the next random number from the seed.
     pub fn random(&self) -> u64 {
         lock(&self.state).tasks.rng.next_u64()
     }
@@ -110,7 +110,7 @@ impl Simulator {
         tasks.reschedule(&mut alarms[node], alarm);
     }
 
-    /// Lets a little time pass, for a caller that has no way to return an error.
+    /// Lets a little time pass. The caller cannot return an error, so this panics at a failure.
     pub(super) fn idle(&self, host: IpAddr) {
         if let Err(error) = self.spin(host)
             && !std::thread::panicking()
@@ -154,7 +154,7 @@ impl Simulator {
         }
     }
 
-    /// Lets the rest of the simulator run until this thread is woken, or `deadline` comes.
+    /// Lets the rest of the simulation run until this thread is woken, or `deadline` comes.
     fn block(&self, deadline: Option<Time>, waits_for: &dyn Fn() -> String) -> Result<()> {
         let mut state = lock(&self.state);
         let me = state.threads.current;
@@ -180,7 +180,7 @@ impl Simulator {
         interruption.map_or(Ok(()), Interruption::raise)
     }
 
-    /// Runs nodes and moves the clock up to the next thread's turn, and gives that thread.
+    /// Runs nodes and moves the clock until it is a thread's turn, and returns that thread.
     pub(super) fn advance<'a>(
         &'a self,
         mut state: MutexGuard<'a, Schedule>,
@@ -213,7 +213,7 @@ impl Simulator {
         self.activity.trace(at.0 ^ (thread as u64) << 48);
     }
 
-    /// Says why nothing more will run, and who waits for what.
+    /// Makes the error that says why nothing more will run, and what each thread waits for.
     #[cold]
     fn report(&self, state: &mut Schedule, waits_for: String) -> Error {
         let current = state.threads.current;

@@ -1,4 +1,4 @@
-//! What is to happen, in order.
+//! The task queue: the turns that nodes and threads are to get, in order.
 
 use std::collections::BTreeMap;
 use std::sync::Weak;
@@ -14,7 +14,7 @@ pub(super) enum Task {
     Thread(usize),
 }
 
-/// A place in the tasks: its time, then the seed's choice among ties, then its serial number.
+/// Orders tasks by time, then by the seed's choice among ties, and then by serial number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct TaskKey(pub Time, u32, u64);
 
@@ -29,7 +29,7 @@ impl TaskQueue {
         Self { tasks: BTreeMap::new(), issued: 0, rng: Pcg32::seed_from_u64(seed) }
     }
 
-    /// Gives up the place that `task_key` holds, if it still does, and takes the one `wanted`.
+    /// Removes the task that `task_key` names, if it is still queued, and queues `wanted` instead.
     pub fn reschedule(&mut self, task_key: &mut Option<TaskKey>, wanted: Option<(Time, Task)>) {
         if let Some(old) = task_key.take() {
             self.tasks.remove(&old);
@@ -45,7 +45,7 @@ impl TaskQueue {
         self.tasks.is_empty()
     }
 
-    /// Whether nothing is due up to and including `at`.
+    /// Returns whether nothing is due up to and including `at`.
     pub fn is_clear_until(&self, at: Time) -> bool {
         self.tasks.first_key_value().is_none_or(|(first, _)| at < first.0)
     }

@@ -18,13 +18,13 @@ use crate::node::signal::Signal;
 use crate::os::failed;
 use crate::sync::lock;
 
-/// The thread that made the simulator. It hears of deadlocks and of other threads' panics.
+/// The thread that made the simulator. It is told of deadlocks and of other threads' panics.
 pub(super) const OWNER: usize = 0;
 const MAX_THREADS: usize = 16_384;
 
 type Payload = Box<dyn Any + Send>;
 
-/// A number that no other thread of the process has had, and never 0.
+/// Returns a number for this thread, which no other thread of the process has had. It is never 0.
 #[inline]
 pub(super) fn token() -> u64 {
     static ISSUED: AtomicU64 = AtomicU64::new(0);
@@ -44,7 +44,7 @@ pub(super) enum Interruption {
     End,
 }
 
-/// What the threads that outlast a simulation unwind with.
+/// The panic payload that unwinds the threads which outlast a simulation.
 struct Ended;
 
 impl Interruption {
@@ -60,7 +60,7 @@ impl Interruption {
     }
 }
 
-/// How a thread is woken: by a signal, into the tasks, and by its predecessor, to run.
+/// Wakes a thread in two steps. A signal schedules it, and the thread before it notifies `turn`.
 struct ThreadWaker {
     simulator: Weak<Simulator>,
     index: usize,
@@ -81,7 +81,7 @@ impl Wake for ThreadWaker {
 
 pub(super) struct Thread {
     pub name: Cow<'static, str>,
-    /// What it waited for when it last gave way.
+    /// What the thread waited for when it last blocked.
     pub waits_for: String,
     pub task_key: Option<TaskKey>,
     pub interruption: Option<Interruption>,
@@ -101,10 +101,10 @@ impl Thread {
 
 pub(super) struct Threads {
     all: Vec<Thread>,
-    /// The places of those that have ended.
+    /// The indexes of the threads that have ended.
     free: Vec<usize>,
     pub current: usize,
-    /// Whether the owner is ending the others.
+    /// Whether the owner is ending the other threads.
     pub ending: bool,
 }
 
@@ -137,7 +137,7 @@ impl IndexMut<usize> for Threads {
     }
 }
 
-/// Has signals wake a thread, until it is dropped.
+/// Subscribes a thread to signals, until this is dropped.
 pub(super) struct Subscription<'a>(&'a [&'a Signal], Waker);
 
 impl Drop for Subscription<'_> {
@@ -224,7 +224,7 @@ impl Simulator {
         Ok(())
     }
 
-    /// The whole life of a spawned thread.
+    /// Runs a spawned thread from its first turn to its end.
     fn run(&self, waker: &ThreadWaker, body: Box<dyn FnOnce() + Send>) {
         let too_late = self.await_turn(waker).threads.ending;
         let work = AssertUnwindSafe(move || if too_late { drop(body) } else { body() });
@@ -236,7 +236,7 @@ impl Simulator {
         state.threads.free.push(waker.index);
         let ending = state.threads.ending;
         drop(state);
-        // Even if a node panics, somebody must get the next turn.
+        // Even if a node panics, some thread must get the next turn.
         let advance = AssertUnwindSafe(|| self.advance(lock(&self.state), &String::new).1);
         let next =
             if ending { Ok(OWNER) } else { outcome.and_then(|()| panic::catch_unwind(advance)) };
@@ -248,7 +248,7 @@ impl Simulator {
         self.hand_over(state, next);
     }
 
-    /// For the owner: unwinds every other thread from where it waits, one by one, and joins them.
+    /// Lets the owner unwind all other threads from where they wait, one by one, and join them.
     pub fn end_threads(&self) {
         let mut state = lock(&self.state);
         state.threads.ending = true;
@@ -262,7 +262,7 @@ impl Simulator {
             state.threads.all.iter_mut().filter_map(|it| it.handle.take()).collect();
         drop(state);
         for handle in handles {
-            // It has caught its own panic.
+            // The thread has caught its own panic.
             let _ = handle.join();
         }
     }

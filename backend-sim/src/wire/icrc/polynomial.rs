@@ -1,9 +1,9 @@
-//! Polynomials modulo that of CRC-32, in the CRC's own bit order: the top bit is x^0.
+//! Arithmetic modulo the CRC-32 polynomial, in the CRC's own bit order: the top bit is x^0.
 
 const POLYNOMIAL: u32 = 0xedb8_8320;
 const ONE: u32 = 1 << 31;
 const X: u32 = ONE >> 1;
-/// x^-1. The polynomial P is zero, so x times (P - 1) / x is one.
+/// The value x^-1. Modulo the polynomial P, x times (P - 1) / x is one.
 const X_INVERSE: u32 = POLYNOMIAL << 1 | 1;
 
 pub const fn multiply(mut a: u32, mut b: u32) -> u32 {
@@ -16,7 +16,7 @@ pub const fn multiply(mut a: u32, mut b: u32) -> u32 {
     product
 }
 
-/// What a CRC is multiplied by when this many more bytes follow, or fewer: x^8n.
+/// Returns x^8n, the factor that a CRC gains when n more bytes follow. n may be negative.
 const fn shift(bytes: isize) -> u32 {
     let mut base = if bytes < 0 { X_INVERSE } else { X };
     let (mut power, mut exponent) = (ONE, 8 * bytes.unsigned_abs());
@@ -29,7 +29,7 @@ const fn shift(bytes: isize) -> u32 {
     power
 }
 
-/// The [`shift`] of each multiple of `bytes`.
+/// Returns the [`shift`] of each multiple of `bytes`.
 pub const fn shifts(bytes: isize) -> [u32; 256] {
     let (step, mut table, mut n) = (shift(bytes), [ONE; 256], 1);
     while n < table.len() {
@@ -43,16 +43,16 @@ pub const fn shifts(bytes: isize) -> [u32; 256] {
 pub struct Field<const N: usize>([[u32; 256]; N]);
 
 impl<const N: usize> Field<N> {
-    /// The field that starts this many bytes before the place where the CRC is taken.
+    /// Makes the tables of a field that starts this many bytes before where the CRC is taken.
     pub const fn before(bytes: isize) -> Self {
-        let (mut tables, mut place) = ([[0; 256]; N], 0);
-        while place < N {
-            let (factor, mut byte) = (shift(bytes - place as isize), 0);
+        let (mut tables, mut index) = ([[0; 256]; N], 0);
+        while index < N {
+            let (factor, mut byte) = (shift(bytes - index as isize), 0);
             while byte < 256 {
-                tables[place][byte] = multiply(byte as u32, factor);
+                tables[index][byte] = multiply(byte as u32, factor);
                 byte += 1;
             }
-            place += 1;
+            index += 1;
         }
         Self(tables)
     }

@@ -1,14 +1,14 @@
 //! Fields at fixed bit positions, and the macro that declares a message by them.
 
-/// A value that lies `width` bits wide at bit offset `at` of a big-endian message.
+/// A value that takes `width` bits at bit offset `at` of a big-endian message.
 pub(super) trait Field: Sized {
     const ZERO: Self;
     fn get(bytes: &[u8], at: usize, width: usize) -> Self;
-    /// The place must be zero. Bits of the value that do not fit are left out.
+    /// Writes the value into bits that must be zero. Bits of it that do not fit are left out.
     fn put(&self, bytes: &mut [u8], at: usize, width: usize);
 }
 
-/// The bytes that a field touches, and how far its last bit is from their end.
+/// Returns the bytes that a field touches, and how far its last bit is from their end.
 #[inline]
 fn span(at: usize, width: usize) -> (std::ops::Range<usize>, usize) {
     let end = (at + width).div_ceil(8);
@@ -87,7 +87,7 @@ macro_rules! layouts {
         }
 
         impl $name {
-            /// Every field zero.
+            /// The message with every field zero.
             pub const ZERO: Self = Self { $($field: <$ty as Field>::ZERO,)* };
 
             pub(super) fn read(bytes: &[u8]) -> Self {

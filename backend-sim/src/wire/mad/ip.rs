@@ -4,28 +4,28 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::wire::field;
 
-/// The service id of a port in a port space.
+/// Returns the service id of a port in a port space.
 pub const fn service_id(port_space: u16, port: u16) -> u64 {
     (port_space as u64) << 16 | port as u64
 }
 
-/// The port space and the port of a service id, if it has that form.
+/// Returns the port space and the port of a service id, if it has that form.
 pub fn split_service_id(id: u64) -> Option<(u16, u16)> {
     u32::try_from(id).ok().map(|id| ((id >> 16) as u16, id as u16))
 }
 
-/// What the private data of a REQ or a SIDR_REQ starts with.
+/// The header at the start of the private data of a REQ or a SIDR_REQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpHeader {
     pub src: SocketAddr,
-    /// Of the same family as `src`.
+    /// The destination, which is of the same family as `src`.
     pub dst: IpAddr,
 }
 
 impl IpHeader {
     pub const LEN: usize = 36;
 
-    /// Splits private data into this header and the program's bytes; `None` if it is not one.
+    /// Splits private data into this header and the program's bytes, if it starts with one.
     pub fn parse(private_data: &[u8]) -> Option<(Self, &[u8])> {
         let (header, rest) = private_data.split_first_chunk::<{ Self::LEN }>()?;
         let address = |at: usize| match (header[0], header[1] >> 4) {
@@ -37,7 +37,7 @@ impl IpHeader {
         Some((Self { src, dst: address(20)? }, rest))
     }
 
-    /// Private data of this header, then `rest`, then zeros; `None` if `rest` does not fit.
+    /// Returns private data of this header, `rest` and then zeros, or `None` if that does not fit.
     pub fn followed_by<const N: usize>(&self, rest: &[u8]) -> Option<[u8; N]> {
         let mut bytes = [0; N];
         bytes.get_mut(Self::LEN..Self::LEN + rest.len())?.copy_from_slice(rest);

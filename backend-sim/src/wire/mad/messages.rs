@@ -17,7 +17,7 @@ layouts! {
         initiator_depth: u8 = (39, 0, 8),
         /// How long the sender waits for an answer.
         remote_response_timeout: u8 = (43, 0, 5),
-        /// 0 for RC, 1 for UC, 3 for what `extended_transport` says.
+        /// The transport: 0 for RC, 1 for UC, and 3 for what `extended_transport` says.
         transport: u8 = (43, 5, 2),
         flow_control: bool = (43, 7, 1),
         /// The first PSN that the sender expects.
@@ -30,7 +30,7 @@ layouts! {
         rnr_retry_count: u8 = (50, 5, 3),
         max_cm_retries: u8 = (51, 0, 4),
         srq: bool = (51, 4, 1),
-        /// 1 for XRC.
+        /// The extended transport, which is 1 for XRC.
         extended_transport: u8 = (51, 5, 3),
         local_lid: u16 = (52, 0, 16),
         remote_lid: u16 = (54, 0, 16),
@@ -47,11 +47,11 @@ layouts! {
         private_data: [u8; 92] = (140, 0, 736),
     }
 
-    /// MRA: the message arrived, and its answer will take a while.
+    /// MRA: says that a message has arrived, and that its answer will take a while.
     Mra {
         local_id: u32 = (0, 0, 32),
         remote_id: u32 = (4, 0, 32),
-        /// One of the `ABOUT_` constants.
+        /// Which message this answers, as one of the `ABOUT_` constants.
         about: u8 = (8, 0, 2),
         service_timeout: u8 = (9, 0, 5),
         private_data: [u8; 222] = (10, 0, 1776),
@@ -61,7 +61,7 @@ layouts! {
     Rej {
         local_id: u32 = (0, 0, 32),
         remote_id: u32 = (4, 0, 32),
-        /// One of the `ABOUT_` constants.
+        /// Which message this answers, as one of the `ABOUT_` constants.
         about: u8 = (8, 0, 2),
         info_len: u8 = (9, 0, 7),
         reason: u16 = (10, 0, 16),
@@ -76,7 +76,7 @@ layouts! {
         qkey: u32 = (8, 0, 32),
         qp_num: u32 = (12, 0, 24),
         ece_vendor_high: u8 = (15, 0, 8),
-        /// Takes the place of `qp_num` on XRC.
+        /// XRC uses this field instead of `qp_num`.
         ee_context: u32 = (16, 0, 24),
         ece_vendor_middle: u8 = (19, 0, 8),
         /// The first PSN that the sender expects.
@@ -93,7 +93,7 @@ layouts! {
         private_data: [u8; 196] = (36, 0, 1568),
     }
 
-    /// RTU or DREP: the last word of connecting, or of disconnecting.
+    /// RTU or DREP: completes a connect, or a disconnect.
     Confirm {
         local_id: u32 = (0, 0, 32),
         remote_id: u32 = (4, 0, 32),
@@ -116,7 +116,7 @@ layouts! {
         private_data: [u8; 216] = (16, 0, 1728),
     }
 
-    /// SIDR_REP: names that QP, or says why not.
+    /// SIDR_REP: names the QP that offers a service, or says why there is none.
     SidrRep {
         request_id: u32 = (0, 0, 32),
         status: u8 = (4, 0, 8),
@@ -139,7 +139,7 @@ pub const ABOUT_REP: u8 = 1;
 pub const ABOUT_OTHER: u8 = 2;
 
 impl Rep {
-    /// The ECE vendor, whose three bytes are scattered over once reserved places.
+    /// Returns the ECE vendor, whose three bytes are in separate fields that used to be reserved.
     pub fn ece_vendor(&self) -> u32 {
         u32::from_be_bytes([0, self.ece_vendor_high, self.ece_vendor_middle, self.ece_vendor_low])
     }
@@ -152,9 +152,9 @@ impl Rep {
 
 impl SidrRep {
     pub const SUCCESS: u8 = 0;
-    /// Nobody offers the service.
+    /// The status when nobody offers the service.
     pub const UNSUPPORTED: u8 = 1;
-    /// Its provider refused.
+    /// The status when the provider of the service has refused.
     pub const REJECTED: u8 = 2;
 
     pub fn ece_vendor(&self) -> u32 {

@@ -11,11 +11,11 @@ use super::{Deth, Headers, Opcode, Packet, Psn, field};
 
 /// The QP that sends and receives management datagrams.
 pub const GSI_QPN: u32 = 1;
-/// Its Q_Key.
+/// The Q_Key of that QP.
 pub const GSI_QKEY: u32 = 0x8001_0000;
 
 const HEADER_LEN: usize = 24;
-/// Base version 1, the CM class, class version 2 and the method Send.
+/// The start of each CM MAD: base version 1, the CM class, class version 2 and the method Send.
 const CM_SEND: [u8; 4] = [1, 7, 2, 3];
 
 /// Why a packet to QP 1 is not a CM message.
@@ -40,7 +40,7 @@ macro_rules! messages {
         }
 
         impl Message {
-            /// Its name in the specification.
+            /// Returns the message's name in the specification.
             pub const fn name(&self) -> &'static str {
                 match self {
                     $(Self::$variant(_) => $name,)*
@@ -82,7 +82,7 @@ messages! {
 /// A CM datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mad {
-    /// Chosen by whoever starts an exchange, and repeated in the answers.
+    /// The transaction id. The side that starts an exchange chooses it, and answers repeat it.
     pub transaction: u64,
     /// The attribute modifier, which holds the ECE options of a REQ, a REP or a SIDR_REP.
     pub ece_options: u32,
@@ -96,7 +96,7 @@ impl Mad {
         Self { transaction, ece_options: 0, message }
     }
 
-    /// The datagram that `packet` carries.
+    /// Returns the datagram that `packet` carries.
     pub fn from_packet(packet: &Packet<'_>) -> Result<Self, MadError> {
         let Headers { bth, deth, .. } = &packet.headers;
         if (bth.opcode, bth.dest_qp, deth.qkey) != (Opcode::UD_SEND_ONLY, GSI_QPN, GSI_QKEY) {
@@ -130,7 +130,7 @@ impl Mad {
         bytes
     }
 
-    /// The headers of a packet that carries a datagram.
+    /// Returns the headers of a packet that carries a datagram.
     pub fn headers(psn: Psn) -> Headers {
         let deth = Deth { qkey: GSI_QKEY, src_qp: GSI_QPN };
         Headers { deth, ..Headers::new(Opcode::UD_SEND_ONLY, GSI_QPN, psn) }

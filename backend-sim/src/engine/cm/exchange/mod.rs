@@ -1,7 +1,7 @@
 //! The InfiniBand communication manager: one state machine for each connection or look-up.
 //!
-//! It knows nothing of ids, ports or events. `send` has the moves that the program makes, `receive`
-//! those that the peer makes, and this file the table, the retries and the time-wait.
+//! It knows nothing of ids, ports or events. `send` has the transitions that the program causes,
+//! and `receive` those that the peer causes. This file has the table, the retries and time-wait.
 
 mod receive;
 mod send;
@@ -27,7 +27,7 @@ use crate::time::Time;
 use crate::wire::mad::{Mad, Message};
 use crate::wire::{Envelope, MASK_24};
 
-/// Where a connection's packets go, and how.
+/// The addresses and settings of a connection's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Path {
     pub local: IpAddr,
@@ -61,18 +61,18 @@ pub(super) struct Connection {
     pub initiator_depth: u8,
     pub retry_count: u8,
     pub rnr_retry_count: u8,
-    /// Whether the peer's process has ended, and its messages are made up here.
+    /// Whether the peer's process has ended, so that this host generates its last messages.
     pub peer_dead: bool,
-    /// 0 until the peer has named itself.
+    /// The peer's communication id. This is 0 until the peer has sent it.
     remote_id: u32,
     local_guid: u64,
     remote_guid: u64,
     transaction: u64,
-    /// How long each sending of a request waits, and how often it is repeated.
+    /// How long a request waits for its answer before it is sent again, up to `max_retries` times.
     response_timeout: Duration,
     max_retries: u8,
     unanswered: Option<Box<Unanswered>>,
-    /// The next retry, or the end of the time-wait.
+    /// The time of the next retry, or of the end of time-wait.
     deadline: Option<Time>,
 }
 
@@ -83,17 +83,17 @@ struct Unanswered {
     retries: u8,
 }
 
-/// What the layer above must hear of. The message that caused it has the details.
+/// An event for the RDMA CM layer above. The message that caused it has the details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Notice {
-    /// A new connection, with no owner yet.
+    /// There is a new connection, which has no owner yet.
     Request,
     Reply,
     Established,
     Rejected,
     Disconnected,
-    /// The message so named was sent `tries` times, and never answered.
-    Silence {
+    /// The message with this name was sent `tries` times, and never answered.
+    TimedOut {
         message: &'static str,
         tries: u8,
     },
@@ -106,9 +106,9 @@ pub(super) struct Exchanges {
     timeouts: CmTimeouts,
     pub logs: Arc<Logs>,
     connections: FxHashMap<u32, Connection>,
-    /// By the peer's address and communication id: this recognises a repeated request.
+    /// The connections by the peer's address and communication id, to recognise a repeated request.
     by_remote_id: FxHashMap<(IpAddr, u32), u32>,
-    /// By the peer's GUID and QP number: this recognises a stale connection.
+    /// The connections by the peer's GUID and QP number, to recognise a stale connection.
     by_remote_qp: FxHashMap<(u64, u32), u32>,
     timers: BTreeSet<(Time, u32)>,
     outgoing: VecDeque<(Envelope, Mad)>,
@@ -183,7 +183,7 @@ impl Exchanges {
         self.timers.first().map(|timer| timer.0)
     }
 
-    /// Fires the timers that are due, up to the first that the layer above must hear of.
+    /// Fires the timers that are due, up to the first that has a notice for the layer above.
     pub fn handle_timeout(&mut self, now: Time) -> Option<(u32, Notice)> {
         while let Some(&(_, id)) = self.timers.first().filter(|timer| timer.0 <= now) {
             let connection = self.at(id);
@@ -196,7 +196,7 @@ impl Exchanges {
                 let (message, tries) = (unanswered.mad.message.name(), max_retries + 1);
                 let disconnecting = connection.state == CmState::DreqSent;
                 self.enter(now, id, if disconnecting { CmState::TimeWait } else { CmState::Idle });
-                return Some((id, Notice::Silence { message, tries }));
+                return Some((id, Notice::TimedOut { message, tries }));
             }
             unanswered.retries += 1;
             let (mad, interval) = (unanswered.mad.clone(), unanswered.interval);
@@ -207,7 +207,7 @@ impl Exchanges {
         None
     }
 
-    /// Forgets a connection without a word to the peer.
+    /// Forgets a connection without telling the peer.
     pub fn discard(&mut self, id: u32) {
         self.forget_peer(id);
         self.set_deadline(id, None);
@@ -254,19 +254,19 @@ impl Exchanges {
         id
     }
 
-    /// Moves to a state in which no request of ours is out.
+    /// Moves to a state in which no request of ours awaits an answer.
     fn enter(&mut self, now: Time, id: u32, state: CmState) {
         self.set_state(now, id, state);
         let connection = self.at(id);
         connection.unanswered = None;
-        let lingers = config::duration(connection.path.ack_timeout);
-        self.set_deadline(id, (state == CmState::TimeWait).then(|| now + lingers));
+        let time_wait = config::duration(connection.path.ack_timeout);
+        self.set_deadline(id, (state == CmState::TimeWait).then(|| now + time_wait));
         if matches!(state, CmState::Idle | CmState::TimeWait) {
             self.forget_peer(id);
         }
     }
 
-    /// Moves to a state that keeps the timer of the one before.
+    /// Moves to a state, and keeps the timer of the state before.
     fn set_state(&mut self, now: Time, id: u32, state: CmState) {
         self.note_reached(state);
         let connection = self.at(id);
@@ -295,7 +295,7 @@ impl Exchanges {
 
     fn transmit(&mut self, id: u32, mad: Mad) {
         let connection = self.at(id);
-        // Another process may have the dead one's place by now.
+        // Another process may have taken the dead peer's process index by now.
         if !connection.peer_dead {
             let envelope = connection.path.envelope();
             self.outgoing.push_back((envelope, mad));

@@ -1,4 +1,4 @@
-//! The moves that the peer makes.
+//! The state transitions that the peer's messages cause.
 
 use std::net::IpAddr;
 
@@ -14,13 +14,13 @@ use crate::wire::mad::{
     ABOUT_OTHER, ABOUT_REP, ABOUT_REQ, Confirm, Dreq, Mad, Message, Mra, Rej, Rep, Req,
 };
 
-/// The patience that an MRA asks for: about a minute.
+/// The extra time that an MRA asks for, which is about a minute.
 const SERVICE_TIMEOUT: u8 = 24;
 
-/// The connection that a message moved, if the layer above must hear of it.
+/// The connection that a message changed, if there is a notice for the layer above.
 type Outcome = Result<Option<(u32, Notice)>, DropReason>;
 
-/// A message as it arrived.
+/// The time, envelope and transaction id of a message that has arrived.
 #[derive(Clone, Copy)]
 struct Arrival<'a> {
     now: Time,
@@ -29,7 +29,7 @@ struct Arrival<'a> {
 }
 
 impl Exchanges {
-    /// Takes in a message that came to `adapter`.
+    /// Handles a message that came to `adapter`.
     pub fn handle(
         &mut self,
         now: Time,
@@ -51,7 +51,7 @@ impl Exchanges {
             Message::Dreq(dreq) => self.on_dreq(arrival, dreq),
             Message::Drep(drep) => {
                 let id = self.find(envelope, drep.remote_id, Some(drep.local_id))?;
-                // The second state is that of DREQs that crossed.
+                // The state is `DreqReceived` if the two sides' DREQs have crossed.
                 if !matches!(self.at(id).state, CmState::DreqSent | CmState::DreqReceived) {
                     return Err(DropReason::CmUntimely);
                 }
@@ -70,14 +70,14 @@ impl Exchanges {
         }
     }
 
-    /// The messages that a kernel would send for a process that has ended.
+    /// Returns the messages that a kernel would send for a process that has ended.
     pub fn peer_death_mads(&mut self, address: IpAddr, process: u8) -> Vec<(Envelope, Mad)> {
         let of_process = |(ip, id): (IpAddr, u32)| ip == address && process_of_cm_id(id) == process;
         let theirs = self.by_remote_id.iter().filter(|(remote, _)| of_process(**remote));
         let mut ids: Vec<u32> = theirs.map(|(_, id)| *id).collect();
         ids.sort_unstable();
         let mads = ids.into_iter().filter_map(|id| {
-            // The next process in that slot may use the same ids and QP numbers.
+            // The next holder of that process index may use the same ids and QP numbers.
             self.forget_peer(id);
             let connection = self.at(id);
             connection.peer_dead = true;
@@ -103,7 +103,7 @@ impl Exchanges {
         mads.collect()
     }
 
-    /// The connection `id`, if it is with the sender, and has `remote_id` where that is given.
+    /// Finds the connection `id`. It must be with the sender, and match any `remote_id` given.
     fn find(
         &self,
         envelope: &Envelope,
@@ -122,7 +122,7 @@ impl Exchanges {
         self.outgoing.push_back((back, Mad::new(arrival.transaction, message)));
     }
 
-    /// Tells a peer that repeats itself that the program is still making up its mind.
+    /// Sends an MRA, to tell a peer that repeats its message that the program has yet to answer.
     fn send_mra(&mut self, now: Time, id: u32, about: u8, state: CmState) {
         self.set_state(now, id, state);
         let (remote_id, service_timeout) = (self.at(id).remote_id, SERVICE_TIMEOUT);
@@ -130,8 +130,8 @@ impl Exchanges {
         self.send_once(id, Message::Mra(mra));
     }
 
-    /// Whether the peer offers a QP that an older connection has. If so the peer has lost that
-    /// connection, and this starts to end it.
+    /// Returns whether the peer offers a QP that an older connection has. If so, the peer has lost
+    /// that connection, and this starts to disconnect it.
     fn is_stale(&mut self, now: Time, remote_qp: (u64, u32)) -> bool {
         let old = self.by_remote_qp.get(&remote_qp).copied();
         if let Some(old) = old.filter(|old| self.at(*old).state == CmState::Established) {
@@ -323,7 +323,7 @@ impl Exchanges {
 
     fn on_dreq(&mut self, arrival: Arrival<'_>, dreq: &Dreq) -> Outcome {
         let Ok(id) = self.find(arrival.envelope, dreq.remote_id, Some(dreq.local_id)) else {
-            // What the peer wants has happened, and it need not go on asking.
+            // The connection has gone already, and a DREP stops the peer from asking again.
             let (local_id, remote_id) = (dreq.remote_id, dreq.local_id);
             self.reply_without_connection(
                 arrival,
@@ -336,7 +336,7 @@ impl Exchanges {
             return Err(DropReason::CmForeign);
         }
         match connection.state {
-            // Besides the usual case: the RTU was lost, or our own DREQ crosses this one.
+            // The other states occur if the RTU was lost, or if our own DREQ crosses this one.
             CmState::Established
             | CmState::RepSent
             | CmState::MraRepReceived

@@ -1,4 +1,4 @@
-//! The moves that the program makes. Each gives back the state that forbids it, if one does.
+//! The state transitions that the program causes. If a state forbids one, that state is the error.
 
 use softverbs_api::{ConnParam, Ece, Gid, QpType, RejectReason, UDP_QKEY};
 
@@ -12,7 +12,7 @@ use crate::wire::mad::{
 /// RoCE has no LIDs, so paths carry the permissive one.
 const PERMISSIVE_LID: u16 = 0xffff;
 const DEFAULT_PKEY: u16 = 0xffff;
-/// How long this side may take to acknowledge, as most devices state it.
+/// The time that this side may take to acknowledge, as most devices state it.
 const ACK_DELAY: u8 = 15;
 const MAX_RETRY_COUNT: u8 = 7;
 
@@ -123,7 +123,7 @@ impl Exchanges {
         Ok(())
     }
 
-    /// Answers a SIDR_REQ: with a QP, or with the status that says why there is none.
+    /// Answers a SIDR_REQ with a QP, or with the status that says why there is none.
     pub fn answer(
         &mut self,
         now: Time,
@@ -158,7 +158,7 @@ impl Exchanges {
         Ok(())
     }
 
-    /// Takes the peer's first packet in place of its RTU.
+    /// Establishes a connection whose first packet has arrived before its RTU.
     pub fn assume_confirmed(&mut self, now: Time, id: u32) -> Result<(), CmState> {
         self.require(id, &[CmState::RepSent, CmState::MraRepReceived])?;
         self.enter(now, id, CmState::Established);
@@ -199,7 +199,7 @@ impl Exchanges {
     pub fn refuse_request(&mut self, now: Time, id: u32, service_id: u64, reason: RejectReason) {
         let nobody = reason == RejectReason::INVALID_SERVICE_ID;
         let status = if nobody { SidrRep::UNSUPPORTED } else { SidrRep::REJECTED };
-        // It is a request of one kind or the other.
+        // The request is a SIDR_REQ or a REQ, so exactly one of these succeeds.
         let _ = self.answer(now, id, service_id, Err(status), [0; _]);
         let _ = self.reject(now, id, reason, [0; _]);
         self.discard(id);

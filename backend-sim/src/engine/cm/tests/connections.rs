@@ -237,7 +237,7 @@ fn a_full_backlog_leaves_the_request_to_be_repeated() {
     assert_eq!(p.server.expect(Kind::CONNECT_REQUEST).param.qp_num, 20);
 }
 
-/// Stops a connection after `steps` of its making, and gives both ids.
+/// Stops a connection after `steps` of its set-up, and returns both ids.
 fn half_made(p: &mut Pair, steps: usize) -> (CmIdHandle, CmIdHandle) {
     let client = p.dial(PortSpace::Tcp, SERVICE, &qp(10));
     p.flush();

@@ -1,4 +1,4 @@
-//! Binding, resolving, channels and groups.
+//! Tests of binding, resolving, channels and groups.
 
 use softverbs_api::{CmOption, MULTICAST_QPN};
 

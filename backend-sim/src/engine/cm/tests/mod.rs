@@ -1,4 +1,4 @@
-//! Two managers joined by hand, so that each test decides which messages arrive, and when.
+//! Tests of two managers without a link. Each test decides which messages arrive, and when.
 
 mod connections;
 mod ids;
@@ -97,7 +97,7 @@ impl Side {
         assert_eq!(self.cm.get_event(self.channel), Ok(None));
     }
 
-    /// Takes the one message that waits to be sent, through the codec.
+    /// Takes the one message that waits to be sent, and passes it through the wire format.
     #[track_caller]
     fn sent(&mut self, name: &str) -> (Envelope, Mad) {
         let (envelope, mad) = self.cm.poll_transmit(true).expect("a message");
@@ -109,7 +109,7 @@ impl Side {
         self.cm.handle_mad(now, envelope, mad)
     }
 
-    /// Goes to the next deadline.
+    /// Moves the clock to the next deadline.
     fn expire(&mut self, now: &mut Time) {
         *now = self.cm.next_deadline().expect("a timer");
         self.cm.handle_timeout(*now);
@@ -133,7 +133,7 @@ impl Pair {
         pair
     }
 
-    /// Delivers messages until there are none, and gives their names.
+    /// Delivers messages until there are none, and returns their names.
     fn flush(&mut self) -> Vec<&'static str> {
         let mut names = Vec::new();
         while let Some((envelope, mad)) =
@@ -147,7 +147,7 @@ impl Pair {
         names
     }
 
-    /// An id whose request is on its way.
+    /// Returns an id whose request is on its way.
     fn dial(&mut self, space: PortSpace, to: &str, param: &ConnParam) -> CmIdHandle {
         let id = self.client.id(space);
         self.client.route(id, to);
@@ -155,7 +155,7 @@ impl Pair {
         id
     }
 
-    /// The client's and the server's id, with the REP on its way.
+    /// Returns the client's and the server's id, with the REP on its way.
     fn accepted(&mut self, to: &str, qp_num: u32) -> (CmIdHandle, CmIdHandle) {
         let client = self.dial(PortSpace::Tcp, to, &qp(qp_num));
         self.flush();

@@ -8,12 +8,12 @@ use std::net::{SocketAddr, SocketAddrV6};
 use super::check;
 use crate::link::udp::socket::{GsoBatch, Received, Socket};
 
-/// The most batches in one `sendmmsg`.
+/// The most GSO batches in one `sendmmsg`.
 const SEND_BATCH: usize = 16;
-/// The most batches in one `recvmmsg`.
+/// The most GSO batches in one `recvmmsg`.
 const RECEIVE_BATCH: usize = 8;
 const MAX_GSO_BYTES: usize = 1 << 16;
-/// The most control messages with one batch.
+/// The most control messages with one GSO batch.
 const CONTROLS: usize = 4;
 
 /// A control message whose value fits an `int`, which all of ours do.
@@ -24,7 +24,7 @@ struct Control {
     value: [u8; 4],
 }
 
-// SAFETY: these two only do arithmetic.
+// SAFETY: `CMSG_SPACE` and `CMSG_LEN` only do arithmetic.
 const _: () = unsafe {
     assert!(size_of::<Control>() == libc::CMSG_SPACE(4) as usize);
     assert!(mem::offset_of!(Control, value) == libc::CMSG_LEN(0) as usize);
@@ -32,7 +32,7 @@ const _: () = unsafe {
 
 /// What one message header points to, besides the data.
 struct Parts {
-    /// Large enough for an IPv4 address too.
+    /// This is large enough for an IPv4 address too.
     address: libc::sockaddr_in6,
     data: libc::iovec,
     controls: [Control; CONTROLS],
@@ -44,9 +44,9 @@ impl Parts {
         unsafe { mem::zeroed() }
     }
 
-    /// A header that points into `self`, and to the first `controls` control messages.
+    /// Returns a header that points into `self`, and to the first `controls` control messages.
     fn header(&mut self, controls: usize) -> libc::mmsghdr {
-        // SAFETY: as for `zeroed`.
+        // SAFETY: this is a C structure of integers and pointers, for which zeros are valid.
         let mut header: libc::mmsghdr = unsafe { mem::zeroed() };
         let message = &mut header.msg_hdr;
         message.msg_name = (&raw mut self.address).cast();
@@ -58,7 +58,7 @@ impl Parts {
         header
     }
 
-    /// Fills itself in for `batch`, and returns the number of control messages.
+    /// Fills in the parts for `batch`, and returns the number of control messages.
     #[inline]
     fn describe(&mut self, socket: &Socket, batch: &GsoBatch, buffer: &[u8]) -> usize {
         let bytes = &buffer[batch.bytes.clone()];
@@ -111,7 +111,7 @@ impl Parts {
     }
 }
 
-/// Sends some of `batches`, at least one, and says how many. An error is that of the first.
+/// Sends at least one of `batches`, and returns how many. An error means that the first failed.
 #[inline]
 pub(in crate::link::udp) fn send(
     socket: &Socket,
@@ -137,7 +137,7 @@ fn send_many(socket: &Socket, buffer: &[u8], batches: &[GsoBatch]) -> io::Result
     check(unsafe { libc::sendmmsg(socket.fd(), headers.as_mut_ptr().cast(), count, 0) })
 }
 
-/// Sends with the simplest call that can do it, which is also the quickest.
+/// Sends one batch with the simplest system call that can do it, which is also the quickest.
 fn send_one(socket: &Socket, buffer: &[u8], batch: &GsoBatch) -> io::Result<usize> {
     let mut parts = Parts::zeroed();
     let controls = parts.describe(socket, batch, buffer);
@@ -152,14 +152,14 @@ fn send_one(socket: &Socket, buffer: &[u8], batch: &GsoBatch) -> io::Result<usiz
     })
 }
 
-/// Room for the batches of one receive call.
+/// The buffers for the GSO batches of one receive call.
 pub(in crate::link::udp) struct Inbox {
     /// Pages that no batch has reached are never touched, so they cost nothing.
     data: Vec<MaybeUninit<u8>>,
     parts: Vec<Parts>,
-    /// They point into the two above, which nothing but the kernel changes.
+    /// These point into `data` and `parts`, which only the kernel changes.
     headers: [libc::mmsghdr; RECEIVE_BATCH],
-    /// How many of the headers the last call filled in.
+    /// The number of headers that the last call filled in.
     used: usize,
 }
 
@@ -170,22 +170,23 @@ impl Inbox {
     pub fn new() -> Self {
         let mut data = Box::new_uninit_slice(RECEIVE_BATCH * MAX_GSO_BYTES).into_vec();
         let mut parts = Vec::from_iter((0..RECEIVE_BATCH).map(|_| Parts::zeroed()));
-        let mut rooms = parts.iter_mut().zip(data.chunks_exact_mut(MAX_GSO_BYTES));
+        let mut buffers = parts.iter_mut().zip(data.chunks_exact_mut(MAX_GSO_BYTES));
         let headers = std::array::from_fn(|_| {
-            let (parts, room) = rooms.next().expect("there is one for each header");
-            parts.data = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: MAX_GSO_BYTES };
+            let (parts, buffer) = buffers.next().expect("there is one for each header");
+            parts.data =
+                libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: MAX_GSO_BYTES };
             parts.header(CONTROLS)
         });
         Self { data, parts, headers, used: 0 }
     }
 
-    /// Takes what is queued on `socket`, without blocking. Also says whether more may be queued.
+    /// Takes what is queued on `socket`, without blocking. Also returns whether more may be queued.
     #[inline]
     pub fn receive<'a>(
         &'a mut self,
         socket: &Socket,
     ) -> (impl ExactSizeIterator<Item = Received<'a>> + use<'a>, bool) {
-        // What ends a quiet spell is likely to be alone, and the kernel's look for more delays it.
+        // After a quiet spell a datagram is likely to be alone, and looking for more delays it.
         let wanted = if socket.quiet { 1 } else { RECEIVE_BATCH };
         for header in self.headers.iter_mut().take(self.used) {
             header.msg_hdr.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
@@ -207,12 +208,12 @@ impl Inbox {
         ((0..this.used).map(move |index| this.batch(index)), this.used == wanted)
     }
 
-    /// A batch that the last `receive` took.
+    /// Returns one of the batches that the last `receive` took.
     #[inline]
     fn batch(&self, index: usize) -> Received<'_> {
         let (parts, header) = (&self.parts[index], &self.headers[index]);
         let len = (header.msg_len as usize).min(MAX_GSO_BYTES);
-        // SAFETY: the kernel has written `msg_len` bytes to this room.
+        // SAFETY: the kernel has written `msg_len` bytes to this buffer.
         let bytes = unsafe { self.data[index * MAX_GSO_BYTES..][..len].assume_init_ref() };
         let mut batch = Received {
             from: parts.source(),

@@ -1,4 +1,4 @@
-//! What the link takes from Linux: batched I/O and a known IPv4 ID.
+//! The link's I/O on Linux, which offers batched system calls and a known IPv4 ID.
 
 mod batch;
 
@@ -31,7 +31,7 @@ pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
         set(libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
         set(libc::IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1)?;
     }
-    // The link works without each of these, and sandboxes lack some.
+    // The link works without any of these options, and sandboxes lack some.
     let _ = set(libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1); // RoCEv2 peers send no UDP checksum.
     let _ = set(libc::SOL_UDP, libc::UDP_GRO, 1);
     let _ = set(libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1);
@@ -41,20 +41,20 @@ pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether the kernel splits a batch. One that does not would send it as a single datagram.
+/// Returns whether the kernel splits a GSO batch. Otherwise it would send one long datagram.
 pub(super) fn can_segment(socket: &Socket) -> bool {
     let (mut size, mut len): (c_int, _) = (0, size_of::<c_int>() as libc::socklen_t);
-    let (fd, place) = (socket.as_raw_fd(), (&raw mut size).cast());
-    // SAFETY: `place` and `len` describe `size`.
-    unsafe { libc::getsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, place, &mut len) == 0 }
+    let (fd, pointer) = (socket.as_raw_fd(), (&raw mut size).cast());
+    // SAFETY: `pointer` and `len` describe `size`.
+    unsafe { libc::getsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, pointer, &mut len) == 0 }
 }
 
 pub(super) fn interface_mtu(name: &CStr) -> io::Result<usize> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     // SAFETY: an `ifreq` of zeros is valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (place, &byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {
-        *place = byte as libc::c_char;
+    for (target, &byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {
+        *target = byte as libc::c_char;
     }
     // SAFETY: this request takes an `ifreq` with a terminated name, and fills in `ifru_mtu`.
     unsafe {
