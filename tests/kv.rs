@@ -20,7 +20,7 @@ const PORT: u16 = 7000;
 const CLIENTS: usize = 3;
 const ROUNDS: u8 = 12;
 
-/// Counts up in its own byte of a value that all share. A broken lock would set a byte back.
+/// Counts up in this client's byte of a shared value. A broken lock would set a byte back.
 fn count_up(mut client: Client, me: usize) -> Result<u32> {
     for round in 1..=ROUNDS {
         client.update(b"counts", |counts| {
@@ -35,7 +35,7 @@ fn count_up(mut client: Client, me: usize) -> Result<u32> {
     Ok(client.connections())
 }
 
-/// Runs the clients through faults that the seed picks, and gives how often they reconnected.
+/// Runs the clients through faults that the seed picks, and returns how often they reconnected.
 fn run_under_faults(sim: &Simulation) -> Result<u32> {
     let below = |bound: u64| sim.random() % bound;
     let (mut host, disk) = (sim.host()?, Disk::default());
@@ -58,7 +58,7 @@ fn run_under_faults(sim: &Simulation) -> Result<u32> {
         clock.sleep(Duration::from_millis(below(1500)))?;
         let outage = Duration::from_millis(below(12_000));
         let victim = client_ips[below(CLIENTS as u64) as usize];
-        let (fault, cure) = match below(4) {
+        let (fault, repair) = match below(4) {
             0 => (Fault::PortDown(victim), Fault::PortUp(victim)),
             1 => (Fault::Partition(Direction::To(victim)), Fault::Reconnect(Direction::To(victim))),
             _ => {
@@ -72,7 +72,7 @@ fn run_under_faults(sim: &Simulation) -> Result<u32> {
         };
         sim.inject(fault)?;
         clock.sleep(outage)?;
-        sim.inject(cure)?;
+        sim.inject(repair)?;
     }
     sim.inject(Fault::Heal)?;
 
@@ -114,9 +114,9 @@ fn the_lock_of_a_crashed_client_is_taken_over() {
             b"never stored".into()
         });
         assert!(died.is_err());
-        let mut heir = Client::new(&sim.host()?, server.addr());
-        heir.update(b"key", |old| [old.unwrap_or_default(), b"mine".into()].concat())?;
-        assert_eq!(heir.get(b"key")?.unwrap(), b"mine");
+        let mut successor = Client::new(&sim.host()?, server.addr());
+        successor.update(b"key", |old| [old.unwrap_or_default(), b"mine".into()].concat())?;
+        assert_eq!(successor.get(b"key")?.unwrap(), b"mine");
         Ok(())
     });
 }

@@ -10,7 +10,7 @@ use softverbs::cm::{CmId, Event, EventChannel};
 use softverbs::sim::{Fault, Network};
 use softverbs::*;
 
-/// The size of the buffers whose frees are counted. Nothing else has it.
+/// The size of the buffers whose frees are counted. No other allocation has this size.
 const WATCHED: usize = 77 * 64;
 
 thread_local! {
@@ -24,14 +24,14 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
         let watched = layout.size() == WATCHED && layout.align() == 4096;
         WATCHED_FREES.set(WATCHED_FREES.get() + usize::from(watched));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the same contract.
         unsafe { System.dealloc(ptr, layout) }
     }
 }
@@ -39,12 +39,12 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Two connected QPs on one CQ.
-fn looped() -> Result<(Pd, Cq, Qp, Qp)> {
-    looped_on(&Network::memory())
+/// Makes two connected QPs on one CQ.
+fn connected_qps() -> Result<(Pd, Cq, Qp, Qp)> {
+    connected_qps_on(&Network::memory())
 }
 
-fn looped_on(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
+fn connected_qps_on(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
     let pd = network.host()?.open_default()?.alloc_pd()?;
     let cq = pd.context().create_cq(128)?;
     let init = QpInit::new(QpType::Rc, &cq, QpCap::new(32, 32).max_inline_data(8));
@@ -56,7 +56,7 @@ fn looped_on(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
 
 #[test]
 fn posting_and_polling_allocate_nothing() -> Result<()> {
-    let (pd, cq, a, b) = looped()?;
+    let (pd, cq, a, b) = connected_qps()?;
     let (pool, frozen) = (pd.alloc_pool(32, 64)?, pd.buf_from("frozen")?.freeze());
     let region = pd.alloc_shared(64, Access::READ_WRITE_ATOMIC)?;
     let (mut list, mut done) = (Vec::with_capacity(8), Vec::with_capacity(8));
@@ -91,7 +91,7 @@ fn posting_and_polling_allocate_nothing() -> Result<()> {
 
 #[test]
 fn a_buffer_in_flight_is_freed_with_its_qp_and_not_before() -> Result<()> {
-    let (pd, cq, a, b) = looped()?;
+    let (pd, cq, a, b) = connected_qps()?;
     b.post_recv(0, pd.alloc_buf(WATCHED)?)?;
     b.post_recv(0, pd.alloc_shared(WATCHED, Access::LOCAL_WRITE)?)?;
     b.post_send(SendRequest::send(pd.alloc_buf(WATCHED)?.freeze()))?;
@@ -104,7 +104,7 @@ fn a_buffer_in_flight_is_freed_with_its_qp_and_not_before() -> Result<()> {
 
 #[test]
 fn a_forgotten_qp_keeps_the_buffers_that_it_may_still_fill() -> Result<()> {
-    let (pd, cq, a, b) = looped()?;
+    let (pd, cq, a, b) = connected_qps()?;
     let pool = pd.alloc_pool(1, WATCHED)?;
     b.post_recv(1, pool.get()?)?;
     b.post_recv(2, pd.alloc_buf(WATCHED)?)?;
@@ -121,7 +121,7 @@ fn a_forgotten_qp_keeps_the_buffers_that_it_may_still_fill() -> Result<()> {
 #[test]
 fn memory_is_leaked_if_the_device_does_not_let_go() -> Result<()> {
     let network = Network::memory();
-    let (pd, _cq, _a, b) = looped_on(&network)?;
+    let (pd, _cq, _a, b) = connected_qps_on(&network)?;
     let host = pd.context().host().ip()?;
     let fail = |verb: &str| Fault::FailCall { host, verb: verb.into(), nth: 1, errno: 5 };
     b.post_recv(0, pd.alloc_buf(WATCHED)?)?;
@@ -147,13 +147,13 @@ fn every_type_is_send_and_sync() {
 
 #[test]
 fn a_refused_list_keeps_the_buffers_of_all_that_was_not_posted() -> Result<()> {
-    let (pd, cq, a, b) = looped()?;
+    let (pd, cq, a, b) = connected_qps()?;
     let (pool, depth) = (pd.alloc_pool(256, 8)?, a.cap().max_send_wr as usize);
     let to = pd.alloc_shared(8, Access::READ_WRITE_ATOMIC)?;
     let write = |tag| Ok(SendRequest::write(pool.get()?, to.remote()).tag(tag as u64));
     let mut list = (0..depth + 2).map(write).collect::<Result<Vec<_>>>()?;
 
-    // The safe layer refuses the last, so none is posted.
+    // The safe layer refuses the last request, so none is posted.
     list.push(SendRequest::read(pool.get()?, to.remote()).imm(1));
     assert_eq!(a.post_send_list(&mut list).unwrap_err().index(), 0);
     assert_eq!(list.pop().unwrap().into_buffers().len(), 1);

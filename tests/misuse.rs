@@ -1,5 +1,4 @@
-//! What a program may do wrong, or have go wrong, without any memory being touched that is not the
-//! device's to touch.
+//! Whatever a program does wrong or meets with, the device touches only memory that it may.
 
 #![cfg(feature = "sim")]
 
@@ -17,10 +16,10 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 thread_local!(static PANICS: Cell<bool> = const { Cell::new(false) });
 
-/// Panics at this thread's next event, once it is told to.
-struct Touchy;
+/// A subscriber that panics at this thread's next event after `PANICS` is set.
+struct PanickingSubscriber;
 
-impl Subscriber for Touchy {
+impl Subscriber for PanickingSubscriber {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
         true
     }
@@ -36,8 +35,8 @@ impl Subscriber for Touchy {
     fn exit(&self, _: &Id) {}
 }
 
-/// Two connected QPs on one CQ.
-fn looped(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
+/// Makes two connected QPs on one CQ.
+fn connected_qps(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
     let pd = network.host()?.open_default()?.alloc_pd()?;
     let cq = pd.context().create_cq(16)?;
     let init = QpInit::new(QpType::Rc, &cq, QpCap::new(4, 4));
@@ -49,10 +48,10 @@ fn looped(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
 
 #[test]
 fn a_post_that_panics_keeps_its_buffers_and_its_place() -> Result<()> {
-    tracing::subscriber::set_global_default(Touchy).expect("no other test sets one");
+    tracing::subscriber::set_global_default(PanickingSubscriber).expect("no other test sets one");
     for as_list in [false, true] {
         let simulation = Simulation::new(0);
-        let (pd, cq, a, b) = looped(&simulation)?;
+        let (pd, cq, a, b) = connected_qps(&simulation)?;
         let pool = pd.alloc_pool(1, 8)?;
         let request = SendRequest::send(pool.get()?).tag(1);
         // The packet is lost as it leaves, which is traced during the post.
@@ -97,7 +96,7 @@ fn a_window_keeps_its_region_until_an_unbind_has_succeeded() -> Result<()> {
         [MwType::Type1, MwType::Type2].into_iter().flat_map(|it| [(it, true), (it, false)])
     {
         let network = Network::memory();
-        let (pd, cq, a, b) = looped(&network)?;
+        let (pd, cq, a, b) = connected_qps(&network)?;
         let (window, mut region) =
             (pd.alloc_window(mw_type)?, pd.alloc_shared(64, Access::MW_BIND)?);
         window.bind(&a, 0, &region, Access::REMOTE_READ)?;
@@ -120,8 +119,8 @@ fn a_window_keeps_its_region_until_an_unbind_has_succeeded() -> Result<()> {
 
 #[test]
 fn inline_data_that_drivers_would_miscount_never_reaches_one() -> Result<()> {
-    let (_pd, _cq, a, _b) = looped(&Network::memory())?;
-    // Its pages are never touched, so it takes no memory.
+    let (_pd, _cq, a, _b) = connected_qps(&Network::memory())?;
+    // The vector's pages are never touched, so it takes no memory.
     let data = vec![0; 1 << 31];
     let error = Error::from(a.post_send(SendRequest::send_inline(&data)).unwrap_err());
     assert_eq!(error.explanation(), "no device takes 2147483648 B inline");
@@ -136,7 +135,7 @@ fn bytes_that_change_their_length_are_asked_for_once() -> Result<()> {
             &[1; 16][..self.0.replace(1)]
         }
     }
-    let (pd, ..) = looped(&Network::memory())?;
+    let (pd, ..) = connected_qps(&Network::memory())?;
     let (region, bytes) = (pd.alloc_shared(8, Access::empty())?, || Shrinking(16.into()));
     assert_eq!(region.write(0, bytes()).map_err(|e| e.kind()), Err(ErrorKind::InvalidInput));
     let mut buf = pd.buf_from(bytes())?;

@@ -16,7 +16,7 @@ use softverbs::*;
 const MESSAGE: usize = 6000;
 const RESOLVE: Duration = Duration::from_secs(1);
 
-/// Knows what it has given out and not had back.
+/// An allocator that tracks the memory which it has given out.
 #[derive(Debug, Default)]
 struct Heap(Mutex<BTreeMap<usize, Layout>>);
 
@@ -43,12 +43,12 @@ struct Options {
     ipv6: bool,
     tos: u8,
     reuse_addr: bool,
-    /// The step before which the client's id moves to another channel; the last is never.
+    /// The step before which the client's id moves to another channel. The last value means never.
     migrate_at: u8,
     /// Whether the queues are in a parent domain, and if so whether that has a thread domain.
     parent_domain: Option<bool>,
     timestamps: bool,
-    /// Makes the receive buffers on-demand.
+    /// The advice to prefetch the receive buffers with. If it is set, they are on-demand.
     prefetch: Option<Advice>,
     messages: u32,
 }
@@ -78,7 +78,7 @@ fn options() -> impl Strategy<Value = Options> {
         )
 }
 
-fn equip(id: &CmId, options: &Options, heap: &Arc<Heap>) -> Result<(Pd, Cq, Qp)> {
+fn create_queues(id: &CmId, options: &Options, heap: &Arc<Heap>) -> Result<(Pd, Cq, Qp)> {
     let (mut pd, mut cq) = (id.pd()?, CqInit::new(8).timestamps(options.timestamps));
     if let Some(threaded) = options.parent_domain {
         let mut init = ParentDomainInit::default().allocator(heap.clone());
@@ -118,10 +118,10 @@ fn exchange(options: &Options, heap: &Arc<Heap>) -> Result<(), TestCaseError> {
     expect(0, CmEventKind::ADDR_RESOLVED)?;
     client.resolve_route(RESOLVE)?;
     expect(1, CmEventKind::ROUTE_RESOLVED)?;
-    let (pd, _sends, sender) = equip(&client, options, heap)?;
+    let (pd, _sends, sender) = create_queues(&client, options, heap)?;
     client.connect(&ConnParam::new())?;
     let request = far.wait(None)?.require(CmEventKind::CONNECT_REQUEST)?;
-    let (far_pd, receives, receiver) = equip(request.id(), options, heap)?;
+    let (far_pd, receives, receiver) = create_queues(request.id(), options, heap)?;
     request.id().accept(&ConnParam::new())?;
     expect(2, CmEventKind::ESTABLISHED)?;
     for qp in [&sender, &receiver] {

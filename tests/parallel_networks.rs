@@ -18,10 +18,10 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Every network uses this CM port, so two that met would collide.
 const PORT: u16 = 7471;
 
-/// How many tests are running, and the descriptors that were open before the first began.
+/// The number of running tests, and the descriptors that were open before the first began.
 static RUNNING: Mutex<(usize, BTreeSet<PathBuf>)> = Mutex::new((0, BTreeSet::new()));
 
-/// The sockets and epoll descriptors of this process, which are all that the emulator opens.
+/// Returns the process's sockets and epoll descriptors, which are all that the emulator opens.
 fn descriptors() -> BTreeSet<PathBuf> {
     let entries = fs::read_dir("/proc/self/fd").unwrap();
     let targets = entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
@@ -42,7 +42,7 @@ fn run(number: usize) -> Result<()> {
     }
     converse(number)?;
 
-    // Whichever test leaves the process empty checks for all that ran beside it.
+    // The last test to finish checks for leaks on behalf of all that ran beside it.
     let (count, before) = &mut *running();
     *count -= 1;
     if *count == 0 {
@@ -59,7 +59,7 @@ fn run(number: usize) -> Result<()> {
 
 /// Connects two hosts of a new network, and moves data that no other test has.
 fn converse(number: usize) -> Result<()> {
-    // One in eight has a block of ports, not a subnet, and half of those are IPv6.
+    // One network in eight has a block of ports instead of a subnet, and half of those are IPv6.
     let own_subnet = !number.is_multiple_of(8);
     let builder = Network::builder().shared_address(!own_subnet);
     let network = builder.ipv6(number.is_multiple_of(16)).udp()?;

@@ -25,13 +25,13 @@ static PEAK: AtomicUsize = AtomicUsize::new(0);
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
         LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds the same contract.
         unsafe { System.dealloc(ptr, layout) }
     }
 }
@@ -164,7 +164,7 @@ fn connection_churn_under_loss_holds_memory_and_descriptors_flat() {
     };
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
 
-    // Ten laps. The first five fill the tables and the rings of explanations to their limits.
+    // The first five of ten laps fill the tables and the rings of explanations to their limits.
     let (mut cycles, mut laps) = (0, Vec::new());
     for _ in 0..10 {
         let (start, first) = (Instant::now(), cycles);

@@ -13,7 +13,7 @@ use softverbs::sim::Network;
 use softverbs::{Error, ErrorKind, Host, Result};
 use softverbs_conformance::{Line, Side, scenarios};
 
-/// In the second process: the scenario to serve, a space, and the network's id.
+/// The variable that gives the second process its scenario, a space, and the network's id.
 const SERVE: &str = "SOFTVERBS_TEST_SERVE";
 
 struct Socket(UnixStream);

@@ -10,8 +10,8 @@ use softverbs::{QpCap, QpInit, QpType, Result};
 
 use crate::{PATIENCE, says};
 
-/// A client at 10.0.0.1, and a listener at 10.0.0.2:7000.
-fn scene() -> Result<(Simulation, Host, Listener)> {
+/// Makes a client at 10.0.0.1, and a listener at 10.0.0.2:7000.
+fn client_and_listener() -> Result<(Simulation, Host, Listener)> {
     let sim = Simulation::new(0);
     let (client, server) = (sim.host()?, sim.host()?);
     let listener = server.listen((server.ip()?, 7000))?;
@@ -28,8 +28,8 @@ fn give_qp(id: &CmId) -> Result<()> {
         .map(drop)
 }
 
-/// Starts to connect, and gives the id for its outcome.
-fn dial(client: &Host, to: SocketAddr) -> Result<CmId> {
+/// Starts to connect, and returns the id that will get the outcome.
+fn start_connect(client: &Host, to: SocketAddr) -> Result<CmId> {
     let id = client.create_endpoint(&AddrInfo::new(PortSpace::Tcp).dst(to))?;
     id.migrate(Some(&client.create_event_channel()?))?;
     give_qp(&id)?;
@@ -45,7 +45,7 @@ fn failure(id: &CmId, kind: CmEventKind) -> Error {
 
 #[test]
 fn addr_error() -> Result<()> {
-    let (_sim, client, _listener) = scene()?;
+    let (_sim, client, _listener) = client_and_listener()?;
     let id = client.create_event_channel()?.create_id(PortSpace::Tcp)?;
     id.resolve_addr(None, addr("10.0.0.9:7000"), Duration::from_secs(1))?;
     says(failure(&id, CmEventKind::ADDR_ERROR), &["no route to 10.0.0.9"]);
@@ -54,7 +54,7 @@ fn addr_error() -> Result<()> {
 
 #[test]
 fn rejected_for_want_of_a_listener() -> Result<()> {
-    let (_sim, client, _listener) = scene()?;
+    let (_sim, client, _listener) = client_and_listener()?;
     let error = client.connect(addr("10.0.0.2:7001")).unwrap_err();
     says(error, &["connect", "nobody listens on 10.0.0.2:7001", "Connection refused"]);
     Ok(())
@@ -62,7 +62,7 @@ fn rejected_for_want_of_a_listener() -> Result<()> {
 
 #[test]
 fn rejected_by_the_program() -> Result<()> {
-    let (_sim, client, listener) = scene()?;
+    let (_sim, client, listener) = client_and_listener()?;
     let to = listener.local_addr();
     let server = client.spawn("server", move || listener.request(None)?.reject("too many"))?;
     says(client.connect(to).unwrap_err(), &["10.0.0.2:7000 refused", "rejected", "\"too many\""]);
@@ -71,13 +71,13 @@ fn rejected_by_the_program() -> Result<()> {
 
 #[test]
 fn rejected_by_a_client_that_gave_up() -> Result<()> {
-    let (_sim, client, listener) = scene()?;
-    let id = dial(&client, listener.local_addr())?;
+    let (_sim, client, listener) = client_and_listener()?;
+    let id = start_connect(&client, listener.local_addr())?;
     let request = listener.request(PATIENCE)?;
     drop(id);
     says(request.accept([]).unwrap_err(), &["accept", "gave up"]);
 
-    let id = dial(&client, listener.local_addr())?;
+    let id = start_connect(&client, listener.local_addr())?;
     let request = listener.request(PATIENCE)?;
     drop(id);
     client.sleep(Duration::from_secs(1))?;
@@ -87,9 +87,9 @@ fn rejected_by_a_client_that_gave_up() -> Result<()> {
 
 #[test]
 fn unreachable_for_either_side() -> Result<()> {
-    let (sim, client, listener) = scene()?;
+    let (sim, client, listener) = client_and_listener()?;
     sim.inject(Fault::Partition(Direction::All))?;
-    let error = failure(&dial(&client, listener.local_addr())?, CmEventKind::UNREACHABLE);
+    let error = failure(&start_connect(&client, listener.local_addr())?, CmEventKind::UNREACHABLE);
     says(error, &["10.0.0.2:7000 did not answer", "sent 16 times"]);
 
     sim.inject(Fault::Heal)?;
@@ -97,7 +97,7 @@ fn unreachable_for_either_side() -> Result<()> {
     let server = listener.host().create_id(PortSpace::Tcp)?;
     server.bind_addr(addr("10.0.0.2:7001"))?;
     server.listen(0)?;
-    let _id = dial(&client, server.local_addr()?)?;
+    let _id = start_connect(&client, server.local_addr()?)?;
     let request = server.get_request(PATIENCE)?;
     give_qp(&request)?;
     says(request.accept(&ConnParam::new()).unwrap_err(), &["accept: 10.0.0.1", "did not answer"]);
@@ -106,7 +106,7 @@ fn unreachable_for_either_side() -> Result<()> {
 
 #[test]
 fn unreachable_for_a_ud_service_that_is_not_there() -> Result<()> {
-    let (_sim, client, listener) = scene()?;
+    let (_sim, client, listener) = client_and_listener()?;
     let id = client.create_endpoint(&AddrInfo::new(PortSpace::Udp).dst(listener.local_addr()))?;
     says(
         id.connect(&ConnParam::new()).unwrap_err(),
@@ -117,7 +117,7 @@ fn unreachable_for_a_ud_service_that_is_not_there() -> Result<()> {
 
 #[test]
 fn refused_calls() -> Result<()> {
-    let (_sim, client, listener) = scene()?;
+    let (_sim, client, listener) = client_and_listener()?;
     let (server, at) = (listener.host(), listener.local_addr());
     says(server.listen(at).unwrap_err(), &["bind_addr: another id is bound to 10.0.0.2:7000"]);
     says(client.listen(at).unwrap_err(), &["bind_addr: no device has 10.0.0.2", "10.0.0.1"]);
@@ -132,7 +132,7 @@ fn refused_calls() -> Result<()> {
 
 #[test]
 fn a_broken_connection_keeps_its_first_cause() -> Result<()> {
-    let (sim, client, listener) = scene()?;
+    let (sim, client, listener) = client_and_listener()?;
     let to = listener.local_addr();
     let server = client.spawn("server", move || listener.accept(None))?;
     let (near, _far) = (client.connect(to)?, server.join()??);

@@ -48,8 +48,8 @@ fn rem_access_err_apart_gives_each_side_what_it_knows() -> Result<()> {
     let region = b.pd.alloc_shared(4096, WRITABLE)?;
     let to = region.remote().offset(4090);
     let error = a.fails(SendRequest::write(a.pd.alloc_buf(8)?, to), Status::REM_ACCESS_ERR);
-    let place = format!("write of 8 B at {:#x} with rkey {:#x}", to.addr, to.rkey);
-    says(error, &[&place, &format!("refused by QP {:#x}", b.qp.qp_num()), "QP_ACCESS_ERR"]);
+    let request = format!("write of 8 B at {:#x} with rkey {:#x}", to.addr, to.rkey);
+    says(error, &[&request, &format!("refused by QP {:#x}", b.qp.qp_num()), "QP_ACCESS_ERR"]);
     let from = format!("an incoming write of 8 B from {}", a.context.host().ip()?);
     let why = b.event(AsyncEventKind::QP_ACCESS_ERR);
     says(why, &[&from, "at offset 4090 passes the end of the 4 KiB region"]);

@@ -1,4 +1,4 @@
-//! The error events. `QP_ACCESS_ERR` and `QP_REQ_ERR` are with the completions of the other side.
+//! The error events. `QP_ACCESS_ERR` and `QP_REQ_ERR` are tested with the other side's completions.
 
 use softverbs::AsyncEventKind as Kind;
 use softverbs::sim::Fault;

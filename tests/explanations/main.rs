@@ -42,12 +42,12 @@ impl End {
         Ok(Self { context, pd, cq, qp })
     }
 
-    /// Brings its QP up with the usual attributes, as `change` leaves them.
+    /// Brings the QP up with the usual attributes, after `change` has edited them.
     fn connect(&self, peer: &Self, change: impl FnOnce(QpAttr) -> QpAttr) -> Result<()> {
         self.qp.bring_up(&change(self.qp.endpoint()?.qp_attr(&peer.qp.endpoint()?)))
     }
 
-    /// The error of its next completion, which must have `status`.
+    /// Returns the error of the next completion, which must have `status`.
     #[track_caller]
     fn failure(&self, status: WcStatus) -> Error {
         let error = self.cq.wait(PATIENCE).unwrap().result().unwrap_err();
@@ -61,7 +61,7 @@ impl End {
         self.failure(status)
     }
 
-    /// The explanation of its next asynchronous event, which must be of `kind`.
+    /// Returns the explanation of the next asynchronous event, which must be of `kind`.
     #[track_caller]
     fn event(&self, kind: softverbs::AsyncEventKind) -> String {
         let event = self.context.wait_event(PATIENCE).unwrap();
@@ -70,7 +70,7 @@ impl End {
     }
 }
 
-/// Two ends at 10.0.0.1 and 10.0.0.2, not yet connected.
+/// Makes two ends at 10.0.0.1 and 10.0.0.2, which are not yet connected.
 fn ends(network: &Network, qp_type: QpType) -> Result<(End, End)> {
     Ok((End::new(&network.host()?, qp_type)?, End::new(&network.host()?, qp_type)?))
 }
@@ -81,14 +81,14 @@ fn joined((a, b): (End, End)) -> Result<(End, End)> {
     Ok((a, b))
 }
 
-/// Two connected RC ends, and the simulation that they are in.
+/// Makes two connected RC ends, and the simulation that they are in.
 fn pair() -> Result<(Simulation, End, End)> {
     let sim = Simulation::new(0);
     let (a, b) = joined(ends(&sim, QpType::Rc)?)?;
     Ok((sim, a, b))
 }
 
-/// Two connected RC ends that share only the wire, as two processes do.
+/// Makes two connected RC ends that share only the wire, as two processes do.
 fn pair_apart() -> Result<(Network, End, End)> {
     let here = Network::udp()?;
     let there = Network::builder().join(&here.id().expect("a udp network has an id"))?;

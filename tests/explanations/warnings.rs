@@ -32,7 +32,7 @@ impl Subscriber for Log {
     fn exit(&self, _: &Id) {}
 }
 
-/// What this thread logs at `level` or above while it runs `body`.
+/// Returns what this thread logs at `level` or above while it runs `body`.
 fn logged(level: Level, body: impl FnOnce() -> Result<()>) -> Result<String> {
     // With a single subscriber, tracing asks whichever thread first reaches an event whether anyone
     // wants it, and the threads of the other tests would say no.

@@ -7,17 +7,17 @@ use softverbs::*;
 
 use crate::{PATIENCE, pattern};
 
-/// Around each boundary of a 1 KiB MTU, and many packets long.
+/// The message sizes: some around each boundary of a 1 KiB MTU, and some of many packets.
 const SIZES: [usize; 10] = [0, 1, 3, 1023, 1024, 1025, 2048, 4099, 30_001, SLOT];
 const SLOT: usize = 64 << 10;
 const ROUNDS: usize = 2 * SIZES.len();
 
-// The region that the peer works on. Its rounds take turns between two slots, since it may be one
-// round ahead.
+// These are offsets in the region that the peer works on. It starts with two slots that the rounds
+// use in turn, since the peer may be one round ahead.
 const SUM: usize = 2 * SLOT;
 const SWAPPED: usize = SUM + 8;
 
-/// The requests of a round, as their tags.
+/// The tags of the requests of a round.
 const WRITE: u64 = 0;
 const READ: u64 = 1;
 const ADD: u64 = 2;
@@ -36,19 +36,19 @@ pub struct Link {
     region: SharedRegion,
 }
 
-/// The data that one end moves in a round, by a write or by a send.
+/// Returns the data that one end moves in a round, by a write or by a send.
 fn payload(passive: bool, round: usize, op: u64) -> Vec<u8> {
     pattern((round as u64) << 8 | op << 1 | u64::from(passive), SIZES[round % SIZES.len()])
 }
 
-/// The value of an atomic's target after this many rounds. All its bytes count.
+/// Returns the value of an atomic's target after this many rounds. It uses all eight bytes.
 fn count(rounds: usize) -> u64 {
     rounds as u64 * 0x0102_0304_0506_0709
 }
 
 impl Link {
     pub fn new(id: CmId, passive: bool) -> Result<Self> {
-        // Half a second: the default is four times that, which makes each lost ACK slow.
+        // This is half a second. The default is four times that, which makes each lost ACK slow.
         id.set_option(CmOption::AckTimeout(17))?;
         let pd = id.pd()?;
         let (sends, receives) = (pd.context().create_cq(16)?, pd.context().create_cq(16)?);
@@ -59,12 +59,12 @@ impl Link {
         Ok(Self { id, passive, qp, sends, receives, pool, region })
     }
 
-    /// What the peer needs to work on this end's region.
+    /// Returns what the peer needs to work on this end's region.
     pub fn offer(&self) -> [u8; 12] {
         self.region.remote().to_bytes()
     }
 
-    /// Runs every round against the peer's `offer`; then the end that `ends` it disconnects.
+    /// Runs every round against the peer's `offer`. Then this end disconnects if `ends` is set.
     pub fn converse(&self, host: &Host, offer: &[u8], ends: bool) -> Result<()> {
         let remote = RemoteAddr::from_bytes(offer).expect("the peer's offer");
         for round in 0..ROUNDS {
@@ -82,7 +82,7 @@ impl Link {
         assert_eq!([self.region.load(SUM)?, self.region.load(SWAPPED)?], [count(ROUNDS); 2]);
 
         if ends {
-            // Until the peer says so, it may still miss an ACK.
+            // Until its last message comes, the peer may still be missing an ACK.
             self.receives.wait(PATIENCE)?.result()?;
             self.id.disconnect()?;
             assert_eq!(

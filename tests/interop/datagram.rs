@@ -20,7 +20,7 @@ struct Socket {
     pool: BufPool,
 }
 
-/// `None` in place of a timeout.
+/// Turns a timeout into `None`.
 fn in_time<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
@@ -57,7 +57,7 @@ impl Socket {
     }
 }
 
-/// Answers look-ups and echoes datagrams until `done`.
+/// Answers look-ups and echoes datagrams until `done` returns true.
 pub fn echo(service: &CmId, done: impl Fn() -> bool) -> Result<()> {
     let socket = Socket::new(service)?;
     while !done() {
@@ -75,7 +75,7 @@ pub fn echo(service: &CmId, done: impl Fn() -> bool) -> Result<()> {
     Ok(())
 }
 
-/// Looks the service up, and has datagrams of many sizes echoed.
+/// Looks the service up, and checks that it echoes datagrams of many sizes.
 pub fn ping(id: &CmId) -> Result<()> {
     let socket = Socket::new(id)?;
     id.connect(&ConnParam::new().private_data(pattern(4, 180)))?;

@@ -3,7 +3,7 @@
 //! usage: interop-peer listen|connect LISTENER_IP PATH
 //!
 //! The backend comes from the environment. The ends signal each other through files that start with
-//! PATH. Every step bears packet loss, and every byte is checked.
+//! PATH. Every step tolerates packet loss, and every byte is checked.
 
 mod connected;
 mod datagram;
@@ -17,7 +17,7 @@ use softverbs::*;
 
 use self::connected::Link;
 
-/// Longer than any step takes in an emulated guest on a busy machine.
+/// A timeout that is longer than any step takes in an emulated guest on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(120);
 const PORT: u16 = 7471;
 const CLOSED_PORT: u16 = 7472;
@@ -27,13 +27,13 @@ const REFUSE: u8 = 1;
 const CONNECTOR_ENDS: u8 = 2;
 const LISTENER_ENDS: u8 = 3;
 
-/// Bytes that differ with `seed` and do not repeat at any packet size.
+/// Returns bytes that differ with `seed` and do not repeat at any packet size.
 fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let byte = |at: u64| ((at + (seed << 24)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
     (0..len as u64).map(byte).collect()
 }
 
-/// An id with a route to `to`.
+/// Makes an id with a route to `to`.
 fn routed(host: &Host, space: PortSpace, to: SocketAddr) -> Result<CmId> {
     let id = host.create_id(space)?;
     id.resolve_addr(None, to, PATIENCE)?;
@@ -48,7 +48,7 @@ fn listening(host: &Host, space: PortSpace, at: SocketAddr) -> Result<CmId> {
     Ok(id)
 }
 
-/// The private data of an id's last event.
+/// Returns the private data of an id's last event.
 fn private_data(id: &CmId) -> Vec<u8> {
     id.last_event().expect("the id has had an event").private_data().to_vec()
 }

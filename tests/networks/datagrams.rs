@@ -1,4 +1,4 @@
-//! Multicast, and datagrams that are not what they should be.
+//! Multicast, and malformed or misdirected datagrams.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -50,7 +50,7 @@ fn bad_datagrams_are_counted_by_reason_and_do_no_harm() -> Result<()> {
     for network in [Network::udp()?, Network::builder().ipv6(true).udp()?] {
         let host = network.host()?;
         let queue = Queue::ud(&host)?;
-        let outsider = Outsider::new(door(&network, &host)?);
+        let outsider = Outsider::new(base_port(&network, &host)?);
         let good = ud_headers(queue.qp.qp_num());
         let (mut foreign_pkey, mut foreign_qkey) = (good, good);
         foreign_pkey.bth.pkey = 0x8123;
@@ -68,7 +68,7 @@ fn bad_datagrams_are_counted_by_reason_and_do_no_harm() -> Result<()> {
             &outsider.sealed(&foreign_pkey, b"pkey"),
             &outsider.sealed(&foreign_qkey, b"qkey"),
             &outsider.sealed(&ud_headers(queue.qp.qp_num() ^ 1 << 10), b"no QP"),
-            &outsider.sealed(&ud_headers(0xab_cdef), b"no slot"),
+            &outsider.sealed(&ud_headers(0xab_cdef), b"no process"),
             &outsider.sealed(&good, b"good"),
         ] {
             outsider.send(datagram);
@@ -105,7 +105,8 @@ fn rem_inv_rd_req_err_names_its_cause() -> Result<()> {
 
     let network = shared()?;
     let host = network.host()?;
-    let (queue, outsider) = (Queue::new(&host, QpType::Rc)?, Outsider::new(door(&network, &host)?));
+    let (queue, outsider) =
+        (Queue::new(&host, QpType::Rc)?, Outsider::new(base_port(&network, &host)?));
     let own = queue.qp.endpoint()?;
     queue.qp.bring_up(&own.qp_attr(&own).dest_qp_num(2).timeout(0))?;
     queue.qp.post_send(SendRequest::send(queue.pd.buf_from("to whom?")?))?;

@@ -9,10 +9,10 @@ mod progress;
 mod sharing;
 mod support;
 
-/// Each [`process::Process`] is this test run again, which then takes orders in place of testing.
+/// Each [`process::Process`] runs this test again, which then runs commands instead of testing.
 #[test]
 fn two_processes_talk_on_a_private_network() -> softverbs::Result<()> {
-    process::obey_if_child();
+    process::run_commands_if_child();
     let network = softverbs::sim::Network::udp()?;
     let host = network.host()?;
     let mut other = process::Process::join(&network);

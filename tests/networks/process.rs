@@ -1,4 +1,4 @@
-//! Another process with a host of its own, which takes orders on its standard input.
+//! Another process with a host of its own, which runs the commands on its standard input.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use softverbs::*;
 use crate::support::{PATIENCE, Queue, check_echo};
 
 const CHILD: &str = "NETWORKS_TEST_CHILD";
-/// Sets a reply apart from what the test harness prints.
+/// The prefix that sets a reply apart from what the test harness prints.
 const REPLY: &str = "reply: ";
 
 pub struct Process {
@@ -23,7 +23,7 @@ impl Process {
         Self::with_env(&[("SOFTVERBS_NETWORK", &network.id().unwrap())])
     }
 
-    /// A process whose host is what [`from_env`] makes of `variables`.
+    /// Starts a process whose host is what [`from_env`] makes of `variables`.
     pub fn with_env(variables: &[(&str, &str)]) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", "two_processes_talk_on_a_private_network", "--nocapture"]);
@@ -34,15 +34,15 @@ impl Process {
         Self { replies: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
-    /// Gives an order, and returns the reply or the text of the error.
-    pub fn ask(&mut self, order: &str) -> String {
-        writeln!(self.child.stdin.as_ref().unwrap(), "{order}").unwrap();
+    /// Sends a command, and returns the reply or the text of the error.
+    pub fn ask(&mut self, command: &str) -> String {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{command}").unwrap();
         let mut lines = (&mut self.replies).lines().map(|line| line.unwrap());
         let reply = lines.find_map(|line| Some(line.split_once(REPLY)?.1.to_owned()));
-        reply.unwrap_or_else(|| panic!("the process ended without a reply to {order:?}"))
+        reply.unwrap_or_else(|| panic!("the process ended without a reply to {command:?}"))
     }
 
-    /// Has it echo every message of every connection to `port`.
+    /// Makes the process echo every message of every connection to `port`.
     pub fn echo(&mut self, port: u16) -> SocketAddr {
         let reply = self.ask(&format!("echo {port}"));
         reply.parse().unwrap_or_else(|_| panic!("{reply}"))
@@ -57,7 +57,7 @@ impl Process {
         assert_eq!(unsafe { libc::kill(self.id().cast_signed(), signal) }, 0);
     }
 
-    /// Sends SIGKILL. Its standard input stays open, for any child that it has forked.
+    /// Sends SIGKILL. The process's standard input stays open, for any child that it has forked.
     pub fn kill(&mut self) {
         let input = self.child.stdin.take();
         self.child.kill().unwrap();
@@ -82,21 +82,21 @@ pub fn endpoint(hex: &str) -> Endpoint {
     Endpoint::from_bytes(&bytes.collect::<Vec<_>>()).unwrap()
 }
 
-/// Never returns in a [`Process`].
-pub fn obey_if_child() {
+/// In a [`Process`], runs commands and never returns. Elsewhere it does nothing.
+pub fn run_commands_if_child() {
     if std::env::var_os(CHILD).is_none() {
         return;
     }
     let host = from_env();
-    for order in std::io::stdin().lines() {
-        let reply = host.clone().and_then(|host| obey(&host, &order.unwrap()));
+    for command in std::io::stdin().lines() {
+        let reply = host.clone().and_then(|host| run_command(&host, &command.unwrap()));
         println!("{REPLY}{}", reply.unwrap_or_else(|error| error.to_string()));
     }
     std::process::exit(0);
 }
 
-fn obey(host: &Host, order: &str) -> Result<String> {
-    let (verb, argument) = order.split_once(' ').unwrap_or((order, ""));
+fn run_command(host: &Host, command: &str) -> Result<String> {
+    let (verb, argument) = command.split_once(' ').unwrap_or((command, ""));
     match verb {
         "describe" => {
             let gids = host.open_default()?.query_gids(1)?;
@@ -111,7 +111,7 @@ fn obey(host: &Host, order: &str) -> Result<String> {
         }
         "receive-and-exit" => receive_and_exit(host, &endpoint(argument)),
         "fork-and-call" => fork_and_call(host, argument.parse().unwrap()),
-        _ => panic!("unknown order {order:?}"),
+        _ => panic!("unknown command {command:?}"),
     }
 }
 
@@ -132,7 +132,7 @@ fn receive_and_exit(host: &Host, peer: &Endpoint) -> Result<String> {
     let queue = Queue::new(host, QpType::Rc)?;
     queue.qp.connect(peer)?;
     queue.qp.post_recv(0, queue.pd.alloc_buf(8192)?)?;
-    // Enough empty polls to take the lease, under which the ACK is held back.
+    // These empty polls count as busy polling, under which the ACK is held.
     (0..1000).try_for_each(|_| queue.cq.poll().map(drop))?;
     println!("{REPLY}{}", hex(&queue.qp.endpoint()?.to_bytes()));
     let start = host.now();
@@ -141,7 +141,7 @@ fn receive_and_exit(host: &Host, peer: &Endpoint) -> Result<String> {
 }
 
 /// Forks. The child checks the echo at `to` through the host that it inherited, replies, and stays
-/// until standard input closes. The parent takes no more orders.
+/// until standard input closes. The parent reads no more commands.
 fn fork_and_call(host: &Host, to: SocketAddr) -> Result<String> {
     // SAFETY: the child uses only the emulator, which is made for this, and the allocator and
     // standard output, which no other thread has locked.

@@ -1,4 +1,4 @@
-//! Who does the work, and that nobody does any while there is none.
+//! Which thread moves packets and fires timers, and that none wakes while a host is idle.
 
 use std::fs;
 use std::time::Duration;
@@ -16,21 +16,21 @@ fn connected(a: &Host, b: &Host) -> Result<(Queue, Queue)> {
     Ok((a, b))
 }
 
-/// The state and the context switches of each emulator thread of a process.
+/// Returns the state and the context switches of each emulator thread of a process.
 fn activity(pid: u32) -> Vec<String> {
     let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
     let statuses =
         tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
     let ours = statuses.filter(|status| status.starts_with("Name:\tsoftverbs\n"));
-    let telling = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
-    ours.map(|status| status.lines().filter(telling).collect()).collect()
+    let relevant = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
+    ours.map(|status| status.lines().filter(relevant).collect()).collect()
 }
 
 #[test]
 fn an_idle_host_never_wakes() -> Result<()> {
     let network = shared()?;
     let host = network.host()?;
-    let _holds_the_door = Queue::ud(&host)?;
+    let _holds_the_base_port = Queue::ud(&host)?;
     let mut other = Process::join(&network);
     let connection = host.connect(other.echo(7471))?;
     check_echo(&connection)?;
@@ -51,10 +51,10 @@ fn a_receiver_that_exits_at_its_completion_does_not_fail_its_sender() -> Result<
     let host = network.host()?;
     for _ in 0..5 {
         let (queue, mut receiver) = (Queue::new(&host, QpType::Rc)?, Process::join(&network));
-        let order = format!("receive-and-exit {}", hex(&queue.qp.endpoint()?.to_bytes()));
-        queue.qp.connect(&endpoint(&receiver.ask(&order)))?;
+        let command = format!("receive-and-exit {}", hex(&queue.qp.endpoint()?.to_bytes()));
+        queue.qp.connect(&endpoint(&receiver.ask(&command)))?;
         std::thread::sleep(Duration::from_millis(5));
-        queue.send(b"last words", None)?;
+        queue.send(b"last message", None)?;
     }
     Ok(())
 }
@@ -67,7 +67,7 @@ fn a_receiver_that_exits_between_two_long_messages_acknowledges_the_first() -> R
     let own = queue.qp.endpoint()?;
     let peer = endpoint(&receiver.ask(&format!("receive-and-exit {}", hex(&own.to_bytes()))));
     queue.qp.bring_up(&own.qp_attr(&peer).timeout(17).retry_cnt(1))?;
-    // Each has two packets, and those of the second never arrive.
+    // Each message has two packets, and those of the second never arrive.
     network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Send).nth(3).times(2)))?;
     let message = queue.pd.buf_from(pattern(8192))?.freeze();
     queue.qp.post_send_list(&mut vec![SendRequest::send(&message), SendRequest::send(&message)])?;
@@ -90,7 +90,7 @@ fn a_stopped_receiver_delays_its_sender_but_does_not_fail_it() -> Result<()> {
         eventually("it to stop", || stopped(receiver.id()).then_some(()));
 
         queue.qp.post_send(SendRequest::send(queue.pd.buf_from(b"wake up")?).signaled(true))?;
-        // Several times what the retries take.
+        // One second is several times what the retries take.
         assert_eq!(queue.cq.wait(Duration::from_secs(1)).unwrap_err().kind(), ErrorKind::TimedOut);
         receiver.signal(if resume { libc::SIGCONT } else { libc::SIGKILL });
         let expected = if resume { WcStatus::SUCCESS } else { WcStatus::RETRY_EXC_ERR };
@@ -178,7 +178,7 @@ fn threads_on_both_hosts_send_at_once() -> Result<()> {
 
 #[test]
 fn posts_that_wait_for_the_next_poll_leave_without_one() -> Result<()> {
-    // Polls earn the lease, and so do enough posts.
+    // Enough polls start busy polling, and so do enough posts.
     for (polls, len) in [(1000, 7), (1000, 20_000), (0, 7), (0, 20_000)] {
         let network = Network::udp()?;
         let (a, b) = connected(&network.host()?, &network.host()?)?;
@@ -202,7 +202,7 @@ fn early_retries_add_no_try_and_take_no_time_off_giving_up() -> Result<()> {
     let network = Network::memory();
     let host = network.host()?;
     let (a, b) = connected(&host, &network.host()?)?;
-    // A loss that a NAK reports is what makes the QP impatient.
+    // A loss that a NAK reports makes the QP retry early.
     network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Send).nth(1)))?;
     b.qp.post_recv(0, b.pd.alloc_buf(8192)?)?;
     a.send(&pattern(8192), None)?;

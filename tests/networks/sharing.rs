@@ -70,7 +70,7 @@ fn killing_a_process_disconnects_its_peers_and_no_others() -> Result<()> {
             accepting.join().unwrap()
         })?;
 
-        // Nothing is in flight, so no retry could tell of it.
+        // Nothing is in flight, so no retry could reveal the peer's death.
         for (victim, connection) in [(0, doomed), (2, accepted)] {
             others[victim].kill();
             assert_eq!(connection.recv(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
@@ -83,7 +83,7 @@ fn killing_a_process_disconnects_its_peers_and_no_others() -> Result<()> {
 }
 
 #[test]
-fn a_slot_is_used_again_without_harm_to_its_new_holder() -> Result<()> {
+fn a_process_index_is_used_again_without_harm_to_its_new_holder() -> Result<()> {
     let network = shared()?;
     let host = network.host()?;
     for _ in 0..20 {
@@ -101,7 +101,7 @@ fn outside_packets_are_relayed_before_and_after_the_first_process_dies() -> Resu
     let hosts = [network.host()?, network.host()?];
     let queues = [Queue::ud(&hosts[0])?, Queue::ud(&hosts[1])?];
     assert!(queues.iter().all(|queue| process_of(queue) != 0));
-    let outsider = Outsider::new(door(&network, &hosts[0])?);
+    let outsider = Outsider::new(base_port(&network, &hosts[0])?);
     let send = |queue: &Queue, message| {
         outsider.send(&outsider.sealed(&ud_headers(queue.qp.qp_num()), message))
     };
@@ -125,7 +125,7 @@ fn outside_packets_are_relayed_before_and_after_the_first_process_dies() -> Resu
 fn an_outside_request_is_relayed_to_the_listener() -> Result<()> {
     let network = shared()?;
     let hosts = [network.host()?, network.host()?];
-    let _holds_the_door = Queue::ud(&hosts[0])?;
+    let _holds_the_base_port = Queue::ud(&hosts[0])?;
     let id = hosts[1].create_event_channel()?.create_id(PortSpace::Udp)?;
     id.bind_addr((LOCALHOST, 7471))?;
     id.listen(1)?;
@@ -137,7 +137,7 @@ fn an_outside_request_is_relayed_to_the_listener() -> Result<()> {
         service_id: mad::service_id(PortSpace::Udp as u16, 7471),
         private_data: header.followed_by(b"hello").unwrap(),
     };
-    let outsider = Outsider::new(door(&network, &hosts[0])?);
+    let outsider = Outsider::new(base_port(&network, &hosts[0])?);
     let mad = Mad::new(1, Message::SidrReq(request)).to_bytes();
     outsider.send(&outsider.sealed(&Mad::headers(Psn::new(0)), &mad));
     let event = id.channel().wait(PATIENCE)?.require(CmEventKind::CONNECT_REQUEST)?;
@@ -147,7 +147,7 @@ fn an_outside_request_is_relayed_to_the_listener() -> Result<()> {
 
 #[test]
 fn an_address_has_128_process_indexes() -> Result<()> {
-    // An address in a subnet, since no other program has a port there.
+    // The address is in a private subnet, since no other program has a port there.
     let network = Network::udp()?;
     let first = network.host()?;
     let address = first.ip()?;
@@ -161,7 +161,7 @@ fn an_address_has_128_process_indexes() -> Result<()> {
 }
 
 #[test]
-fn a_forked_child_takes_its_own_slot_and_keeps_nothing_of_its_parent() -> Result<()> {
+fn a_forked_child_takes_its_own_process_index_and_keeps_nothing_of_its_parent() -> Result<()> {
     let network = shared()?;
     let mut parent = Process::join(&network);
     let listener = parent.echo(7471);
@@ -173,7 +173,7 @@ fn a_forked_child_takes_its_own_slot_and_keeps_nothing_of_its_parent() -> Result
     parent.kill();
     assert_eq!(connection.recv(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
     host.listen(listener)?;
-    // The forked child is still there, and still takes orders.
+    // The forked child is still there, and still runs commands.
     check_echo(&host.connect(parent.echo(7472))?)
 }
 
@@ -183,7 +183,7 @@ fn a_host_that_only_looks_at_its_device_takes_no_process_index() -> Result<()> {
     let idle = network.host()?;
     let context = idle.open_default()?;
     assert_eq!(context.query_port(1)?.active_mtu, Mtu::B4096);
-    let door = door(&network, &idle)?;
-    eventually("the base port to be free", || UdpSocket::bind(door).ok());
+    let port = base_port(&network, &idle)?;
+    eventually("the base port to be free", || UdpSocket::bind(port).ok());
     Ok(())
 }

@@ -7,23 +7,23 @@ use softverbs::sim::Network;
 use softverbs::sim::wire::{Envelope, Headers, Opcode, Psn, icrc};
 use softverbs::*;
 
-/// Longer than anything takes on a busy machine.
+/// A timeout that is longer than anything takes on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const QKEY: u32 = 0x1234;
 
-/// A private network whose hosts all have 127.0.0.1.
+/// Makes a private network whose hosts all have 127.0.0.1.
 pub fn shared() -> Result<Network> {
     Network::builder().shared_address(true).udp()
 }
 
-/// The base port of `host`, which is where an outside peer sends.
-pub fn door(network: &Network, host: &Host) -> Result<SocketAddr> {
+/// Returns the base port of `host`, which is where an outside peer sends.
+pub fn base_port(network: &Network, host: &Host) -> Result<SocketAddr> {
     let id = network.id().unwrap();
     Ok((host.ip()?, id.rsplit(':').next().unwrap().parse().unwrap()).into())
 }
 
-/// Tries until `attempt` gives something.
+/// Tries until `attempt` returns something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -49,7 +49,7 @@ pub fn check_echo(connection: &Connection) -> Result<()> {
     Ok(())
 }
 
-/// Connects `client` to a new listener of `server` on `ip`. Gives the client's end first.
+/// Connects `client` to a new listener of `server` on `ip`. Returns the client's end first.
 pub fn pair(client: &Host, server: &Host, ip: IpAddr) -> Result<(Connection, Connection)> {
     let listener = server.listen((ip, 0))?;
     std::thread::scope(|scope| {
@@ -82,7 +82,7 @@ impl Queue {
         Ok(Self { qp, cq, pd })
     }
 
-    /// A UD QP that is ready to receive 64 short messages.
+    /// Makes a UD QP that is ready to receive 64 short messages.
     pub fn ud(host: &Host) -> Result<Self> {
         let this = Self::new(host, QpType::Ud)?;
         this.qp.bring_up(&QpAttr::default().qkey(QKEY))?;
@@ -92,7 +92,7 @@ impl Queue {
         Ok(this)
     }
 
-    /// The payload of the next UD message.
+    /// Returns the payload of the next UD message.
     pub fn next_datagram(&self, timeout: Duration) -> Result<Vec<u8>> {
         Ok(self.cq.wait(timeout)?.into_buf()?[GRH_LEN..].to_vec())
     }
@@ -109,33 +109,33 @@ impl Queue {
     }
 }
 
-/// Another RoCEv2 stack, which knows nothing of slots: a bare socket.
+/// A bare socket that stands for another RoCEv2 stack, which knows nothing of process indexes.
 pub struct Outsider {
     socket: UdpSocket,
-    door: SocketAddr,
+    base_port: SocketAddr,
 }
 
 impl Outsider {
-    pub fn new(door: SocketAddr) -> Self {
-        Self { socket: UdpSocket::bind((door.ip(), 0)).unwrap(), door }
+    pub fn new(base_port: SocketAddr) -> Self {
+        Self { socket: UdpSocket::bind((base_port.ip(), 0)).unwrap(), base_port }
     }
 
-    /// A packet with the right ICRC.
+    /// Returns a packet with the right ICRC.
     pub fn sealed(&self, headers: &Headers, payload: &[u8]) -> Vec<u8> {
-        let mut envelope = Envelope::new(self.door.ip(), self.door.ip());
+        let mut envelope = Envelope::new(self.base_port.ip(), self.base_port.ip());
         envelope.src_port = self.socket.local_addr().unwrap().port();
-        envelope.dst_port = self.door.port();
+        envelope.dst_port = self.base_port.port();
         let mut packet = headers.to_packet(payload);
         icrc::seal(&envelope, &mut packet);
         packet
     }
 
     pub fn send(&self, datagram: &[u8]) {
-        self.socket.send_to(datagram, self.door).unwrap();
+        self.socket.send_to(datagram, self.base_port).unwrap();
     }
 }
 
-/// The headers of a UD send to `qpn`.
+/// Returns the headers of a UD send to `qpn`.
 pub fn ud_headers(qpn: u32) -> Headers {
     let mut headers = Headers::new(Opcode::UD_SEND_ONLY, qpn, Psn::new(0));
     (headers.deth.qkey, headers.deth.src_qp) = (QKEY, 99);

@@ -1,4 +1,4 @@
-//! Faults that strike hosts and devices.
+//! Faults of hosts and devices.
 
 use softverbs::sim::Fault;
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 use softverbs::sim::{Counters, Network, SimHost, Simulation};
 use softverbs::*;
 
-/// Longer than anything takes on a busy machine.
+/// A timeout that is longer than anything takes on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Runs `test` on each link.
@@ -24,7 +24,7 @@ fn on_every_link(test: impl Fn(&Network) -> Result<()>) -> Result<()> {
     test(&Network::udp()?)
 }
 
-/// Connects two hosts. Gives the client's end first.
+/// Connects two hosts. Returns the client's end first.
 fn connect(client: &Host, server: &Host) -> Result<(Connection, Connection)> {
     let listener = server.listen((server.ip()?, 0))?;
     let address = listener.local_addr();

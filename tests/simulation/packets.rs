@@ -1,4 +1,4 @@
-//! Faults that strike packets.
+//! Faults that act on packets.
 
 use softverbs::sim::{
     Action, CmTimeouts, Conditions, Direction, DropReason, Fault, HostConfig, PacketKind, Rule,
@@ -8,7 +8,7 @@ use super::*;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 
-/// Sends 200 numbered datagrams at once. Gives the numbers that arrive, and when.
+/// Sends 200 numbered datagrams at once. Returns the numbers that arrive, and their times.
 fn burst(conditions: Conditions) -> Result<(Vec<u8>, Vec<Duration>, [Counters; 2])> {
     let simulation = Simulation::new(3);
     let (a, b) = (End::new(&simulation, QpType::Ud)?, End::new(&simulation, QpType::Ud)?);
@@ -19,7 +19,7 @@ fn burst(conditions: Conditions) -> Result<(Vec<u8>, Vec<Duration>, [Counters; 2
     simulation.inject(Fault::Conditions(Direction::From(a.ip), conditions))?;
     let ah = a.pd.create_ah(&a.qp.endpoint()?.ah_attr(&b.qp.endpoint()?))?;
     for n in 0..200 {
-        // With its headers, it takes 1,250 bytes of the line, or two more.
+        // With its headers, the datagram takes 1,250 bytes on the wire, or two more.
         let request = SendRequest::send(a.pd.buf_from([n; 1160])?);
         a.qp.post_send(request.to(&ah, b.qp.qp_num(), 1))?;
     }
@@ -207,10 +207,10 @@ fn a_host_that_ends_sends_what_was_delayed() -> Result<()> {
         let (a, b) = End::pair(network, QpType::Uc)?;
         network
             .inject(Fault::Conditions(Direction::All, Conditions::new().delay(10 * PATIENCE)))?;
-        a.post(b"last words")?;
+        a.post(b"last message")?;
         a.status()?;
         drop(a);
-        assert_eq!(b.recv()?, b"last words");
+        assert_eq!(b.recv()?, b"last message");
         Ok(())
     })
 }

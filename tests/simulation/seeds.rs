@@ -7,7 +7,7 @@ use softverbs::sim::{Conditions, Direction, Fault, simulate};
 
 use super::*;
 
-/// Three clients race to a counter over a bad network. Gives the order that they got there in.
+/// Races three clients to a counter over a bad network. Returns the order in which they got there.
 fn race(simulation: &Simulation) -> Result<Vec<u64>> {
     let bad = Conditions::new().loss(0.05).duplication(0.05).reordering(0.1).corruption(0.02);
     let server = simulation.host()?;
@@ -45,7 +45,7 @@ fn a_seed_gives_one_run_and_other_seeds_give_others() {
     assert_eq!((orders.len(), hashes.len()), (6, 40));
 }
 
-/// Fails under the first seed by which the last client wins, but only when it is asked to.
+/// With `SIMULATION_TEST_STRICT` set, this fails at the first seed by which the last client wins.
 #[test]
 fn three_clients_each_count_once() {
     let strict = std::env::var_os("SIMULATION_TEST_STRICT").is_some();

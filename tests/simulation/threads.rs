@@ -39,7 +39,7 @@ fn a_few_empty_polls_invent_no_timeout_but_a_spin_gets_to_one() -> Result<()> {
     assert!(a.host.now() < Duration::from_millis(1));
     let completion = std::iter::repeat_with(|| a.cq.poll()).find_map(Result::transpose).unwrap()?;
     assert_eq!(completion.status(), WcStatus::RETRY_EXC_ERR);
-    // Eight tries of 4.096 µs × 2^14.
+    // This is the time of eight tries of 4.096 µs × 2^14.
     assert!((536..540).contains(&a.host.now().as_millis()), "{:?}", a.host.now());
     Ok(())
 }

@@ -14,7 +14,7 @@ fn capture(network: &Network, name: &str) -> Result<PathBuf> {
     network.capture(File::create(&path).unwrap()).map(|()| path)
 }
 
-/// The packets of a capture.
+/// Returns the packets of a capture.
 fn packets(path: &Path) -> Vec<(Envelope, Vec<u8>)> {
     let file = fs::read(path).unwrap();
     let (mut rest, mut packets) = (&file[24..], Vec::new());
@@ -29,7 +29,7 @@ fn packets(path: &Path) -> Vec<(Envelope, Vec<u8>)> {
     packets
 }
 
-/// The name of each packet in a capture, with a mark if its ICRC is wrong. Repeats count once.
+/// Returns the name of each captured packet, with a mark if its ICRC is wrong. Repeats count once.
 fn names(path: &Path) -> Vec<String> {
     let mut names = Vec::new();
     for (envelope, bytes) in packets(path) {

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{End, PATIENCE, connected, everywhere, listen, small};
 
-/// More than any call here has points to be cancelled at.
+/// This is more than the number of points at which any call here can be cancelled.
 const POINTS: usize = 12;
 
 /// Runs `call` up to `point`, and drops it there unless it has ended.
@@ -96,12 +96,12 @@ fn a_cancelled_receive_takes_no_message() {
 fn a_cancelled_send_goes_out_once_and_in_order_or_not_at_all() {
     everywhere(async |client, server| {
         let (near, far) = connected(&client, &server).await?;
-        // These take both receives, so the third is certain to be cancelled in flight.
+        // These sends use up both receives, so the third is certain to be cancelled in flight.
         near.send_async([0; 64]).await?;
         near.send_async([1; 64]).await?;
         tokio::task::yield_now().await;
         assert!(up_to(0, near.send_async([2; 64])).await.is_none());
-        // It is slow, so that sends have to wait for room.
+        // The receiver is slow, so that sends have to wait for room.
         let receiver = tokio::spawn(async move {
             let mut got = Vec::new();
             while let Ok(message) = far.recv_async().await {
@@ -159,9 +159,9 @@ fn the_answer_to_a_cancelled_request_reaches_no_later_one() {
 fn the_failure_of_a_cancelled_request_is_reported_by_the_next() {
     everywhere(async |client, server| {
         let (near, far) = connected(&client, &server).await?;
-        let sealed = far.pd().alloc_shared(8, Access::LOCAL_WRITE)?;
+        let local_only = far.pd().alloc_shared(8, Access::LOCAL_WRITE)?;
         tokio::task::yield_now().await;
-        up_to(0, near.write_async([1], sealed.remote())).await;
+        up_to(0, near.write_async([1], local_only.remote())).await;
         let error = near.send_async("next").await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Disconnected);
         assert!(error.explanation().contains("REM_ACCESS_ERR"), "{error}");

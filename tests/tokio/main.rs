@@ -25,18 +25,18 @@ fn everywhere(case: impl AsyncFn(Host, Host) -> Result<()>) {
     for mut builder in [tokio::runtime::Builder::new_current_thread(), threaded] {
         let runtime = builder.enable_all().build().unwrap();
         for [client, server] in pairs() {
-            let place = (client.provider().backend(), runtime.handle().runtime_flavor());
+            let setting = (client.provider().backend(), runtime.handle().runtime_flavor());
             let timed = async { tokio::time::timeout(PATIENCE, case(client, server)).await };
             match runtime.block_on(timed) {
                 Ok(Ok(())) => {}
-                Ok(Err(error)) => panic!("on {place:?}: {error}"),
-                Err(_) => panic!("on {place:?} the case never ended"),
+                Ok(Err(error)) => panic!("on {setting:?}: {error}"),
+                Err(_) => panic!("on {setting:?} the case never ended"),
             }
         }
     }
 }
 
-/// So small that senders soon wait, and a read or write has several parts.
+/// Returns options so small that senders soon wait, and a read or write has several parts.
 fn small() -> ConnOptions {
     ConnOptions::new().max_message(64).depth(2).timeout(PATIENCE)
 }
@@ -45,7 +45,7 @@ fn listen(server: &Host) -> Result<Listener> {
     server.listen_with((server.ip()?, 0), small())
 }
 
-/// The client's end of a connection, and the server's.
+/// Connects two hosts, and returns the client's end and then the server's.
 async fn connected(client: &Host, server: &Host) -> Result<(Connection, Connection)> {
     let listener = listen(server)?;
     let connecting = client.connect_with_async(listener.local_addr(), small());

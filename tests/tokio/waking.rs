@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use crate::{End, connected, everywhere, listen, small};
 
-/// Long enough, as a rule, for another task to fall asleep.
+/// A pause that is usually long enough for another task to start waiting.
 const MOMENT: Duration = Duration::from_millis(30);
 
 #[test]
@@ -80,7 +80,7 @@ fn an_idle_wait_is_not_polled() {
             polls(events.wait_async()),
             polls(end.pd.context().wait_event_async()),
         );
-        // One to start, and up to one for each of the five timers.
+        // One poll starts the wait, and each of the five timers may cause another.
         assert!(<[u32; 5]>::from(counts).iter().all(|count| *count <= 6), "{counts:?}");
         Ok(())
     });
@@ -184,13 +184,13 @@ fn channels_give_cm_completion_and_device_events() {
         let channel = context.create_comp_channel()?;
         let cq = context.create_cq(CqInit::new(2 * End::DEPTH).channel(&channel))?;
         let (near, far) = End::new(context.alloc_pd()?, cq)?.joined(End::on(&server)?)?;
-        let sealed = far.pd.alloc_shared(8, Access::LOCAL_WRITE)?;
-        let trespass = async {
+        let local_only = far.pd.alloc_shared(8, Access::LOCAL_WRITE)?;
+        let forbidden_write = async {
             sleep(MOMENT).await;
-            Ok(near.qp.post_send(SendRequest::write(near.pd.alloc_buf(8)?, sealed.remote()))?)
+            Ok(near.qp.post_send(SendRequest::write(near.pd.alloc_buf(8)?, local_only.remote()))?)
         };
         near.cq.arm(false)?;
-        let (cq, (), ()) = tokio::try_join!(channel.wait_async(), trespass, async {
+        let (cq, (), ()) = tokio::try_join!(channel.wait_async(), forbidden_write, async {
             // Soft-RoCE raises no event here.
             if server.provider().backend() != "hw" {
                 let event = far.pd.context().wait_event_async().await?;
