@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  # What a contributor gets: no root, no system package.
+  # This job needs no root and no system package, like a contributor's `cargo test`.
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 30
@@ -22,7 +22,7 @@ jobs:
       - run: rustup toolchain install ${{ matrix.rust }} --profile minimal
       - run: cargo +${{ matrix.rust }} test --locked --workspace
 
-  # Everything, with Soft-RoCE under QEMU. It is privileged for KVM and network namespaces.
+  # This job runs every check, with Soft-RoCE under QEMU. KVM and network namespaces need privilege.
   all-checks:
     runs-on: ubuntu-latest
     timeout-minutes: 120
@@ -31,6 +31,9 @@ jobs:
       options: --privileged
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The release step needs the released commit.
+          fetch-depth: 0
       - run: apt-get update && apt-get install -y python3-venv
       - run: rustup component add clippy rustfmt
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
