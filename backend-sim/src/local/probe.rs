@@ -66,3 +66,94 @@ impl OwnOverflows {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Silence::*;
+    use super::*;
+
+    /// A peer whose state the test sets.
+    #[derive(Default)]
+    struct Peer {
+        /// When the probe that it has yet to read was sent.
+        unread: Option<Time>,
+        overflowed: bool,
+        probes: u32,
+    }
+
+    impl ProbeChannel for Peer {
+        fn is_unread(&self, sent: Time) -> bool {
+            self.unread == Some(sent)
+        }
+
+        fn probe(&mut self) -> bool {
+            self.probes += 1;
+            std::mem::take(&mut self.overflowed)
+        }
+    }
+
+    fn ms(millis: u64) -> Time {
+        Time::ZERO + Duration::from_millis(millis)
+    }
+
+    /// Returns a prober that has sent its first probe at 100 ms, and its peer.
+    fn probed() -> (Prober, Peer) {
+        let (mut prober, mut peer) = (Prober::default(), Peer::default());
+        assert_eq!((prober.why_silent(ms(100), &mut peer), peer.probes), (Unexplained, 1));
+        (prober, peer)
+    }
+
+    #[test]
+    fn a_peer_that_reads_its_probes_has_no_excuse_and_is_probed_again() {
+        let (mut prober, mut peer) = probed();
+        assert_eq!((prober.why_silent(ms(120), &mut peer), peer.probes), (Unexplained, 2));
+    }
+
+    #[test]
+    fn a_peer_is_stalled_until_it_reads_its_probe_and_gets_no_other_meanwhile() {
+        let (mut prober, mut peer) = probed();
+        peer.unread = Some(ms(100));
+        for now in [120, 5_000] {
+            assert_eq!((prober.why_silent(ms(now), &mut peer), peer.probes), (Stalled, 1));
+        }
+        peer.unread = None;
+        assert_eq!((prober.why_silent(ms(5_001), &mut peer), peer.probes), (Unexplained, 2));
+    }
+
+    #[test]
+    fn a_probe_that_is_unread_within_its_round_shows_no_stall() {
+        let (mut prober, mut peer) = probed();
+        peer.unread = Some(ms(100));
+        assert_eq!((prober.why_silent(ms(119), &mut peer), peer.probes), (Unexplained, 1));
+    }
+
+    #[test]
+    fn a_stall_is_no_excuse_after_ten_minutes() {
+        let (mut prober, mut peer) = probed();
+        peer.unread = Some(ms(100));
+        let answers = [600_099, 600_100, 700_000].map(|now| prober.why_silent(ms(now), &mut peer));
+        assert_eq!((answers, peer.probes), ([Stalled, Unexplained, Unexplained], 1));
+    }
+
+    #[test]
+    fn a_peers_overflow_excuses_every_timeout_of_one_round() {
+        let (mut prober, mut peer) = probed();
+        peer.overflowed = true;
+        let answers = [200, 219, 220].map(|now| prober.why_silent(ms(now), &mut peer));
+        assert_eq!((answers, peer.probes), ([Overflowed, Overflowed, Unexplained], 3));
+    }
+
+    #[test]
+    fn an_own_overflow_excuses_the_round_in_which_it_is_first_seen() {
+        let mut own = OwnOverflows::default();
+        let answers = [(0, 0), (100, 3), (119, 3), (120, 3), (200, 0)]
+            .map(|(now, count)| own.explain(ms(now), count, Unexplained));
+        assert_eq!(answers, [Unexplained, Overflowed, Overflowed, Unexplained, Overflowed]);
+    }
+
+    #[test]
+    fn the_peers_excuse_comes_before_an_own_overflow() {
+        assert_eq!(OwnOverflows::default().explain(ms(100), 1, Stalled), Stalled);
+        assert_eq!(OwnOverflows::default().explain(ms(100), 0, Overflowed), Overflowed);
+    }
+}

@@ -1,4 +1,5 @@
-//! One device whose packets are carried by hand, so that a test can act while some wait to leave.
+//! Two QPs of one device. Their packets are carried by hand, so that a test can stop one of them
+//! while some wait to leave.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -6,8 +7,8 @@ use softverbs_api::WcStatus as S;
 use softverbs_api::raw::*;
 use softverbs_api::*;
 
-use super::*;
 use crate::engine::cm::CmTimeouts;
+use crate::engine::*;
 use crate::limits::Limits;
 use crate::os::ThisProcess;
 use crate::wire::Operation;
