@@ -131,6 +131,16 @@ fn a_stopped_qp_sends_no_ack_that_an_atomic_result_implies() {
 }
 
 #[test]
+fn a_stopped_qp_sends_no_ack_that_a_finished_read_has_implied() {
+    // A read of 64 packets ends exactly with the QP's turn.
+    for (stop, packets) in STOPS.into_iter().flat_map(|stop| [(stop, 1), (stop, 64)]) {
+        let mut s = rc();
+        s.receive([write_only(100, s.inbox), read_request(101, s.source, packets * MTU)]);
+        stop(s.expect(responses(101, 0..packets * MTU, 2))).expect([]);
+    }
+}
+
+#[test]
 fn a_forked_child_neither_sends_receives_nor_times_out() {
     let mut s = rc();
     s.post([send(0)]).expect([send_only(0)]);

@@ -181,7 +181,6 @@ impl Responses {
                 break;
             }
             let Some(response) = self.queue.front_mut() else {
-                self.implied_ack = None;
                 if let Some(ack) = self.take_ack() {
                     tracing::trace!(qp = qpc.id.num, psn = %ack.psn, "acknowledging");
                     out.push(&qpc.route, &ack.headers(qpc), 0);
@@ -192,7 +191,12 @@ impl Responses {
                 Ok(()) if response.sent + 1 < response.answer.packets(qpc.mtu) => {
                     response.sent += 1
                 }
-                Ok(()) => drop(self.queue.pop_front()),
+                Ok(()) => {
+                    self.queue.pop_front();
+                    if self.queue.is_empty() {
+                        self.implied_ack = None;
+                    }
+                }
                 Err(violation) => self.abort_read(qpc, dev, violation)?,
             }
         }
