@@ -64,6 +64,9 @@ impl Case {
     ///
     /// The first call wraps the panic hook, so that a failing case prints nothing by itself.
     pub fn run(&self, rig: &Rig) -> Outcome {
+        if !rig.a.is_roce_or_infiniband() {
+            return Outcome::Skipped("the suite needs a RoCE or an InfiniBand port".into());
+        }
         let known = deviations::of_case(rig, &self.name());
         deviations::run_excusing(&known, || catch(|| (self.body)(rig)))
     }

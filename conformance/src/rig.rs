@@ -165,6 +165,12 @@ impl Host {
         self.provider.open(&self.device).expect("open_device")
     }
 
+    /// Returns whether the port is a RoCE or an InfiniBand port. The suite assumes their transports,
+    /// which iWARP and EFA do not have. Those devices report GIDs of InfiniBand's type.
+    pub(crate) fn is_roce_or_infiniband(&self) -> bool {
+        self.port_attr.link_layer == LinkLayer::INFINIBAND || self.gid.gid_type != GidType::IB
+    }
+
     pub(crate) fn is_roce(&self) -> bool {
         self.port_attr.link_layer == LinkLayer::ETHERNET
     }

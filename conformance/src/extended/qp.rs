@@ -98,10 +98,20 @@ fn an_undeclared_operation_is_refused(rig: &Rig) {
     a.deliver(&b, 8, 2);
 }
 
+/// On mlx5 and bnxt_re the hardware backend cannot use `ibv_wr_*`, so there the requests that fit
+/// are posted. The error's index must say which of the two happened.
 fn a_list_is_posted_whole_or_not_at_all(rig: &Rig) {
     let (a, b) = rig.pair(extended(RC, SendOps::SEND));
-    let list = vec![a.wr(1, SendOp::Send, &[]); a.sizes().max_send_wr as usize + 1];
-    refused_at(a.try_post(&list), 0, &[ENOMEM, libc::ENOSPC]);
+    let depth = a.sizes().max_send_wr as usize;
+    let result = a.try_post(&vec![a.wr(1, SendOp::Send, &[]); depth + 1]);
+    let in_part = rig.a.is_hardware() && result.as_ref().is_err_and(|bad| bad.index == depth);
+    let posted = if in_part { depth } else { 0 };
+    refused_at(result, posted, &[ENOMEM, libc::ENOSPC]);
+    for _ in 0..posted {
+        b.recv(1);
+        a.sent(1);
+        b.received(1);
+    }
     a.deliver(&b, 8, 2);
 }
 

@@ -125,10 +125,9 @@ fn steer(end: &End, rule: &FlowAttr) -> FlowHandle {
     end.dev.create_flow(end.qp.handle, rule).unwrap()
 }
 
+/// Sends a frame from memory that is not shared, because mlx5 and mlx4 read its header with the CPU.
 fn transmit(a: &End, frame: Frame, seed: u8) {
-    let bytes = frame.bytes(seed);
-    a.mr.write(0, &bytes);
-    a.run(SendOp::Send, &[a.mr.sge(0, bytes.len())]);
+    a.run(SendOp::Send, &[a.dev.register_constant(frame.bytes(seed))]);
 }
 
 #[track_caller]

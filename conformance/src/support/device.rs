@@ -1,8 +1,9 @@
 //! An open device, with safe wrappers for the verbs that take memory.
 //!
-//! The wrappers are safe because a device only gets [`Memory`], which is atomic, is registered as
-//! `shared`, and is kept until the context has closed. Inline requests and on-demand regions use
-//! addresses unchecked, so cases take those from a [`Region`] or a [`GuardPage`].
+//! The wrappers are safe because all memory that a device gets is kept until the context has closed,
+//! and is either constant or a [`Memory`], which is atomic and is registered as `shared`. Inline
+//! requests and on-demand regions use addresses unchecked, so cases take those from a [`Region`] or a
+//! [`GuardPage`].
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -74,6 +75,16 @@ impl Device {
         self.try_region(pd, len, Access::READ_WRITE_ATOMIC).expect("reg_mr")
     }
 
+    /// Registers `bytes` with no rights and not as `shared`, and returns an entry for all of them.
+    #[track_caller]
+    pub(crate) fn register_constant(&self, mut bytes: Vec<u8>) -> Sge {
+        let desc = MrDesc::new(bytes.as_mut_ptr(), bytes.len(), Access::empty());
+        self.keep(bytes);
+        // SAFETY: nothing can write the bytes, and they are kept until the context has closed.
+        let info = unsafe { self.reg_mr(self.pd, &desc) }.expect("reg_mr");
+        Sge { addr: info.iova, length: desc.len as u32, lkey: info.lkey }
+    }
+
     /// Registers `page` on demand, or the whole address space if `page` is `None`.
     pub(crate) fn register_on_demand(
         &self,
@@ -101,18 +112,29 @@ impl Device {
     }
 
     pub(crate) fn try_send(&self, qp: QpHandle, wrs: &[SendWr<'_>]) -> Result<(), BadWr> {
-        // SAFETY: every key of this context leads to kept, atomic memory.
+        // SAFETY: every key of this context leads to kept memory that is atomic or constant.
         unsafe { self.post_send(qp, wrs) }
     }
 
     pub(crate) fn try_recv(&self, qp: QpHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
         // SAFETY: as in `try_send`.
-        unsafe { self.post_recv(qp, wrs) }
+        self.skip_if_unsupported(unsafe { self.post_recv(qp, wrs) })
     }
 
     pub(crate) fn try_srq_recv(&self, srq: SrqHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
         // SAFETY: as in `try_send`.
-        unsafe { self.post_srq_recv(srq, wrs) }
+        self.skip_if_unsupported(unsafe { self.post_srq_recv(srq, wrs) })
+    }
+
+    /// Skips the case if the hardware backend does not support a post. It refuses shared memory
+    /// where a driver would copy with the CPU, as hns does for receives.
+    pub(crate) fn skip_if_unsupported(&self, posted: Result<(), BadWr>) -> Result<(), BadWr> {
+        match posted {
+            Err(bad) if self.host.is_hardware() && bad.error.kind() == ErrorKind::Unsupported => {
+                skip(bad.error)
+            }
+            posted => posted,
+        }
     }
 
     /// Posts the signalled bind of a type 1 window.

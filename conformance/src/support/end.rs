@@ -259,7 +259,7 @@ impl End {
 
     #[track_caller]
     pub(crate) fn post_all(&self, wrs: &[SendWr<'_>]) {
-        self.try_post(wrs).expect("post_send");
+        self.dev.skip_if_unsupported(self.try_post(wrs)).expect("post_send");
     }
 
     #[track_caller]

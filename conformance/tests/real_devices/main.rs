@@ -199,8 +199,35 @@ fn a_port_need_not_receive_its_own_frames() {
         "safe::extended::a_flow_steers_frames_until_it_is_dropped",
     ];
     is_skipped_on_hardware(LoopsNoFrameBack, &names, "frames that it sends");
-    // This behaviour does not affect raw packet QPs, so the frames arrive.
-    passes_on_hardware(ServesExtraReads, &names);
+}
+
+#[test]
+fn frames_are_not_sent_from_shared_memory() {
+    let names = [
+        "extended::raw_packet::a_hundred_frames_arrive_whole",
+        "safe::extended::a_flow_steers_frames_until_it_is_dropped",
+    ];
+    passes_on_hardware(RefusesSharedSend, &names);
+}
+
+#[test]
+fn a_case_is_skipped_if_the_backend_refuses_its_shared_memory() {
+    for behaviour in [RefusesSharedSend, RefusesSharedReceive] {
+        let names = ["verbs::send::a_megabyte_arrives"];
+        is_skipped_on_hardware(behaviour, &names, "the stand-in refuses it");
+        fails(behaviour, "memory", &names, "the stand-in refuses it");
+    }
+}
+
+#[test]
+fn an_extended_qp_may_post_part_of_a_list() {
+    let names = ["extended::qp::a_list_is_posted_whole_or_not_at_all"];
+    only_hardware_may(PostsListInPart, &names, "the first request that was not posted");
+}
+
+#[test]
+fn an_iwarp_port_is_not_checked() {
+    is_skipped_on_hardware(Iwarp, &["verbs::device::pds_are_distinct"], "RoCE or an InfiniBand");
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use softverbs_api::raw::*;
 use softverbs_api::{
     Access, Advice, AhAttr, AtomicCap, DeviceAttr, DeviceInfo, Error, FlowAttr, GRH_LEN, Gid,
-    GidEntry, LinkLayer, MwType, PortAttr, QpAttr, QpState, QpType, Result, SendFlags, SrqAttr,
-    WcStatus,
+    GidEntry, GidType, LinkLayer, MwType, PortAttr, QpAttr, QpState, QpType, Result, SendFlags,
+    SrqAttr, WcStatus,
 };
 
 /// One way in which a real device differs from the emulator. The cases name the driver's function.
@@ -45,6 +45,14 @@ pub enum Behaviour {
     ScattersToCqe,
     /// A frame from a raw packet QP leaves the port, and no rule matches it.
     LoopsNoFrameBack,
+    /// A send request that names shared memory is not supported.
+    RefusesSharedSend,
+    /// A receive that names shared memory is not supported.
+    RefusesSharedReceive,
+    /// An extended QP posts a list up to the request that does not fit.
+    PostsListInPart,
+    /// The port is an Ethernet port whose GIDs have InfiniBand's type.
+    Iwarp,
     /// The device has no UC, no atomics and no multicast.
     HasFewFeatures,
 }
@@ -56,6 +64,7 @@ pub struct State {
     /// Every region that was registered, with its length.
     regions: Vec<(MrInfo, usize)>,
     on_demand_lkeys: Vec<u32>,
+    shared_lkeys: Vec<u32>,
     last_receive_len: usize,
 }
 
@@ -118,6 +127,15 @@ impl StandIn<dyn Verbs> {
         bind
     }
 
+    /// Fails if the stand-in behaves as `refusing`, and one of `sges` names shared memory.
+    fn check_not_shared(&self, refusing: Behaviour, sges: &[Sge]) -> Result<(), BadWr> {
+        let shared = |sge: &Sge| self.state.lock().unwrap().shared_lkeys.contains(&sge.lkey);
+        if self.behaviour == refusing && sges.iter().any(shared) {
+            return failure(libc::EOPNOTSUPP).map_err(|error| BadWr { index: 0, error });
+        }
+        Ok(())
+    }
+
     fn change_refusal(&self, result: Result<(), BadWr>, is_send: bool) -> Result<(), BadWr> {
         match (self.behaviour, result) {
             (Behaviour::IgnoresEarlyPost, _) => Ok(()),
@@ -134,7 +152,6 @@ impl StandIn<dyn Verbs> {
 unsafe impl Verbs for StandIn<dyn Verbs> {
     delegate! {
         fn name() -> &str;
-        fn query_gid(port: u8, index: u32) -> Result<Option<GidEntry>>;
         fn query_pkey(port: u8, index: u16) -> Result<u16>;
         fn get_async_event() -> Result<Option<AsyncEvent>>;
         fn async_waitable() -> Result<Arc<dyn Waitable>>;
@@ -171,6 +188,14 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
         Ok(attr)
     }
 
+    fn query_gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        let mut entry = self.inner.query_gid(port, index)?;
+        if let (Behaviour::Iwarp, Some(entry)) = (self.behaviour, &mut entry) {
+            entry.gid_type = GidType::IB;
+        }
+        Ok(entry)
+    }
+
     unsafe fn reg_mr(&self, pd: PdHandle, desc: &MrDesc) -> Result<MrInfo> {
         let mut state = self.state.lock().unwrap();
         if let Some(cached) = state.deregistered.take() {
@@ -179,6 +204,7 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
         // SAFETY: the caller's promise is passed on.
         let info = unsafe { self.inner.reg_mr(pd, desc) }?;
         state.regions.push((info, desc.len));
+        state.shared_lkeys.extend(desc.shared.then_some(info.lkey));
         if desc.access.contains(Access::ON_DEMAND) {
             state.on_demand_lkeys.push(info.lkey);
         }
@@ -207,6 +233,11 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
     fn create_qp(&self, desc: &QpDesc) -> Result<QpInfo> {
         match (self.behaviour, desc.qp_type) {
             (Behaviour::HasFewFeatures, QpType::Uc) => failure(libc::EOPNOTSUPP),
+            (Behaviour::PostsListInPart, _) => {
+                let mut plain = *desc;
+                plain.send_ops = None;
+                self.inner.create_qp(&plain)
+            }
             _ => self.inner.create_qp(desc),
         }
     }
@@ -239,6 +270,7 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
         let whole_word = whole_word.map(|sge| Sge { length: 8, ..*sge });
         let room = self.state.lock().unwrap().last_receive_len;
         for wr in &mut wrs {
+            self.check_not_shared(Behaviour::RefusesSharedSend, wr.sges)?;
             match (self.behaviour, &mut wr.op, &mut wr.target) {
                 (Behaviour::ForcesAtomicLength, SendOp::FetchAdd(..), _) => {
                     wr.sges = whole_word.as_slice();
@@ -258,6 +290,8 @@ unsafe impl Verbs for StandIn<dyn Verbs> {
     }
 
     unsafe fn post_recv(&self, qp: QpHandle, wrs: &[RecvWr<'_>]) -> Result<(), BadWr> {
+        wrs.iter()
+            .try_for_each(|wr| self.check_not_shared(Behaviour::RefusesSharedReceive, wr.sges))?;
         let len = wrs.last().map_or(0, |wr| total_len(wr.sges));
         self.state.lock().unwrap().last_receive_len = len;
         // The real library would copy to the address unchecked, which no stand-in may do.
