@@ -1,6 +1,6 @@
 //! The two hosts that a case runs on.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use softverbs::sim::{Network, Simulation};
 use softverbs_api::raw::{Provider, Verbs};
 use softverbs_api::{
     AhAttr, DeviceAttr, Error, ErrorKind, GidEntry, GidType, GlobalRoute, LinkLayer, PortAttr,
-    PortSpace, PortState, QpType, Result,
+    PortState, Result,
 };
 
 use crate::case::skip;
@@ -165,8 +165,8 @@ impl Host {
         self.provider.open(&self.device).expect("open_device")
     }
 
-    /// Returns whether the port is a RoCE or an InfiniBand port. The suite assumes their transports,
-    /// which iWARP and EFA do not have. Those devices report GIDs of InfiniBand's type.
+    /// Returns whether the port is a RoCE or an InfiniBand port. The suite assumes their
+    /// transports, which iWARP and EFA do not have. Those devices report GIDs of InfiniBand's type.
     pub(crate) fn is_roce_or_infiniband(&self) -> bool {
         self.port_attr.link_layer == LinkLayer::INFINIBAND || self.gid.gid_type != GidType::IB
     }
@@ -185,23 +185,11 @@ impl Host {
     /// Returns the port's IP address, and skips the case if it has none. On RoCE the address comes
     /// from the GID, and on InfiniBand from an IPoIB interface.
     pub(crate) fn ip(&self) -> IpAddr {
-        let own = Some(self.gid.gid.to_ip()).filter(|ip| self.is_roce() && !is_link_local(*ip));
-        own.or_else(|| self.interface_ip()).unwrap_or_else(|| skip("the port has no IP address"))
-    }
-
-    fn interface_ip(&self) -> Option<IpAddr> {
-        let cm = self.provider.cm().ok()?;
-        let channel = cm.create_channel().ok()?;
-        let is_ours = |ip: &IpAddr| {
-            let Ok(id) = cm.create_id(channel, PortSpace::Tcp, QpType::Rc) else { return false };
-            let info = cm.bind_addr(id, SocketAddr::new(*ip, 0)).and_then(|()| cm.query_id(id));
-            cm.destroy_id(id).expect("destroy_id");
-            info.is_ok_and(|at| at.device.as_ref() == Some(&self.device) && at.port == self.port)
-        };
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-        let found = interfaces.iter().map(if_addrs::Interface::ip).find(is_ours);
-        cm.destroy_channel(channel).expect("destroy_event_channel");
-        found
+        match self.provider.ip(&self.device, &self.gid) {
+            Ok(ip) if !is_link_local(ip) => ip,
+            Err(error) if error.kind() != ErrorKind::AddrNotAvailable => panic!("{error}"),
+            _ => skip("the port has no IP address"),
+        }
     }
 
     /// Returns the same port with a routable IPv6 GID, and skips the case if it has none.

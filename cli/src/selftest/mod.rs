@@ -24,7 +24,8 @@ Exit status: 0 if no case failed; 1 if one did, or there is no device; 2 for bad
 /// Check a backend or a NIC against the conformance suite
 ///
 /// On hardware both ends of every connection are on one port of this machine, so no peer is needed.
-/// A case is skipped only for a feature that the device lacks, or for a known deviation of Soft-RoCE.
+/// A case is skipped only for a feature that the device lacks, or for a known deviation of
+/// Soft-RoCE.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {

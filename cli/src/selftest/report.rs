@@ -90,8 +90,8 @@ fn driver(sysfs: &Path, vendor_id: u32) -> Option<String> {
     Some(link.file_name()?.to_string_lossy().into_owned())
 }
 
-/// Finds the version of libibverbs in the text of `/proc/self/maps`. The third number of the version
-/// is the release of rdma-core.
+/// Finds the version of libibverbs in the text of `/proc/self/maps`. The third number of the
+/// version is the release of rdma-core.
 fn libibverbs_version(maps: &str) -> Option<&str> {
     maps.lines().find_map(|line| line.split_once("/libibverbs.so.")?.1.split(' ').next())
 }

@@ -96,7 +96,8 @@ fn need_raw_packet(rig: &Rig) {
 
 /// Skips the case unless the frames that the first host sends can reach the second.
 ///
-/// On hardware both hosts are one port, and nothing obliges a port to receive the frames that it sends.
+/// On hardware both hosts are one port, and nothing obliges a port to receive the frames that it
+/// sends.
 pub(crate) fn need_frame_loopback(rig: &Rig) {
     need_raw_packet(rig);
     if !rig.a.is_hardware() {
@@ -125,7 +126,8 @@ fn steer(end: &End, rule: &FlowAttr) -> FlowHandle {
     end.dev.create_flow(end.qp.handle, rule).unwrap()
 }
 
-/// Sends a frame from memory that is not shared, because mlx5 and mlx4 read its header with the CPU.
+/// Sends a frame from memory that is not shared, because mlx5 and mlx4 read its header with the
+/// CPU.
 fn transmit(a: &End, frame: Frame, seed: u8) {
     a.run(SendOp::Send, &[a.dev.register_constant(frame.bytes(seed))]);
 }

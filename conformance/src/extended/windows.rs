@@ -236,8 +236,8 @@ fn type_1_cannot_be_invalidated(rig: &Rig) {
     it.allows_access(&it.another_requester(), it.at(0));
 }
 
-/// A real responder may acknowledge the send before it tries to invalidate, so that only the receive
-/// fails. Soft-RoCE does so on purpose (`RESPST_ERR_INVALIDATE_RKEY`).
+/// A real responder may acknowledge the send before it tries to invalidate, so that only the
+/// receive fails. Soft-RoCE does so on purpose (`RESPST_ERR_INVALIDATE_RKEY`).
 fn a_send_that_invalidates_a_wrong_key_fails(rig: &Rig) {
     let it = Window::bound(rig, Type2);
     it.b.recv(1);

@@ -15,8 +15,10 @@ use crate::rig::QUIET_PERIOD;
 
 scenarios! {
     udp_port_space: udp_server, udp_client;
-    multicast_join_and_leave: member, |side| sender(side, JoinMode::FullMember), needs need_multicast;
-    multicast_send_only_join: member, |side| sender(side, JoinMode::SendOnly), needs need_multicast;
+    multicast_join_and_leave: member, |side| sender(side, JoinMode::FullMember),
+        needs need_multicast;
+    multicast_send_only_join: member, |side| sender(side, JoinMode::SendOnly),
+        needs need_multicast;
 }
 
 fn need_multicast(rig: &crate::Rig) {

@@ -11,11 +11,12 @@ use super::Side;
 use super::steps::assert_padded;
 use super::traffic::{MESSAGE_LEN, MESSAGES, Role, message};
 use crate::rig::{QUIET_PERIOD, WAIT_LIMIT};
+use crate::support::need_atomics;
 
 scenarios! {
     short_path_both_ways_at_once: |side| duplex(side, Role::Server), |side| duplex(side, Role::Client);
     short_path_slow_receiver: slow_server, fast_client;
-    short_path_one_sided: memory_server, memory_client, needs crate::support::need_atomics;
+    short_path_one_sided: memory_server, memory_client, needs need_atomics;
     short_path_refusals: refusing_server, refused_client;
 }
 

@@ -1,9 +1,9 @@
 //! An open device, with safe wrappers for the verbs that take memory.
 //!
-//! The wrappers are safe because all memory that a device gets is kept until the context has closed,
-//! and is either constant or a [`Memory`], which is atomic and is registered as `shared`. Inline
-//! requests and on-demand regions use addresses unchecked, so cases take those from a [`Region`] or a
-//! [`GuardPage`].
+//! The wrappers are safe because all memory that a device gets is kept until the context has
+//! closed, and is either constant or a [`Memory`], which is atomic and is registered as `shared`.
+//! Inline requests and on-demand regions use addresses unchecked, so cases take those from a
+//! [`Region`] or a [`GuardPage`].
 
 use std::any::Any;
 use std::cell::RefCell;

@@ -44,7 +44,8 @@ pub(crate) fn need_sqd(rig: &Rig) {
     }
 }
 
-/// Returns the setups for RC, UC and UD, without UC if a real device lacks it, as irdma and bnxt_re do.
+/// Returns the setups for RC, UC and UD, without UC if a real device lacks it, as irdma and bnxt_re
+/// do.
 pub(crate) fn transports(rig: &Rig) -> Vec<Setup> {
     let lacks_uc = rig.a.is_hardware() && {
         let dev = Device::open(&rig.a);

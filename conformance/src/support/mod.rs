@@ -32,8 +32,9 @@ pub(crate) use libc::{EBUSY, EINVAL, ENOMEM, EOPNOTSUPP};
 
 /// The length of a message that is too long for a device to deliver inside its completion.
 ///
-/// mlx5 can put up to 64 bytes in a CQE. Its library then copies them to the address in the receive,
-/// and nothing checks the key (`copy_to_scat`). A case about a bad receive sends this many bytes.
+/// mlx5 can put up to 64 bytes in a CQE. Its library then copies them to the address in the
+/// receive, and nothing checks the key (`copy_to_scat`). A case about a bad receive sends this many
+/// bytes.
 pub(crate) const LONGER_THAN_A_CQE: usize = 128;
 
 /// Returns a key that resembles `key`, but that no region has.

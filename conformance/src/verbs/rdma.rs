@@ -180,8 +180,8 @@ fn a_responder_with_no_depth_refuses_reads(rig: &Rig) {
     a.send_ends(0, &[WcStatus::REM_INV_REQ_ERR, WcStatus::REM_ACCESS_ERR]);
 }
 
-/// Keeping to the depth is the requester's duty, so a real responder may serve the excess. Soft-RoCE
-/// does so on purpose (`check_resource`).
+/// Keeping to the depth is the requester's duty, so a real responder may serve the excess.
+/// Soft-RoCE does so on purpose (`check_resource`).
 fn more_reads_than_the_responder_serves_fail(rig: &Rig) {
     let (a, _b) = read_burst(rig, (8, 1), 8, 1 << 16);
     let mut statuses = (0..8).map(|_| a.dev.next(a.send_cq).status);

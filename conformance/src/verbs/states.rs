@@ -24,7 +24,8 @@ cases![
 /// Requires that a post in too early a state was refused, or on a real device perhaps ignored.
 ///
 /// The specification asks for a refusal. mlx5 gives `ENOMEM` for a send, because it allows no
-/// entries before RTS (`qp_state_max_gs`), and a library that does not check the state takes the post.
+/// entries before RTS (`qp_state_max_gs`), and a library that does not check the state takes the
+/// post.
 #[track_caller]
 fn refused_or_ignored(host: &Host, result: Result<(), BadWr>) {
     if result.is_err() || !host.is_hardware() {

@@ -94,8 +94,9 @@ fn one_qp_hears_many(rig: &Rig) {
     }
 }
 
-/// A real device may instead drop the datagram and keep the receive, as Soft-RoCE does in Linux 6.12
-/// (`rxe_resp_check_length`). A short datagram follows the long one, to fill a receive that was kept.
+/// A real device may instead drop the datagram and keep the receive, as Soft-RoCE does in Linux
+/// 6.12 (`rxe_resp_check_length`). A short datagram follows the long one, to fill a receive that
+/// was kept.
 fn a_receive_without_room_for_the_grh_fails(rig: &Rig) {
     for room in [100, 139] {
         let (a, b) = rig.pair(UD);
