@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use softverbs_api::raw::{Verbs, Wc};
-use softverbs_api::{AhAttr, GidEntry, GlobalRoute, Host, Mtu, PortAttr, Result};
+use softverbs_api::{
+    AhAttr, ErrorKind, GidEntry, GlobalRoute, Host, LinkLayer, Mtu, PortAttr, Result,
+};
 use softverbs_sim::{DeviceConfig, HostConfig, SimHost, Simulation};
 
 use crate::case::mix;
-use crate::quirk::Quirks;
+use crate::quirk::{Quirk, Quirks};
 use crate::transport_settings::TransportSettings;
 use crate::verdict::Verdict;
 use crate::{Coverage, Report};
@@ -66,6 +68,7 @@ pub(crate) struct Endpoint {
     device: String,
     pub gid: GidEntry,
     pub port: PortAttr,
+    ip: IpAddr,
 }
 
 impl Endpoint {
@@ -73,7 +76,9 @@ impl Endpoint {
         let context = device.map_or_else(|| host.open_default(), |name| host.open(name))?;
         let gid = context.default_gid()?;
         let (device, port) = (context.name().to_owned(), context.query_port(gid.port)?);
-        Ok(Self { host: host.clone(), device, gid, port })
+        // The GID of an InfiniBand port is not an IP address.
+        let ip = if port.link_layer == LinkLayer::ETHERNET { gid.gid.to_ip() } else { host.ip()? };
+        Ok(Self { host: host.clone(), device, gid, port, ip })
     }
 
     pub fn open(&self) -> Result<Arc<dyn Verbs>> {
@@ -81,7 +86,7 @@ impl Endpoint {
     }
 
     pub fn ip(&self) -> IpAddr {
-        self.gid.gid.to_ip()
+        self.ip
     }
 
     pub fn path_to(&self, peer: &Self) -> AhAttr {
@@ -116,6 +121,27 @@ impl<'a> Harness<'a> {
 
     pub fn is_simulated(&self) -> bool {
         self.simulation.is_some()
+    }
+
+    /// Returns whether the subject is a real device, from which a run accepts each answer that a
+    /// conforming device may give.
+    pub fn is_hardware(&self) -> bool {
+        self.avoided().has(Quirk::Varies)
+    }
+
+    /// Returns the result of a call to an optional feature, or `None` if a real device has refused
+    /// the feature. The refusal is counted as a skipped step.
+    pub fn unless_unsupported<T>(&self, result: Result<T>) -> Option<Result<T>> {
+        let refused = self.is_hardware()
+            && result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Unsupported);
+        self.coverage().skipped += u64::from(refused);
+        (!refused).then_some(result)
+    }
+
+    /// Returns how many requests a run may put in a queue for which it `asked` and was `given`
+    /// these depths. A real device may round the depth up beyond what the CQs have room for.
+    pub fn usable_depth(&self, asked: u32, given: u32) -> u32 {
+        if self.is_hardware() { given.min(asked) } else { given }
     }
 
     pub fn is_emulated(&self) -> bool {

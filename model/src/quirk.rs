@@ -1,6 +1,6 @@
 //! The features and corner cases on which not every device is checked.
 
-use softverbs_api::{AtomicCap, DeviceAttr, DeviceCaps};
+use softverbs_api::{AtomicCap, DeviceAttr, DeviceCaps, OdpCaps, OdpOps};
 
 use crate::Deviation;
 
@@ -23,6 +23,7 @@ pub(crate) enum Quirk {
     SendQueueError,
     QpEvents,
     Draining,
+    DrainAfterWrap,
     PostInSqd,
     PostInError,
     FullQueue,
@@ -34,6 +35,8 @@ pub(crate) enum Quirk {
     BadInvalidation,
     FaultBehindRetry,
     SolicitedFailure,
+    SolicitedFlush,
+    IllegalMaskWithoutState,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -65,7 +68,15 @@ impl Quirks {
         avoided.note(Quirk::Xrc, !attr.caps.contains(DeviceCaps::XRC));
         avoided.note(Quirk::Srq, attr.max_srq == 0);
         avoided.note(Quirk::Windows, !attr.caps.contains(windows));
-        avoided.note(Quirk::OnDemand, !attr.odp.explicit);
+        // A run may use a region with any operation and transport.
+        let OdpCaps { explicit, rc, uc, ud, xrc, .. } = attr.odp;
+        let messages = OdpOps::SEND | OdpOps::RECV | OdpOps::SRQ_RECV;
+        let all = messages | OdpOps::WRITE | OdpOps::READ | OdpOps::ATOMIC;
+        let complete =
+            (rc & xrc).contains(all) && (uc & ud).contains(messages) && uc.contains(OdpOps::WRITE);
+        avoided.note(Quirk::OnDemand, !(explicit && complete));
+        // A queue may hold more than its reported depth, as an SRQ of mlx5 does.
+        avoided.note(Quirk::FullQueue, true);
         avoided.note(Quirk::DeviceMemory, attr.max_dm_size == 0);
         avoided.note(Quirk::Atomics, attr.atomic_cap == AtomicCap::NONE);
         for quirk in Deviation::of_hardware(attr).iter().filter_map(|it| it.quirk) {

@@ -21,7 +21,7 @@ use self::model::{Model, Phase, max_private_data, private_data};
 use self::steps::{Call, HOSTS, Setup, Step};
 use crate::case::Runner;
 use crate::harness::{Endpoint, Harness};
-use crate::quirk::Quirk;
+
 use crate::verdict::{Verdict, agree};
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -216,7 +216,7 @@ impl Run<'_> {
         // blocks until the retries end.
         let withdraws = matches!(call, Call::Accept | Call::Reject | Call::Establish)
             && matches!(id.phase, Phase::Connecting | Phase::Accepted);
-        if withdraws && self.harness.avoided().has(Quirk::Varies) {
+        if withdraws && self.harness.is_hardware() {
             self.harness.coverage().skipped += 1;
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softverbs_api::raw::{Element, Wc};
-use softverbs_api::{QpAttrMask as M, QpType, WcFlags, WcOpcode, WcStatus};
+use softverbs_api::{AsyncEventKind, QpAttrMask as M, QpType, WcFlags, WcOpcode, WcStatus};
 
 use super::Run;
 use super::model::EventSource;
@@ -13,6 +13,10 @@ use crate::verdict::Verdict;
 
 /// In a simulation, this much time covers an ACK timeout or an RNR wait with all its retries.
 const SIMULATED_STEP_TIME: Duration = Duration::from_micros(700);
+
+/// A real device may give these statuses for a request that the model calls invalid, such as one
+/// for which the responder's QP lacks the right or the XRC SRQ.
+const OTHER_REFUSALS: [WcStatus; 2] = [WcStatus::REM_ACCESS_ERR, WcStatus::REM_INV_RD_REQ_ERR];
 
 /// The result of a comparison. `Ok(Some(_))` describes a difference that time may yet remove, and
 /// `Err` one that it cannot.
@@ -84,8 +88,9 @@ impl Run<'_> {
     }
 
     fn compare_qps(&self) -> Mismatch {
-        // Real devices round values, and report others that were never set.
-        let compared = match self.harness.avoided().has(Quirk::Varies) {
+        // Real devices round some values, report others that were never set, and hide access flags
+        // that cannot yet be used.
+        let compared = match self.harness.is_hardware() {
             true => M::empty(),
             false => {
                 M::all()
@@ -131,15 +136,27 @@ impl Run<'_> {
     fn compare_events(&mut self, side: usize) -> Mismatch {
         let (device, pending) = (&self.devices[side], &mut self.model.sides[side].events);
         let ignore_qps = self.harness.avoided().has(Quirk::QpEvents);
-        pending.retain(|(_, about)| !ignore_qps || matches!(about, EventSource::Srq(_)));
+        pending.retain(|(kind, about)| {
+            !ignore_qps
+                || *kind == AsyncEventKind::SQ_DRAINED
+                || matches!(about, EventSource::Srq(_))
+        });
         while let Some(event) = device.verbs.get_async_event()? {
             let element = |about: EventSource| match about {
                 EventSource::Qp(qp) => self.handles[qp].map(|handles| Element::Qp(handles.0)),
                 EventSource::Srq(srq) => device.srqs[srq].map(Element::Srq),
             };
-            match pending.iter().position(|(kind, about)| {
-                (*kind, element(*about)) == (event.kind, Some(event.element))
-            }) {
+            // The responder's event follows the requester's status, which may be in `OTHER_REFUSALS`.
+            let fits = |kind: AsyncEventKind| {
+                kind == event.kind
+                    || self.harness.is_hardware()
+                        && (kind, event.kind)
+                            == (AsyncEventKind::QP_REQ_ERR, AsyncEventKind::QP_ACCESS_ERR)
+            };
+            match pending
+                .iter()
+                .position(|(kind, about)| fits(*kind) && element(*about) == Some(event.element))
+            {
                 Some(at) => drop(pending.remove(at)),
                 None if ignore_qps && matches!(event.element, Element::Qp(_)) => {}
                 None => fail!("side {side} got {event:?}, and the model has {pending:?}"),
@@ -225,6 +242,12 @@ impl Run<'_> {
                     let mut got = *wc;
                     // A device may or may not set this flag on the receive of a connected QP.
                     got.flags -= WcFlags::GRH - it.wc.flags;
+                    if harness.is_hardware()
+                        && it.wc.status == WcStatus::REM_INV_REQ_ERR
+                        && OTHER_REFUSALS.contains(&got.status)
+                    {
+                        got.status = it.wc.status;
+                    }
                     let (got, wanted) = (defined(&got), defined(&it.wc));
                     ensure!(
                         got == wanted,

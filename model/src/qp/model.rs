@@ -62,6 +62,8 @@ pub(super) struct Qp {
     pub receives: VecDeque<Receive>,
     /// The number of unsignalled sends that have ended since the last completion.
     pub unreported: u32,
+    /// The number of sends that have been posted since the QP was last in Reset.
+    pub posted: u32,
     /// Whether the QP is in SQD with its first send still under way.
     pub draining: bool,
     pub raised_comm_est: bool,
@@ -190,7 +192,9 @@ impl Model {
         let fits = |(required, optional): (QpAttrMask, QpAttrMask)| {
             mask.contains(required) && (required | optional).contains(mask)
         };
-        if !table::masks(qp.config.qp_type, from, to).is_some_and(fits) || !in_range {
+        let legal = table::masks(qp.config.qp_type, from, to).is_some_and(fits);
+        self.quirks.note(Quirk::IllegalMaskWithoutState, !legal && attr.state.is_none());
+        if !legal || !in_range {
             return vec![EINVAL];
         }
         let optional_features =
@@ -208,6 +212,7 @@ impl Model {
                     sends,
                     receives,
                     unreported: 0,
+                    posted: 0,
                     draining: false,
                     raised_comm_est: false,
                     ..*qp
@@ -218,6 +223,7 @@ impl Model {
                 // The device decides how many of several sends have started.
                 self.quirks.note(Quirk::Open, qp.sends.len() > 1);
                 self.quirks.note(Quirk::Draining, !qp.sends.is_empty());
+                self.quirks.note(Quirk::DrainAfterWrap, qp.posted > qp.cap.max_send_wr);
                 // Even an empty queue takes a real device a moment to drain.
                 (qp.state, qp.draining, self.busy) = (to, !qp.sends.is_empty(), true);
                 qp.attr.sqd_async_notify = attr.sqd_async_notify;
@@ -225,6 +231,8 @@ impl Model {
                     self.drained(index);
                 }
             }
+            // Soft-RoCE in Linux 6.12 starts to drain again (`rxe_qp_sqd`).
+            (QpState::Sqd, QpState::Sqd) => self.busy = true,
             _ => qp.state = to,
         }
         Vec::new()
@@ -297,6 +305,7 @@ impl Model {
             }
         }
         self.quirks.note(Quirk::PostInSqd, qp.state == QpState::Sqd);
+        qp.posted += refused.0 as u32;
         qp.sends.extend(works[..refused.0].iter().cloned());
         self.flush(index);
         refused
@@ -351,10 +360,9 @@ impl Model {
         let serial = self.qp(qp).serial;
         (wc.qp_num, self.busy) = (self.qp(qp).num, true);
         let cq = &mut self.sides[qp % 2].cqs[cq];
-        self.quirks.note(
-            Quirk::SolicitedFailure,
-            queue == Queue::Send && cq.armed == Some(true) && wc.status != WcStatus::SUCCESS,
-        );
+        let quirk =
+            if queue == Queue::Send { Quirk::SolicitedFailure } else { Quirk::SolicitedFlush };
+        self.quirks.note(quirk, cq.armed == Some(true) && wc.status != WcStatus::SUCCESS);
         if cq.armed.take_if(|only| !*only || solicited || wc.status != WcStatus::SUCCESS).is_some()
         {
             cq.notified = true;

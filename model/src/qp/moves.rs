@@ -1,5 +1,6 @@
 //! Turning steps into calls of `modify_qp`.
 
+use libc::{EINVAL, EOPNOTSUPP};
 use softverbs_api::{AltPath, MigState, QpAttr, QpAttrMask as M, QpState};
 
 use super::steps::{Flaw, MaskFlaw, Op, RemoteTarget, Request, Span, Values};
@@ -40,7 +41,7 @@ impl Run<'_> {
         let (peer, simulated) = (peer.unwrap_or_default(), self.harness.is_simulated());
         QpAttr::default()
             .cur_state(from)
-            .sqd_async_notify(values.notify)
+            .sqd_async_notify(values.notify || self.harness.is_hardware())
             .access(values.access)
             .pkey_index(0)
             .port(path.port)
@@ -82,8 +83,10 @@ impl Run<'_> {
         let (required, allowed) = masks.or_else(usual).unwrap_or_default();
         let all = self.attributes(qp, from, values);
         let mut wanted = M::from_bits_truncate(optional);
-        if self.harness.avoided().has(Quirk::Varies) {
+        if self.harness.is_hardware() {
             wanted -= M::ALT_PATH | M::PATH_MIG_STATE | M::CUR_STATE;
+            // A QP may refuse to leave SQD until it has drained, and only the event tells when it has.
+            wanted |= M::EN_SQD_ASYNC_NOTIFY;
         }
         let (mut mask, mut bad) = (required | allowed & wanted, M::empty());
         match flaw {
@@ -94,17 +97,32 @@ impl Run<'_> {
         }
         let mut attr = out_of_range(all.only(mask), bad);
         attr.state = to;
+        let before =
+            (self.harness.is_hardware() && target == QpState::Sqd).then(|| self.model.clone());
         let Some(errnos) = self.predict(|model| {
             model
                 .quirks
                 .note(Quirk::UncheckedValue, bad.intersects(M::PKEY_INDEX | M::MAX_DEST_RD_ATOMIC));
+            // mlx5 does not check the range of the timeout (`mlx5_ib_modify_qp`).
+            model.quirks.note(Quirk::Varies, bad == M::TIMEOUT);
             // The C library has no way to pass a rate limit to this call.
             model.quirks.note(Quirk::Varies, mask.contains(M::RATE_LIMIT));
             model.modify(qp, &attr, bad.is_empty())
         }) else {
             return Ok(());
         };
-        let outcome = agree(self.devices[qp % 2].verbs.modify_qp(handle, &attr), &errnos);
+        let result = self.devices[qp % 2].verbs.modify_qp(handle, &attr);
+        // No capability flag tells whether a device has SQD. mlx5 has no command for the transition,
+        // and returns EINVAL (`__mlx5_ib_modify_qp`). The QP must then stay as it was.
+        let refused = result.as_ref().is_err_and(|it| matches!(it.errno(), EINVAL | EOPNOTSUPP));
+        if let Some(before) =
+            before.filter(|_| refused && errnos.is_empty() && from == QpState::Rts)
+        {
+            self.model = before;
+            self.harness.coverage().skipped += 1;
+            return self.check();
+        }
+        let outcome = agree(result, &errnos);
         let moved = outcome.map_err(|it| {
             it.about(format_args!("{qp_type} from {from} to {target} with {}", attr.mask()))
         })?;

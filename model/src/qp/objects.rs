@@ -20,6 +20,7 @@ use crate::verdict::{Verdict, agree};
 
 /// A CQ has more entries than all the queues of a side together.
 const CQ_SIZE: u32 = 96;
+const SRQ_DEPTH: u32 = 7;
 
 /// One side's context, with the objects that last for the whole run.
 pub(super) struct Device {
@@ -56,7 +57,7 @@ impl Device {
         let cq = || verbs.create_cq(&CqDesc::new(CQ_SIZE).channel(channel)).map(|cq| cq.handle);
         let cqs = [cq()?, cq()?];
         let xrcd = has(Quirk::Xrc).then(|| verbs.open_xrcd(&XrcdDesc::default())).transpose()?;
-        let plain = SrqDesc::new(pds[0], SrqAttr::new(7, 2));
+        let plain = SrqDesc::new(pds[0], SrqAttr::new(SRQ_DEPTH, 2));
         let descs = [has(Quirk::Srq).then_some(plain), xrcd.map(|xrcd| plain.xrc((xrcd, cqs[1])))];
         let mut srqs = [None; 2];
         for (index, desc) in descs.iter().enumerate() {
@@ -64,14 +65,19 @@ impl Device {
                 continue;
             };
             let srq = &mut side.srqs[index];
-            (srq.size, srq.max_sge, srq.num) =
-                (info.attr.max_wr, info.attr.max_sge, info.srq_num.unwrap_or(0));
+            (srq.size, srq.max_sge, srq.num) = (
+                harness.usable_depth(SRQ_DEPTH, info.attr.max_wr),
+                info.attr.max_sge,
+                info.srq_num.unwrap_or(0),
+            );
             srqs[index] = Some(info.handle);
         }
         for (window, mw_type) in side.memory.windows.iter_mut().zip([MwType::Type1, MwType::Type2])
         {
-            if has(Quirk::Windows) {
-                let (handle, rkey) = verbs.alloc_mw(pds[0], mw_type)?;
+            if has(Quirk::Windows)
+                && let Some(allocated) = harness.unless_unsupported(verbs.alloc_mw(pds[0], mw_type))
+            {
+                let (handle, rkey) = allocated?;
                 (window.handle, window.rkey) = (Some(handle), rkey);
             }
         }
@@ -107,7 +113,7 @@ fn is_valid_access(access: Access) -> bool {
 impl Run<'_> {
     pub(super) fn create(&mut self, qp: usize, mut config: QpConfig) -> Verdict {
         self.destroy(qp)?;
-        let (qp_type, avoided) = (config.qp_type, self.harness.avoided());
+        let (qp_type, harness) = (config.qp_type, self.harness);
         let allowed = self.predict(|model| {
             model.quirks.note(Quirk::Xrc, matches!(qp_type, QpType::XrcSend | QpType::XrcRecv));
             model.quirks.note(Quirk::Varies, qp_type == QpType::RawPacket);
@@ -117,7 +123,7 @@ impl Run<'_> {
             return Ok(());
         }
         let mut operations = table::operations(qp_type);
-        if avoided.has(Quirk::Varies) {
+        if harness.is_hardware() {
             operations -= SendOps::ATOMIC_WRITE | SendOps::BIND_MW | SendOps::LOCAL_INV;
         }
         config.extended = config.extended.map(|ops| ops & operations).filter(|ops| !ops.is_empty());
@@ -136,7 +142,14 @@ impl Run<'_> {
                 .recv_cq(device.cqs[usize::from(!config.one_cq)]);
             (desc.srq, desc.send_ops) = (device.srqs[0].filter(|_| config.srq), config.extended);
         }
-        let QpInfo { handle, qp_num: num, cap, .. } = device.verbs.create_qp(&desc)?;
+        // No capability flag tells whether a device has UC or extended QPs.
+        let Some(created) = harness.unless_unsupported(device.verbs.create_qp(&desc)) else {
+            return Ok(());
+        };
+        let QpInfo { handle, qp_num: num, mut cap, .. } = created?;
+        for depth in [&mut cap.max_send_wr, &mut cap.max_recv_wr] {
+            *depth = harness.usable_depth(config.depth, *depth);
+        }
         let flow = (qp_type == QpType::RawPacket).then(|| {
             let dst =
                 Masked { value: [qp as u8, 0, 0, 0, 0, 0], mask: [QPS as u8 - 1, 0, 0, 0, 0, 0] };
@@ -159,6 +172,7 @@ impl Run<'_> {
             sends,
             receives,
             unreported,
+            posted: 0,
             draining,
             raised_comm_est,
         });
@@ -217,7 +231,10 @@ impl Run<'_> {
             device.buffers[region].write(contents);
             device.buffers[region].register(verbs, pd, access, backing == Backing::Shared)
         };
-        let info = agree(info, if is_valid_access(access) { &[] } else { &[EINVAL] })?;
+        let errnos: &[i32] = if is_valid_access(access) { &[] } else { &[EINVAL] };
+        let is_optional = matches!(backing, Backing::OnDemand | Backing::Device);
+        let info = if is_optional { self.harness.unless_unsupported(info) } else { Some(info) };
+        let info = info.map_or(Ok(None), |info| agree(info, errnos))?;
         let memory = &mut self.model.sides[side].memory;
         memory.regions[region] = info.map(|info| Region { info, access, other_pd });
         memory.bytes[region] = Rc::new(contents.to_vec());
@@ -296,10 +313,11 @@ impl Run<'_> {
         if self.predict(|model| model.quirks.note(Quirk::Varies, too_small)).is_some() {
             let size = if too_small { held - 1 } else { CQ_SIZE + self.next_serial() as u32 % 64 };
             let device = &self.devices[side];
-            let given = agree(
-                device.verbs.resize_cq(device.cqs[cq], size),
-                if too_small { &[EINVAL] } else { &[] },
-            )?;
+            let resized = device.verbs.resize_cq(device.cqs[cq], size);
+            let Some(resized) = self.harness.unless_unsupported(resized) else {
+                return self.check();
+            };
+            let given = agree(resized, if too_small { &[EINVAL] } else { &[] })?;
             ensure!(
                 given.is_none_or(|given| given >= size),
                 "a CQ of {size} was asked for, and {given:?} given"
@@ -323,7 +341,9 @@ impl Run<'_> {
             return Ok(());
         }
         let errnos: &[i32] = if limit > srq.size { &[EINVAL] } else { &[] };
-        if agree(device.verbs.modify_srq(handle, None, Some(limit)), errnos)?.is_some() {
+        let modified = device.verbs.modify_srq(handle, None, Some(limit));
+        let Some(modified) = self.harness.unless_unsupported(modified) else { return Ok(()) };
+        if agree(modified, errnos)?.is_some() {
             srq.limit = limit;
         }
         let now = device.verbs.query_srq(handle)?.limit;
@@ -340,7 +360,11 @@ impl Run<'_> {
         (0..QPS).try_for_each(|qp| self.destroy_on_device(qp))?;
         for (device, side) in self.devices.iter().zip(&self.model.sides) {
             let (verbs, memory) = (&device.verbs, &side.memory);
-            agree(verbs.dealloc_pd(device.pds[0]), &[EBUSY])?;
+            // On InfiniBand an address handle may exist only in user space, and not keep its PD busy.
+            let has_region = memory.regions.iter().flatten().any(|it| !it.other_pd);
+            if has_region || device.srqs[0].is_some() || !self.harness.is_hardware() {
+                agree(verbs.dealloc_pd(device.pds[0]), &[EBUSY])?;
+            }
             memory.regions.iter().flatten().try_for_each(|it| verbs.dereg_mr(it.info.handle))?;
             device.dms.iter().flatten().try_for_each(|it| verbs.free_dm(*it))?;
             device.srqs.iter().flatten().try_for_each(|it| verbs.destroy_srq(*it))?;

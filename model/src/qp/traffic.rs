@@ -60,7 +60,8 @@ impl Model {
         self.complete_send(index, status);
         self.quirks.note(Quirk::LocalFault, status == WcStatus::LOC_PROT_ERR);
         if matches!(work.op, SendOp::LocalInv(_)) {
-            self.quirks.note(Quirk::Varies, qp_type == QpType::Uc);
+            // Devices differ in the status of an invalidation that fails.
+            self.quirks.note(Quirk::Varies, qp_type == QpType::Uc || status != WcStatus::SUCCESS);
             self.quirks.note(Quirk::BadInvalidation, status != WcStatus::SUCCESS);
         }
         match status {
@@ -116,7 +117,12 @@ impl Model {
             (SendOp::BindMw { mw, rkey, bind }, _) => {
                 return bound(side.memory.bind(qp.serial, mw, rkey, &bind));
             }
-            (SendOp::LocalInv(rkey), _) => return bound(side.memory.invalidate(rkey, None)),
+            (SendOp::LocalInv(rkey), _) => {
+                // Devices differ on whether a QP may invalidate a window that another QP has bound.
+                let binding = side.memory.windows[1].binding.as_ref();
+                self.quirks.note(Quirk::Varies, binding.is_some_and(|it| it.qp != qp.serial));
+                return bound(side.memory.invalidate(rkey, None));
+            }
             _ if runt || is_datagram && work.len() > side.port_mtu => {
                 self.quirks.note(Quirk::Varies, true);
                 return Some(WcStatus::LOC_LEN_ERR);
@@ -187,12 +193,12 @@ impl Model {
     }
 
     /// Returns the QP on the other side that accepts packets addressed to `num`.
-    fn receiver(&self, from: usize, num: Option<u32>, qp_type: QpType) -> Option<usize> {
-        (0..QPS).filter(|qp| qp % 2 != from % 2).find(|qp| {
-            self.qps[*qp].as_ref().is_some_and(|qp| {
-                Some(qp.num) == num && qp.config.qp_type == qp_type && qp.can_receive()
-            })
-        })
+    fn receiver(&mut self, from: usize, num: Option<u32>, qp_type: QpType) -> Option<usize> {
+        let has_num = |qp: &usize| self.qps[*qp].as_ref().is_some_and(|qp| Some(qp.num) == num);
+        let owner = (0..QPS).filter(|qp| qp % 2 != from % 2).find(has_num);
+        // A real device may have given the number to a QP on this side, or to another program.
+        self.quirks.note(Quirk::Varies, owner.is_none());
+        owner.filter(|qp| self.qp(*qp).config.qp_type == qp_type && self.qp(*qp).can_receive())
     }
 
     /// Carries out a request at the responder, and returns the data for the requester's buffer.
@@ -230,6 +236,8 @@ impl Model {
             self.quirks.note(Quirk::OutsideWindow, memory.bound(at.rkey).is_some());
             let consumes = matches!(work.op, SendOp::WriteWithImm(..))
                 && self.qp(qp).config.qp_type != QpType::Uc;
+            // Devices differ on whether such a write takes a receive before it fails.
+            self.quirks.note(Quirk::Varies, consumes);
             let receive = consumes.then(|| self.take_receive(qp)).flatten();
             return Err(receive
                 .map_or(FORBIDDEN, |it| self.fail_receive(qp, &it, WcStatus::LOC_ACCESS_ERR)));
@@ -279,6 +287,8 @@ impl Model {
         if let SendOp::SendWithInv(rkey) = work.op
             && !self.sides[qp % 2].memory.invalidate(rkey, Some(serial))
         {
+            // Some devices acknowledge the send, and deliver it.
+            self.quirks.note(Quirk::Varies, true);
             return Err(self.fail_receive(qp, &receive, WcStatus::LOC_ACCESS_ERR));
         }
         self.deliver(qp, &receive, work, Wc::default());
@@ -293,6 +303,9 @@ impl Model {
         let memory = &mut self.sides[qp % 2].memory;
         for len in [data.len().min(first_packet), data.len()] {
             if len > room {
+                // Some devices drop a datagram that is too long, and keep the receive.
+                let is_datagram = self.qp(qp).config.qp_type == QpType::Ud;
+                self.quirks.note(Quirk::Varies, is_datagram);
                 return Err(self.fail_receive(qp, &receive, WcStatus::LOC_LEN_ERR));
             } else if memory.scatter_extents(&receive.sges, len).is_none() {
                 return Err(self.fail_receive(qp, &receive, WcStatus::LOC_PROT_ERR));
