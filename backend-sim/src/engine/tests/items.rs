@@ -12,7 +12,10 @@ pub const REMOTE: RemoteAddr = RemoteAddr { addr: 0x10_0000, rkey: 0x77 };
 
 /// Returns the bytes at these offsets of every message, whichever side sends it.
 pub fn pattern(offsets: Range<u32>) -> Vec<u8> {
-    offsets.map(|offset| (offset % 251 + 1) as u8).collect()
+    // The period is a prime, so that nearby packets of a message differ.
+    let period: [u8; 251] = std::array::from_fn(|offset| offset as u8 + 1);
+    let (start, end) = (offsets.start as usize, offsets.end as usize);
+    period.repeat(end.div_ceil(period.len()))[start..end].to_vec()
 }
 
 /// A work request. It sends the start of the pattern, or else fills the start of the inbox.

@@ -147,6 +147,14 @@ fn a_request_with_no_retry_survives_its_first_timeout_while_the_link_looks_for_a
 }
 
 #[test]
+fn a_request_with_no_retry_survives_the_first_timeout_after_a_stall() {
+    let mut s = awaiting_ack(EXCUSES, attr().retry_cnt(0));
+    s.wait(TIMEOUT).expect([]).silence = Silence::Stalled;
+    s.wait(TIMEOUT).expect([]).silence = Silence::Unexplained;
+    s.wait(2 * TIMEOUT).expect([failed(0, Status::RETRY_EXC_ERR)]);
+}
+
+#[test]
 fn each_answer_earns_another_first_timeout() {
     let mut s = awaiting_ack(EXCUSES, attr().retry_cnt(0));
     s.wait(TIMEOUT).receive([ack(0)]).post([send(1)]).expect([send_only(1), sent(0)]);

@@ -420,7 +420,7 @@ impl Script {
     pub fn expect_inbox(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
         let (start, rest) = self.memory[HALF as usize..].split_at(bytes.as_ref().len());
         assert_eq!(start, bytes.as_ref());
-        assert_eq!(rest.iter().position(|byte| *byte != 0), None, "more was written");
+        assert!(rest == vec![0; rest.len()], "more was written");
         self
     }
 
