@@ -132,3 +132,28 @@ fn a_response_to_a_send_is_a_bad_response() {
         s.receive([response]).expect([sent(0), failed(1, Status::BAD_RESP_ERR), flushed(2)]);
     }
 }
+
+#[test]
+fn a_responder_in_the_same_process_explains_why_it_refused_or_dropped_a_request() {
+    let local =
+        |packet: Item, qp: QpInfo| packet.envelope(Envelope::new(HOST, HOST)).dest_qp(qp.qp_num);
+    let to_host = attr().av(route_to(HOST)).retry_cnt(0).rq_psn(0);
+    let mut s = rc();
+    let requester = s.qp;
+    let responder = s.add_rc(to_host.dest_qp_num(requester.qp_num)).qp;
+    let request = local(write_only(0, REMOTE), responder);
+    let send_request = |s: &mut Script| {
+        s.on(requester).move_to(QpState::Reset);
+        s.connect(to_host.dest_qp_num(responder.qp_num), QpState::Rts);
+        s.post([write(1)]).expect([request.clone()]).receive([request.clone()]);
+    };
+
+    send_request(&mut s);
+    let answer = local(nak(0, Nak::RemoteAccess), requester);
+    s.expect([answer.clone(), event(Event::QP_ACCESS_ERR)]).receive([answer]);
+    s.expect([failed(1, Status::REM_ACCESS_ERR)]).because("names no registered region");
+
+    send_request(&mut s);
+    s.expect([dropped(QpNotReady)]).wait(TIMEOUT).expect([failed(1, Status::RETRY_EXC_ERR)]);
+    s.because("its QP is not in a state that receives");
+}

@@ -1,5 +1,7 @@
 //! UD and raw packet QPs.
 
+use softverbs_api::FlowAttr;
+
 use super::*;
 use crate::engine::transport::{FRAME_QKEY, frame_group};
 use crate::wire::{Deth, MULTICAST_QPN};
@@ -26,6 +28,11 @@ fn with_imm(datagram: Item, imm: u32) -> Item {
     datagram.imm(imm).edit(|headers| headers.bth.opcode = Op::UD_SEND_ONLY_IMM)
 }
 
+fn frame(src_qp: u32, from: std::net::IpAddr) -> Item {
+    let packet = datagram(0, FRAME_QKEY, src_qp).data(0..14).dest_qp(MULTICAST_QPN);
+    packet.envelope(Envelope::new(from, frame_group(from)))
+}
+
 /// Makes the completion of a datagram of `len` bytes, which came over IPv4.
 fn received_datagram(id: u32, len: u32) -> Item {
     received(id, 40 + len)
@@ -37,8 +44,8 @@ fn a_datagram_names_its_qkey_and_sender_and_completes_once_it_is_sent() {
     let mut s = ud();
     let (to, qp) = (peer(&mut s, 5), s.qp.qp_num);
     let second = request(2, SendOp::SendWithImm(7)).flag(SendFlags::SOLICITED);
-    s.post([send(1).len(MTU).target(to), second.target(to)]).expect([
-        datagram(0, 5, qp).data(0..MTU),
+    s.post([send(1).len(PORT_MTU).target(to), second.target(to)]).expect([
+        datagram(0, 5, qp).data(0..PORT_MTU),
         with_imm(datagram(1, 5, qp), 7).solicited(),
         sent(1),
         sent(2),
@@ -67,13 +74,22 @@ fn a_datagram_that_cannot_be_sent_takes_the_qp_to_sqe() {
     let other_pd = s.call(|device, owner| device.alloc_pd(owner));
     let (to, foreign) = (peer(&mut s, 5), peer_in(&mut s, other_pd, 5));
     for (request, status) in [
-        (send(1).target(to).len(MTU + 1), Status::LOC_LEN_ERR),
+        (send(1).target(to).len(PORT_MTU + 1), Status::LOC_LEN_ERR),
         (send(1).target(to).bad_lkey(), Status::LOC_PROT_ERR),
         (send(1).target(foreign), Status::LOC_QP_OP_ERR),
     ] {
         s.post([request, send(2).target(to)]).expect([failed(1, status), flushed(2)]);
         s.expect_state(QpState::Sqe).move_to(QpState::Rts);
     }
+}
+
+#[test]
+fn a_destroyed_address_handle_fails_a_queued_request_and_refuses_a_new_one() {
+    let mut s = ud();
+    let to @ Target::Ud { ah, .. } = peer(&mut s, 5) else { unreachable!() };
+    s.post([send(1).target(to)]).call(|device, owner| device.destroy_ah(owner, ah));
+    assert!(s.try_post(send(2).target(to)).is_err());
+    s.expect([failed(1, Status::LOC_QP_OP_ERR)]);
 }
 
 #[test]
@@ -98,10 +114,11 @@ fn a_datagram_of_any_psn_is_received_behind_its_grh() {
 #[test]
 fn a_datagram_with_no_receive_a_wrong_qkey_or_too_many_bytes_is_dropped() {
     let mut s = ud();
-    s.receive([datagram(0, QKEY, PEER_QP)]).expect([dropped(NoReceive)]).post_recv(1, 600);
+    s.receive([datagram(0, QKEY, PEER_QP)]).expect([dropped(NoReceive)]).post_recv(1, 1024);
     s.receive([datagram(0, QKEY + 1, PEER_QP)]).expect([dropped(BadQkey)]);
-    s.receive([datagram(0, QKEY, PEER_QP).data(0..MTU + 1)]).expect([dropped(TooLong)]);
-    s.receive([datagram(0, QKEY, PEER_QP).data(0..MTU)]).expect([received_datagram(1, MTU)]);
+    s.receive([datagram(0, QKEY, PEER_QP).data(0..PORT_MTU + 1)]).expect([dropped(TooLong)]);
+    s.receive([datagram(0, QKEY, PEER_QP).data(0..PORT_MTU)])
+        .expect([received_datagram(1, PORT_MTU)]);
 }
 
 #[test]
@@ -114,12 +131,18 @@ fn a_receive_with_no_room_for_the_grh_fails_the_qp_and_is_not_written() {
 #[test]
 fn a_frame_travels_as_a_multicast_datagram_and_needs_an_ethernet_header() {
     let mut s = Script::new(QpType::RawPacket, EXACT, attr());
-    let frame = datagram(0, FRAME_QKEY, s.qp.qp_num).data(0..14).dest_qp(MULTICAST_QPN);
-    s.post([send(1).len(14), send(2).len(13)]).expect([
-        frame.envelope(Envelope::new(HOST, frame_group(HOST))),
-        sent(1),
-        failed(2, Status::LOC_LEN_ERR),
-    ]);
+    let (ignored, qp) = (peer(&mut s, 5), s.qp.qp_num);
+    s.post([send(1).len(14).target(ignored), send(2).len(13)]);
+    s.expect([frame(qp, HOST), sent(1), failed(2, Status::LOC_LEN_ERR)]);
+}
+
+#[test]
+fn a_frame_is_received_with_no_grh_unless_the_qp_has_stopped() {
+    let mut s = Script::new(QpType::RawPacket, EXACT, attr());
+    let qp = s.post_recv(1, 14).qp.handle;
+    s.call(|device, owner| device.create_flow(owner, qp, &FlowAttr::new(1, [])));
+    s.receive([frame(PEER_QP, PEER)]).expect([received(1, 14)]).expect_inbox(pattern(0..14));
+    s.move_to(QpState::Error).receive([frame(PEER_QP, PEER)]).expect([dropped(QpNotReady)]);
 }
 
 #[test]

@@ -206,6 +206,13 @@ fn one_read_or_atomic_more_than_max_dest_rd_atomic_is_invalid() {
 }
 
 #[test]
+fn a_queued_nak_does_not_count_against_max_dest_rd_atomic() {
+    let mut s = rc_with(attr().max_dest_rd_atomic(1));
+    s.receive([send_only(101), read_request(100, s.source, 8)]);
+    s.expect([sequence_nak(100), response_only(100).msn(1), dropped(OutOfSequence)]);
+}
+
+#[test]
 fn a_refusal_flushes_the_qps_own_requests_and_ends_its_receiving() {
     let mut s = rc();
     s.post([send(0)]).expect([send_only(0)]);
@@ -224,5 +231,5 @@ fn a_read_whose_region_goes_ends_in_a_nak_and_nothing_after_it_is_answered() {
     s.receive([read, atomic, write_only(401, s.inbox)]);
     s.expect_batches(1, responses(100, 0..300 * MTU, 1).drain(..256));
     s.deregister().expect([nak(356, Nak::RemoteAccess).msn(1), event(Event::QP_ACCESS_ERR)]);
-    s.expect_state(QpState::Error);
+    assert_eq!(s.expect_state(QpState::Error).counters().naks_sent, 1);
 }

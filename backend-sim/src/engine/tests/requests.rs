@@ -129,8 +129,10 @@ fn an_unsignalled_request_keeps_its_slot_until_a_later_completion_is_polled() {
     desc.cap.max_send_wr = 2;
     s.create_qp(desc).connect(attr(), QpState::Rts);
     s.post([send(1).unsignalled(), send(2)]).expect([send_only(0), send_only(1)]);
-    s.receive([ack(1)]);
-    assert!(s.try_post(send(3)).unwrap_err().explanation().contains("one frees when"));
+    for answers in [None, Some(ack(1))] {
+        let error = s.receive(answers).try_post(send(3)).unwrap_err();
+        assert!(error.explanation().contains("one frees when"), "{error}");
+    }
     s.expect([sent(2)]);
     s.post([send(3), send(4)].map(Request::unsignalled)).expect([send_only(2), send_only(3)]);
     s.receive([ack(3)]).expect([]);

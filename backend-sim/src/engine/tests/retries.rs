@@ -53,6 +53,22 @@ fn progress_restarts_the_timer_and_a_stale_ack_does_not() {
 }
 
 #[test]
+fn a_retry_for_a_sequence_nak_gets_a_whole_timeout() {
+    let mut s = rc();
+    s.post([send(0)]).expect([send_only(0)]);
+    s.wait(TIMEOUT / 2).receive([sequence_nak(0)]).expect([send_only(0)]);
+    s.wait(TIMEOUT).expect([send_only(0)]);
+}
+
+#[test]
+fn changing_another_attribute_reloads_no_retry_count() {
+    let mut s = rc_with(attr().retry_cnt(1));
+    s.post([send(0)]).expect([send_only(0)]).wait(TIMEOUT).expect([send_only(0)]);
+    s.modify(QpAttr::to(QpState::Rts).min_rnr_timer(1));
+    s.wait(TIMEOUT).expect([failed(0, Status::RETRY_EXC_ERR)]);
+}
+
+#[test]
 fn progress_reloads_retry_cnt() {
     let mut s = rc_with(attr().retry_cnt(1));
     s.post([send(0), send(1)]).expect([send_only(0), send_only(1)]);

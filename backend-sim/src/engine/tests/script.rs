@@ -16,10 +16,13 @@ use crate::time::Time;
 use crate::wire::Packet;
 
 pub const HOST: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
+pub const HOST_ALIAS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 1, 1));
 pub const PEER: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
 pub const PEER_QP: u32 = 0x123;
 pub const QKEY: u32 = 0x1111;
+/// The path MTU of connected QPs. It is less than the port's, which limits datagrams.
 pub const MTU: u32 = 256;
+pub const PORT_MTU: u32 = 512;
 pub const MAX_MSG_SZ: u32 = 320 * MTU;
 pub const EXACT: TransportPolicy = TransportPolicy::EXACT;
 /// The ACK timeout of code 10, which is 4.096 µs times 2 to that power.
@@ -96,9 +99,9 @@ impl Script {
         let mut engine = Engine::new(EngineConfig {
             devices: vec![DeviceConfig {
                 name: "sim0".into(),
-                addresses: vec![HOST],
+                addresses: vec![HOST, HOST_ALIAS],
                 ifindex: 0,
-                active_mtu: Mtu::B256,
+                active_mtu: Mtu::B512,
                 limits: Limits::default().max_msg_sz(MAX_MSG_SZ),
             }],
             seed: 1,
@@ -432,6 +435,10 @@ impl Script {
 
     pub fn query(&self) -> QpAttr {
         self.engine.devices[0].query_qp(self.owner, self.qp.handle).unwrap()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.engine.next_deadline()
     }
 
     pub fn counters(&self) -> Counters {

@@ -30,6 +30,7 @@ fn a_packet_that_is_not_of_the_connection_is_dropped() {
     let stranger = Envelope::new([10, 0, 0, 3].into(), HOST);
     for (packet, reason) in [
         (send_only(100).envelope(stranger), WrongPeer),
+        (send_only(100).envelope(Envelope::new(PEER, HOST_ALIAS)), WrongPeer),
         (packet(Op::SEND_ONLY.on(Transport::Uc).unwrap(), 100), WrongTransport),
         (send_only(100).dest_qp(s.qp.qp_num + 1), NoSuchQp),
         (send_only(100).edit(|headers| headers.bth.pkey = 0x8001), BadPkey),
@@ -68,6 +69,37 @@ fn reset_forgets_all_work_and_both_sequences() {
     s.move_to(QpState::Reset).wait(HOUR).connect(attr().sq_psn(50).rq_psn(60), QpState::Rts);
     s.post([send(4)]).post_recv(5, 8).receive([send_only(60)]);
     s.expect([send_only(50), ack(60).msn(1), received(5, 8)]);
+}
+
+#[test]
+fn reset_forgets_the_attributes_and_frees_every_slot() {
+    let mut s = rc();
+    let mut desc = s.desc(QpType::Rc);
+    (desc.cap.max_send_wr, desc.cap.max_recv_wr) = (1, 1);
+    s.create_qp(desc);
+    for _ in 0..2 {
+        s.connect(attr(), QpState::Rts).post([send(0)]).post_recv(1, 8).move_to(QpState::Reset);
+        assert_eq!(s.query().dest_qp_num, None);
+    }
+}
+
+#[test]
+fn reset_gives_the_slot_of_a_half_filled_receive_back_to_its_srq() {
+    let mut s = rc();
+    let srq = s.srq(None, 0..8).handle;
+    s.create_qp(s.desc(QpType::Rc).srq(srq)).connect(attr(), QpState::Rts);
+    s.receive([packet(Op::SEND_FIRST, 100).data(0..256)]).move_to(QpState::Reset);
+    s.call(|device, owner| device.post_srq_recv(owner, srq, &[RecvWr::new(8, &[])]));
+}
+
+#[test]
+fn a_qp_that_is_still_draining_takes_no_new_attributes() {
+    let mut s = rc();
+    let qp = s.post([send(0)]).expect([send_only(0)]).move_to(QpState::Sqd).qp.handle;
+    let change = QpAttr::to(QpState::Sqd).timeout(1);
+    let error = s.call(|device, owner| device.modify_qp(owner, qp, &change).err().ok_or("taken"));
+    assert!(error.explanation().contains("not drained"), "{error}");
+    s.receive([ack(0)]).expect([sent(0)]).modify(change);
 }
 
 #[test]
@@ -122,6 +154,17 @@ fn a_stopped_qp_sends_the_ack_that_an_abandoned_read_would_have_implied() {
 }
 
 #[test]
+fn an_implied_ack_stays_owed_while_earlier_responses_are_sent() {
+    for stop in STOPS {
+        let mut s = rc();
+        let (source, len) = (s.source, 256 * MTU);
+        s.receive([read_request(100, source, len), write_only(356, s.inbox)]);
+        s.receive([read_request(357, source, 8)]).expect_batches(1, responses(100, 0..len, 1));
+        stop(&mut s).expect([ack(356).msn(3)]);
+    }
+}
+
+#[test]
 fn a_stopped_qp_sends_no_ack_that_an_atomic_result_implies() {
     for stop in STOPS {
         let mut s = rc();
@@ -142,7 +185,7 @@ fn a_stopped_qp_sends_no_ack_that_a_finished_read_has_implied() {
 
 #[test]
 fn a_forked_child_neither_sends_receives_nor_times_out() {
-    let mut s = rc();
+    let mut s = rc_with(attr().retry_cnt(0));
     s.post([send(0)]).expect([send_only(0)]);
     s.post([send(1)]).fork().receive([ack(0)]).expect([dropped(QpNotReady)]);
     s.wait(HOUR).expect([]);

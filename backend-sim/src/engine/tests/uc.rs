@@ -80,3 +80,19 @@ fn a_receive_that_is_too_short_fails_the_qp_with_no_nak() {
     s.post_recv(1, 4).receive([send_only(100)]).expect([failed(1, Status::LOC_LEN_ERR)]);
     s.expect_state(QpState::Error);
 }
+
+#[test]
+fn a_request_that_fails_midway_leaves_nothing_behind_for_the_next() {
+    let (mut s, len) = (uc(), 300 * MTU);
+    s.post([send(1).len(len)]).expect_batches(1, send_packets(len, &[]).drain(..256));
+    s.deregister().expect([failed(1, Status::LOC_PROT_ERR)]).move_to(QpState::Rts);
+    s.post([send(2).flag(SendFlags::INLINE)]).expect([send_only(300).no_ack_req(), sent(2)]);
+}
+
+#[test]
+fn a_write_leaves_alone_the_receive_that_a_lost_send_took() {
+    let mut s = uc();
+    let inbox = s.post_recv(1, 600).inbox;
+    s.receive([first(100), write_only(102, inbox)]).expect([]);
+    s.receive([send_only(103)]).expect([received(1, 8)]);
+}

@@ -84,6 +84,14 @@ fn the_packet_that_fills_a_batch_asks_for_an_ack() {
 }
 
 #[test]
+fn a_responder_stops_when_the_batch_is_full() {
+    let (mut s, mut expected) = (rc(), responses(100, 0..260 * MTU, 1));
+    expected.insert(0, send_only(0));
+    s.receive([read_request(100, s.source, 260 * MTU)]).post([send(0)]);
+    s.expect_batches(1, expected.drain(..256)).expect(expected);
+}
+
+#[test]
 fn a_read_counts_its_responses_against_the_window() {
     let mut s = with_budget(8, attr());
     s.post([read(0).len(6 * MTU)]).post(sends(2));
@@ -158,6 +166,33 @@ fn qps_get_the_budget_in_the_order_in_which_they_began_to_wait() {
 }
 
 #[test]
+fn a_qp_has_one_place_among_the_waiters_however_often_it_posts() {
+    let (mut s, first) = spent_budget();
+    s.post(sends(1)).expect([]).post(sends(1)).expect([]);
+    s.add_rc(attr().dest_qp_num(THIRD)).post(sends(1)).expect([]);
+    s.on(first).receive([ack(0)]).expect(packets_to(SECOND, 0..1));
+    s.receive([ack(1)]).expect(packets_to(THIRD, 0..1));
+}
+
+#[test]
+fn waiters_that_find_the_batch_full_are_served_in_the_next() {
+    let mut s = with_budget(320, attr());
+    let first = s.post(sends(320)).expect(packets(0..320)).qp;
+    for peer in SECOND..SECOND + 5 {
+        s.add_rc(attr().dest_qp_num(peer)).post(sends(64)).expect([]);
+    }
+    s.on(first).receive([ack(319)]);
+    s.expect((SECOND..SECOND + 5).flat_map(|peer| packets_to(peer, 0..64)));
+}
+
+#[test]
+fn a_path_leaves_no_timer_behind_its_last_qp() {
+    let (mut s, first) = spent_budget();
+    s.post(sends(1)).expect([]).destroy().on(first).destroy();
+    assert_eq!(s.next_deadline(), None);
+}
+
+#[test]
 fn a_stopped_qp_gives_its_share_of_the_budget_back() {
     for (stop, flushes) in STOPS.into_iter().zip([8, 0, 0]) {
         let (mut s, first) = spent_budget();
@@ -184,6 +219,13 @@ fn a_budget_of_which_none_comes_back_is_reset() {
 }
 
 #[test]
+fn a_later_waiter_does_not_put_off_the_reset() {
+    let (mut s, _) = spent_budget();
+    s.post(sends(1)).wait(BUDGET_TIMEOUT / 2).add_rc(attr().dest_qp_num(THIRD)).post(sends(1));
+    s.wait(BUDGET_TIMEOUT / 2).expect(packets_to(SECOND, 0..1).chain(packets_to(THIRD, 0..1)));
+}
+
+#[test]
 fn budget_that_comes_back_puts_off_the_reset() {
     let (mut s, first) = spent_budget();
     s.post(sends(8)).wait(BUDGET_TIMEOUT / 2);
@@ -204,4 +246,11 @@ fn what_was_in_flight_before_a_reset_is_not_given_back_again() {
 fn waiting_for_the_budget_costs_no_retry() {
     let (mut s, _) = spent_budget();
     s.add_rc(attr().retry_cnt(0)).post(sends(1)).wait(BUDGET_TIMEOUT).expect(packets(0..1));
+}
+
+#[test]
+fn a_uc_qp_does_not_wait_for_the_budget() {
+    let (mut s, _) = spent_budget();
+    s.create_qp(s.desc(QpType::Uc)).connect(attr(), QpState::Rts);
+    s.post([send(1)]).expect([send_only(0).no_ack_req(), sent(1)]);
 }

@@ -80,3 +80,11 @@ fn a_send_whose_srq_is_destroyed_midway_is_invalid() {
     s.receive([packet(Op::SEND_LAST, 101).data(256..300).xrceth(other)]);
     s.expect(refused(101, Nak::InvalidRequest, Event::QP_REQ_ERR)).because("destroyed");
 }
+
+#[test]
+fn every_handle_of_a_receiving_qp_gets_its_events() {
+    let (mut s, _) = target();
+    let (xrcd, qp_num) = (s.xrcd, s.qp.qp_num);
+    s.call(|device, owner| device.open_qp(owner, xrcd, qp_num));
+    s.move_to(QpState::Error).expect([Event::QP_LAST_WQE_REACHED; 2].map(event));
+}
