@@ -38,6 +38,7 @@ pub use fault::{Action, Conditions, Direction, Fault, PacketKind, Rule};
 pub use limits::Limits;
 pub use network::{
     DeviceConfig, HostConfig, Network, NetworkBuilder, SimHost, Simulation, simulate,
+    simulate_seeds,
 };
 pub use observe::{CmState, CmStats, Counters, DropReason};
 

@@ -29,6 +29,9 @@ pub struct TransportPolicy {
     /// While the program busy-polls, holds requests that are posted behind unacknowledged ones, so
     /// that several are sent together.
     pub batches_sends: bool,
+    /// After this many RNR NAKs in a row, a QP that retries for ever pauses until something happens
+    /// that could change the answer. Only a simulation sees all such events, so only it may set this.
+    pub rnr_pause_threshold: Option<u32>,
 }
 
 impl TransportPolicy {
@@ -42,6 +45,7 @@ impl TransportPolicy {
         busy_poll_threshold: None,
         holds_acks: false,
         batches_sends: false,
+        rnr_pause_threshold: Some(1000),
     };
 
     /// The policy of queues within a process. Time is real, so a busy machine delays answers.
@@ -49,6 +53,7 @@ impl TransportPolicy {
         min_ack_timeout: Duration::from_millis(50),
         staggers_timeouts: true,
         retries_early: true,
+        rnr_pause_threshold: None,
         ..Self::EXACT
     };
 

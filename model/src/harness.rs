@@ -207,7 +207,7 @@ impl<'a> Harness<'a> {
     }
 
     pub fn ladder(&self) -> Option<String> {
-        self.simulation.as_ref().map(|simulation| simulation.ladder())
+        self.simulation.as_ref().map(Simulation::failure_ladder)
     }
 
     pub fn report(&self) -> Report {

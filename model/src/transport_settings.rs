@@ -12,6 +12,9 @@ use crate::choices::Choices;
 /// No run fills a receive queue of this many packets.
 const LONG_QUEUE: usize = 1 << 16;
 
+/// Most runs that lack a receive get this many RNR NAKs in a row.
+const FEW_RNR_NAKS: u32 = 4;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TransportSettings {
     pub policy: Policy,
@@ -21,7 +24,7 @@ pub(crate) struct TransportSettings {
 
 impl TransportSettings {
     /// The settings that coverage counts. Each must be reached both on and off.
-    pub const NAMES: [&str; 9] = [
+    pub const NAMES: [&str; 10] = [
         "small budget",
         "minimum ACK timeout",
         "staggered timeouts",
@@ -31,6 +34,7 @@ impl TransportSettings {
         "held ACKs",
         "batched sends",
         "short receive queue",
+        "paused RNR retries",
     ];
 
     /// Decodes the settings of a seed. A short receive queue loses packets, so only a machine that
@@ -46,7 +50,8 @@ impl TransportSettings {
         let busy_poll_threshold = Some(choices.pick(&[1, 1, 3, 16]));
         let sockets = Policy { busy_poll_threshold, ..Policy::sockets(budget) };
         let policy = match kind {
-            0 | 1 => Policy::EXACT,
+            0 => Policy::EXACT,
+            1 => Policy { rnr_pause_threshold: Some(FEW_RNR_NAKS), ..Policy::EXACT },
             2 => Policy::MEMORY,
             3..=5 => sockets,
             _ => Policy {
@@ -56,6 +61,7 @@ impl TransportSettings {
                 busy_poll_threshold: busy_poll_threshold.filter(|_| on(3) || on(4)),
                 holds_acks: on(5),
                 batches_sends: on(6),
+                rnr_pause_threshold: on(7).then_some(FEW_RNR_NAKS),
                 ..sockets
             },
         };
@@ -78,6 +84,7 @@ impl TransportSettings {
             busy_polling && policy.holds_acks,
             busy_polling && policy.batches_sends,
             self.has_short_queue(),
+            policy.rnr_pause_threshold.is_some_and(|naks| naks <= FEW_RNR_NAKS),
         ]
     }
 

@@ -4,6 +4,7 @@
 
 mod hosts;
 mod packets;
+mod reports;
 mod seeds;
 mod threads;
 mod watching;

@@ -30,6 +30,7 @@ pub(crate) use config::{DeviceConfig, EngineConfig};
 pub(crate) use device::{Device, Membership, pin};
 pub(crate) use events::QueueId;
 pub(crate) use memory::{AddressSpace, PageFault};
+pub(crate) use scheduler::RnrEvents;
 pub(crate) use table::Owner;
 
 use self::cm::{Adapter, Manager};
@@ -164,6 +165,13 @@ impl Engine {
     pub fn poll_changed_queue(&mut self) -> Option<QueueId> {
         let of_device = self.devices.iter_mut().find_map(Device::poll_changed_queue);
         of_device.or_else(|| self.cm.poll_changed_queue())
+    }
+
+    /// Returns what has happened since the last call that concerns paused RNR retries.
+    pub fn take_rnr_events(&mut self) -> RnrEvents {
+        let mut events = RnrEvents::default();
+        self.devices.iter_mut().for_each(|device| events |= device.take_rnr_events());
+        events
     }
 
     /// Returns whether an event queue holds events, or `None` if it has gone.

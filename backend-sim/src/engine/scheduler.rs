@@ -59,6 +59,22 @@ pub(crate) struct Share {
     waiting: bool,
 }
 
+/// What a simulation must know to resume the QPs that have paused their RNR retries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RnrEvents {
+    /// A QP has paused.
+    pub paused: bool,
+    /// A receive was posted or a QP changed state, so a retry might now get another answer.
+    pub answer_may_change: bool,
+}
+
+impl std::ops::BitOrAssign for RnrEvents {
+    fn bitor_assign(&mut self, other: Self) {
+        self.paused |= other.paused;
+        self.answer_may_change |= other.answer_may_change;
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Scheduler {
     /// The time that the node last gave.
@@ -67,15 +83,16 @@ pub(crate) struct Scheduler {
     pub timers: Timers<Task>,
     /// The tasks that may have something to send, in order. One that has gone since is skipped.
     pub ready: VecDeque<Task>,
+    pub rnr_events: RnrEvents,
     paths: Table<Path>,
     by_destination: FxHashMap<Destination, u32>,
 }
 
 impl Scheduler {
     pub fn new() -> Self {
-        let (now, timers, ready, by_destination) = Default::default();
+        let (now, timers, ready, rnr_events, by_destination) = Default::default();
         let (policy, paths) = (TransportPolicy::EXACT, Table::new("path", u32::MAX, 0));
-        Self { now, policy, timers, ready, paths, by_destination }
+        Self { now, policy, timers, ready, rnr_events, paths, by_destination }
     }
 
     pub fn policy(&self) -> &TransportPolicy {

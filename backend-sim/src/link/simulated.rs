@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use crate::local::{OwnOverflows, ProbeChannel, Prober};
 use crate::observe::DropReason;
 use crate::policy::Silence;
 use crate::time::Time;
+use crate::wire::Bth;
 
 /// The seed picks each host's latency from this range of nanoseconds.
 const LATENCY: std::ops::Range<u64> = 500..1500;
@@ -27,6 +28,7 @@ const MAX_SPARE: usize = 4;
 #[derive(Debug, Default)]
 pub(crate) struct Activity {
     trace: AtomicU64,
+    headers_only: AtomicBool,
     /// The number of empty polls since anything happened.
     pub empty_polls: AtomicU32,
 }
@@ -41,6 +43,27 @@ impl Activity {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
         let mixed = (self.trace_hash() ^ word).wrapping_add(ODD).wrapping_mul(ODD);
         self.trace.store(mixed ^ mixed >> 29, Relaxed);
+    }
+
+    /// Hashes only the BTH of each later packet. The rest may hold addresses of the program's
+    /// memory, which differ from run to run.
+    pub fn hash_headers_only(&self) {
+        self.headers_only.store(true, Relaxed);
+    }
+
+    fn trace_batch(&self, at: Time, batch: &mut PacketBatch) {
+        self.trace(at.0);
+        if self.headers_only.load(Relaxed) {
+            batch
+                .iter()
+                .for_each(|(_, packet)| self.trace(crc32fast::hash(&packet[..Bth::LEN]).into()));
+        } else {
+            self.trace(crc32fast::hash(batch.parts().1).into());
+        }
+        for (envelope, len) in batch.parts().0 {
+            let low = |ip| u128::from_be_bytes(Gid::from(ip).0) as u64;
+            self.trace(low(envelope.src) << 40 ^ low(envelope.dst) << 16 ^ *len as u64);
+        }
     }
 
     /// Notes that something has happened, so that polls move time in small steps again.
@@ -73,14 +96,8 @@ impl VirtualLink {
         let Some((at, mut batch)) = self.in_transit.pop_front_if(|(at, _)| *at <= until) else {
             return;
         };
-        let (activity, (packets, bytes)) = (&self.activity, batch.parts());
-        activity.reset_empty_polls();
-        activity.trace(at.0);
-        activity.trace(crc32fast::hash(bytes).into());
-        for (envelope, len) in packets {
-            let low = |ip| u128::from_be_bytes(Gid::from(ip).0) as u64;
-            activity.trace(low(envelope.src) << 40 ^ low(envelope.dst) << 16 ^ *len as u64);
-        }
+        self.activity.reset_empty_polls();
+        self.activity.trace_batch(at, &mut batch);
         self.inner.send(at, &mut batch, sink);
         if self.spare.len() < MAX_SPARE {
             batch.clear();

@@ -66,7 +66,7 @@ impl NetworkBuilder {
 
     /// Makes a network inside this process. See [`Network::memory`].
     pub fn memory(self) -> Network {
-        Network::new(Fabric::Memory(Arc::default()), &self)
+        Network::new(Fabric::Memory(Arc::default()), &self, Arc::default())
     }
 
     /// Makes a private network on loopback. See [`Network::udp`].
@@ -97,7 +97,7 @@ impl NetworkBuilder {
     fn on(&self, plan: Result<AddressPlan>) -> Result<Network> {
         let mut plan = plan.map_err(|error| error.in_verb("network"))?;
         plan.socket_buffer = self.socket_buffer.unwrap_or(plan.socket_buffer);
-        Ok(Network::new(Fabric::Udp(Arc::new(plan)), self))
+        Ok(Network::new(Fabric::Udp(Arc::new(plan)), self, Arc::default()))
     }
 
     fn localhost(&self) -> IpAddr {

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use softverbs_api::{Error, ErrorKind, Host, Result};
 
 use super::{Fabric, HostConfig, Network};
-use crate::engine::Device;
+use crate::engine::{Device, RnrEvents};
 use crate::fault::Fault;
 use crate::node::Node;
 use crate::sync::lock;
@@ -67,7 +67,11 @@ impl Network {
     fn apply(&self, fault: &Fault) -> Result<()> {
         self.enter()?;
         tracing::debug!(?fault, "injecting");
+        if let Fabric::Virtual(_, simulator) = &self.0.fabric {
+            simulator.note_rnr_events(RnrEvents { paused: false, answer_may_change: true });
+        }
         let injector = &self.0.controls.injector;
+        self.0.controls.logs.journal.thaw();
         self.0.controls.logs.journal.fault(self.now(), fault);
         match *fault {
             Fault::Conditions(direction, conditions) => {
@@ -180,7 +184,13 @@ impl Network {
         self.0.controls.logs.journal.start();
     }
 
-    /// Draws the last 64 packets, state changes and faults as a ladder diagram for people to read.
+    /// Sets how many entries the [ladder](Self::ladder) keeps. The default is 64, and a length
+    /// over 1,048,576 counts as that.
+    pub fn set_ladder_length(&self, entries: usize) {
+        self.0.controls.logs.journal.set_length(entries);
+    }
+
+    /// Draws the latest packets, state changes and faults as a diagram for people to read.
     pub fn ladder(&self) -> String {
         self.0.controls.logs.journal.ladder()
     }

@@ -6,6 +6,7 @@ mod faults;
 mod host;
 mod launch;
 mod leaks;
+mod runs;
 mod simulation;
 
 use std::fmt;
@@ -20,7 +21,8 @@ pub use builder::NetworkBuilder;
 pub use config::{DeviceConfig, HostConfig};
 pub use host::SimHost;
 pub use launch::Launch;
-pub use simulation::{Simulation, simulate};
+pub use runs::{simulate, simulate_seeds};
+pub use simulation::Simulation;
 
 use crate::engine::{self, Engine, EngineConfig};
 use crate::link::memory::{self, MemoryLink, Switch};
@@ -82,8 +84,8 @@ impl Network {
         NetworkBuilder::default()
     }
 
-    fn new(fabric: Fabric, options: &NetworkBuilder) -> Self {
-        let (controls, members, addresses, warns_of_leaks) = Default::default();
+    fn new(fabric: Fabric, options: &NetworkBuilder, controls: Arc<Controls>) -> Self {
+        let (members, addresses, warns_of_leaks) = Default::default();
         Self(Arc::new(Shared {
             fabric,
             options: options.clone(),

@@ -1,18 +1,18 @@
 //! Networks in simulated time.
 
-use std::env::{self, VarError};
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{error, fmt, thread};
+use std::{fmt, thread};
 
 use softverbs_api::Result;
 
-use super::{Fabric, Network, NetworkBuilder, config};
+use super::runs::{self, SEED_VARIABLE};
+use super::{Fabric, Network, NetworkBuilder};
+use crate::link::Controls;
 use crate::node::Simulator;
 
-const SEED_VARIABLE: &str = "SOFTVERBS_SEED";
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 /// A [`Network`] on the `virtual` link: time is simulated, and a seed makes every choice.
@@ -46,8 +46,10 @@ pub struct Simulation {
 impl NetworkBuilder {
     /// Makes a network in simulated time. See [`Simulation`].
     pub fn simulation(self, seed: u64) -> Simulation {
-        let simulator = Simulator::new(seed, DEFAULT_TIME_LIMIT);
-        let network = Network::new(Fabric::Virtual(Arc::default(), simulator.clone()), &self);
+        let controls = Arc::<Controls>::default();
+        let simulator = Simulator::new(seed, DEFAULT_TIME_LIMIT, controls.logs.clone());
+        let network =
+            Network::new(Fabric::Virtual(Arc::default(), simulator.clone()), &self, controls);
         network.record_ladder();
         Simulation { network, simulator, seed, quiet: false, not_send: PhantomData }
     }
@@ -61,7 +63,7 @@ impl Simulation {
 
     /// Makes a simulation with the seed in `SOFTVERBS_SEED`, or with 0 if that is not set.
     pub fn from_env() -> Result<Self> {
-        Ok(Self::new(seed_from_env()?.unwrap_or(0)))
+        runs::start(runs::seed_from_env()?.unwrap_or(0))
     }
 
     /// Returns the seed.
@@ -79,7 +81,18 @@ impl Simulation {
         self.simulator.random()
     }
 
-    /// Returns a hash of every packet delivered and every turn of a thread, with their times.
+    /// Draws the [ladder](Network::ladder) as it stood before the program began to destroy its
+    /// objects, if it has done nothing else since. This is the ladder that a failure prints.
+    pub fn failure_ladder(&self) -> String {
+        self.network.0.controls.logs.journal.frozen_ladder(self.simulator.now())
+    }
+
+    /// Returns a digest of every packet delivered and every turn that a thread has had, with their
+    /// times.
+    ///
+    /// A region that is registered over the program's own memory may have an address that differs
+    /// from run to run. From then on, the digest covers only each packet's length and base
+    /// transport header, because the rest may hold that address.
     pub fn trace_hash(&self) -> u64 {
         self.simulator.activity.trace_hash()
     }
@@ -111,7 +124,7 @@ impl Deref for Simulation {
 impl Drop for Simulation {
     fn drop(&mut self) {
         if thread::panicking() && !self.quiet {
-            let (seed, ladder) = (self.seed, self.ladder());
+            let (seed, ladder) = (self.seed, self.failure_ladder());
             eprintln!("\n{ladder}\nseed {seed} failed; replay it with {SEED_VARIABLE}={seed}");
         }
         self.simulator.end_threads();
@@ -121,46 +134,5 @@ impl Drop for Simulation {
 impl fmt::Debug for Simulation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Simulation").field("seed", &self.seed).finish_non_exhaustive()
-    }
-}
-
-/// Runs `test` in a new [`Simulation`] for each seed from 0 to `runs` − 1, or only for the seed in
-/// `SOFTVERBS_SEED` if that is set.
-///
-/// ```
-/// softverbs_sim::simulate(100, |simulation| {
-///     let host = simulation.host()?;
-///     let worker = host.spawn("worker", || 6 * 7)?;
-///     assert_eq!(worker.join()?, 42);
-///     Ok(())
-/// });
-/// ```
-///
-/// # Panics
-///
-/// Panics at the first run that panics or returns an error, after printing its ladder and seed.
-#[track_caller]
-pub fn simulate(runs: u64, mut test: impl FnMut(&Simulation) -> Result<(), Box<dyn error::Error>>) {
-    let (first, runs) = match seed_from_env() {
-        Ok(Some(seed)) => (seed, 1),
-        Ok(None) => (0, runs),
-        Err(error) => panic!("{error}"),
-    };
-    for seed in (0..runs).map(|run| first + run) {
-        let simulation = Simulation::new(seed);
-        if let Err(error) = test(&simulation) {
-            panic!("seed {seed}: {error}");
-        }
-    }
-}
-
-fn seed_from_env() -> Result<Option<u64>> {
-    match env::var(SEED_VARIABLE) {
-        Err(VarError::NotPresent) => Ok(None),
-        Ok(text) if text.is_empty() => Ok(None),
-        Ok(text) => text.parse().map(Some).or_else(|_| {
-            config::invalid(format!("{SEED_VARIABLE}: {text:?} is not a whole number below 2^64"))
-        }),
-        Err(error) => config::invalid(format!("{SEED_VARIABLE}: {error}")),
     }
 }

@@ -19,7 +19,7 @@ pub(crate) struct Core {
 }
 
 /// A node's state while its lock is held. Dropping it wakes those who wait for new events.
-pub(super) struct Locked<'a>(MutexGuard<'a, State>);
+pub(super) struct Locked<'a>(MutexGuard<'a, State>, &'a Core);
 
 impl Locked<'_> {
     /// Drops the lock, and then runs the nodes in this process that have been sent packets.
@@ -35,6 +35,11 @@ impl Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         self.update_signals();
+        if self.policy.rnr_pause_threshold.is_some()
+            && let Some(simulator) = self.1.runtime.simulator()
+        {
+            simulator.note_rnr_events(self.engine.take_rnr_events());
+        }
     }
 }
 
@@ -54,7 +59,7 @@ impl DerefMut for Locked<'_> {
 
 impl Core {
     pub(super) fn lock(&self) -> Locked<'_> {
-        Locked(lock(&self.state))
+        Locked(lock(&self.state), self)
     }
 
     /// Takes the lock, and then gives the engine the time.

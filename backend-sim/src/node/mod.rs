@@ -47,8 +47,9 @@ impl Node {
         let (state, (busy_poll, call_faults)) =
             (Mutex::new(State::new(engine, link)), Default::default());
         let core = Arc::new(Core { state, runtime, busy_poll, call_faults });
-        if core.runtime.is_real() {
-            fork::register(&core);
+        match core.runtime.simulator() {
+            Some(simulator) => simulator.register(&core),
+            None => fork::register(&core),
         }
         Arc::new(Self(core))
     }
@@ -178,6 +179,7 @@ impl Node {
 
     /// Destroys objects whose owner is going. This cannot fail, and does not join the link.
     fn tear_down(&self, body: impl FnOnce(&mut Engine)) {
+        self.runtime().simulator().inspect(|simulator| simulator.teardown.begin(simulator.now()));
         let mut state = self.0.lock_with_time();
         if !state.is_attached() {
             return body(&mut state.engine);
@@ -219,7 +221,7 @@ impl Node {
 
     /// Refuses a thread that is foreign to a simulation, and a call that a fault is to fail.
     fn enter(&self, verb: &'static str) -> Result<()> {
-        let entered = self.runtime().enter().and_then(|()| self.0.call_faults.check(verb));
+        let entered = self.runtime().enter(verb).and_then(|()| self.0.call_faults.check(verb));
         entered.map_err(|error| error.in_verb(verb))
     }
 

@@ -77,10 +77,6 @@ impl RealTime {
 }
 
 impl Runtime for RealTime {
-    fn is_real(&self) -> bool {
-        true
-    }
-
     fn now(&self) -> Time {
         self.clock.now()
     }

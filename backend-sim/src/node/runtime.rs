@@ -6,19 +6,26 @@ use std::time::Duration;
 use softverbs_api::Result;
 use softverbs_api::raw::Waitable;
 
-use super::Core;
+use super::{Core, Simulator};
 use crate::time::Time;
 
 /// Gives one node its clock, its threads and its [turns](Core::turn).
 pub(crate) trait Runtime: Send + Sync {
+    /// Returns the simulation that the node is in, if its time is simulated.
+    fn simulator(&self) -> Option<&Simulator> {
+        None
+    }
+
     /// Returns whether the clock is real. Descriptors and forks make sense only then. The
     /// transport never depends on this.
-    fn is_real(&self) -> bool;
+    fn is_real(&self) -> bool {
+        self.simulator().is_none()
+    }
 
     fn now(&self) -> Time;
 
-    /// Refuses a thread that may not call the node.
-    fn enter(&self) -> Result<()> {
+    /// Notes the start of a call, and refuses a thread that may not call the node.
+    fn enter(&self, _verb: &str) -> Result<()> {
         Ok(())
     }
 

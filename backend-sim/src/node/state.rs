@@ -204,10 +204,15 @@ impl State {
     /// Sends a batch, and asks for a turn by the next deadline.
     pub fn transmit(&mut self, core: &Arc<Core>) {
         // The runtime waits on the link's descriptors, so it must learn when those change.
-        let descriptors_changed = self.send_batch(core);
-        let due = if descriptors_changed { Some(self.engine.now()) } else { self.next_deadline() };
-        if let Some(due) = due {
-            self.request_turn(core, due);
+        if self.send_batch(core) {
+            self.request_turn(core, self.engine.now());
+        }
+        self.request_next_turn(core);
+    }
+
+    pub fn request_next_turn(&mut self, core: &Arc<Core>) {
+        if let Some(deadline) = self.next_deadline() {
+            self.request_turn(core, deadline);
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use softverbs_api::raw::*;
 use softverbs_api::{
     Access, Advice, AhAttr, DeviceAttr, Ece, Error, FlowAttr, Gid, GidEntry, MwType, PortAttr,
-    QpAttr, Result, SendFlags, SrqAttr,
+    QpAttr, QpState, Result, SendFlags, SrqAttr,
 };
 
 use crate::engine::{Device, Owner, QueueId, pin};
@@ -100,6 +100,11 @@ impl Context {
         })
     }
 
+    /// Tells a simulation that a region is addressed by where the program's memory lies.
+    fn note_program_address(&self) {
+        self.node.runtime().simulator().inspect(|simulator| simulator.activity.hash_headers_only());
+    }
+
     /// Takes an event. If there is none the caller is about to wait, so busy polling ends.
     fn take<T>(
         &self,
@@ -153,7 +158,6 @@ unsafe impl Verbs for Context {
         create_attached fn create_qp(desc: &QpDesc) -> QpInfo;
         create_attached fn create_rss_qp(pd: PdHandle, desc: &RssDesc<'_>) -> QpInfo;
         call fn destroy_qp(qp: QpHandle) -> ();
-        call fn modify_qp(qp: QpHandle, attr: &QpAttr) -> ();
         query fn query_qp(qp: QpHandle) -> QpAttr;
         query fn query_ece(qp: QpHandle) -> Ece;
         query fn set_ece(qp: QpHandle, ece: Ece) -> Ece;
@@ -175,6 +179,15 @@ unsafe impl Verbs for Context {
         query fn dealloc_mw(mw: MwHandle) -> ();
         create fn alloc_dm(len: usize, log_align: u32) -> DmHandle;
         query fn free_dm(dm: DmHandle) -> ();
+    }
+
+    fn modify_qp(&self, qp: QpHandle, attr: &QpAttr) -> Result<()> {
+        if attr.state == Some(QpState::Error)
+            && let Some(simulator) = self.node.runtime().simulator()
+        {
+            simulator.teardown.begin(simulator.now());
+        }
+        self.call("modify_qp", |device, owner| device.modify_qp(owner, qp, attr))
     }
 
     fn name(&self) -> &str {
@@ -214,10 +227,16 @@ unsafe impl Verbs for Context {
     unsafe fn reg_mr(&self, pd: PdHandle, desc: &MrDesc) -> Result<MrInfo> {
         // SAFETY: the caller upholds the contract. Faulting pages in is slow, so no lock is held.
         let span = unsafe { pin(&ThisProcess, desc) };
+        if desc.iova != Iova::Any {
+            self.note_program_address();
+        }
         self.create("reg_mr", |device, owner| device.reg_mr(owner, pd, desc, span?))
     }
 
     unsafe fn rereg_mr(&self, mr: MrHandle, change: &MrChange) -> Result<MrInfo> {
+        if change.memory.is_some() {
+            self.note_program_address();
+        }
         // SAFETY: the caller upholds the same contract.
         self.create("rereg_mr", |device, owner| unsafe { device.rereg_mr(owner, mr, change) })
     }

@@ -9,14 +9,18 @@ use std::time::Duration;
 
 use softverbs_api::QpState;
 
-use super::CmState;
+use super::{CmState, ladder};
 use crate::fault::Fault;
 use crate::sync::lock;
 use crate::time::Time;
 use crate::wire::Envelope;
 
-/// The journal keeps this many of the latest entries.
-const MAX_ENTRIES: usize = 64;
+/// The number of entries that are kept unless another is set, and the most that can be set.
+const DEFAULT_LENGTH: usize = 64;
+const MAX_LENGTH: usize = 1 << 20;
+/// Destructors take no simulated time, and their packets take little. If more than this passes
+/// after the last one, the program has gone on.
+const LONGEST_FREEZE: Duration = Duration::from_millis(1);
 /// The bytes kept of a packet. They hold its headers, and the ids and reason of a CM message.
 const HEAD: usize = 64;
 
@@ -46,7 +50,34 @@ pub(super) enum Entry {
 #[derive(Default)]
 pub(crate) struct Journal {
     on: AtomicBool,
-    entries: Mutex<VecDeque<(Time, Entry)>>,
+    entries: Mutex<Entries>,
+}
+
+struct Entries {
+    length: usize,
+    /// The latest entries, oldest first, up to the freeze if there is one.
+    kept: VecDeque<(Time, Entry)>,
+    /// While it is frozen: when the freeze was last renewed, and the latest entries since it began.
+    frozen: Option<(Time, VecDeque<(Time, Entry)>)>,
+}
+
+impl Default for Entries {
+    fn default() -> Self {
+        Self { length: DEFAULT_LENGTH, kept: VecDeque::new(), frozen: None }
+    }
+}
+
+impl Entries {
+    fn thaw(&mut self) {
+        self.kept.extend(self.frozen.take().into_iter().flat_map(|(_, later)| later));
+        self.kept.drain(..self.kept.len().saturating_sub(self.length));
+    }
+
+    fn thaw_if_stale(&mut self, now: Time) {
+        if self.frozen.as_ref().is_some_and(|(since, _)| now - *since > LONGEST_FREEZE) {
+            self.thaw();
+        }
+    }
 }
 
 impl Journal {
@@ -88,19 +119,53 @@ impl Journal {
         if !self.is_on() || std::thread::panicking() {
             return;
         }
-        let mut entries = lock(&self.entries);
-        // Hosts read the clock before they take this lock, so their times may be out of order.
+        let mut guard = lock(&self.entries);
+        guard.thaw_if_stale(now);
+        let Entries { length, kept, frozen } = &mut *guard;
+        let entries = frozen.as_mut().map_or(kept, |(_, later)| later);
+        // Hosts read the clock before they get here, and may arrive in another order.
         let now = entries.back().map_or(now, |last| last.0.max(now));
         for entry in new {
-            if entries.len() == MAX_ENTRIES {
+            entries.push_back((now, entry));
+            if entries.len() > *length {
                 entries.pop_front();
             }
-            entries.push_back((now, entry));
         }
     }
 
+    pub fn set_length(&self, length: usize) {
+        let mut entries = lock(&self.entries);
+        entries.length = length.min(MAX_LENGTH);
+        entries.thaw();
+    }
+
+    /// Sets later entries aside, so that they push out none of the present ones.
+    pub fn freeze(&self, now: Time) {
+        let mut entries = lock(&self.entries);
+        entries.thaw_if_stale(now);
+        entries.frozen.get_or_insert_default().0 = now;
+    }
+
+    /// Adds the entries that were set aside to the others.
+    pub fn thaw(&self) {
+        lock(&self.entries).thaw();
+    }
+
+    /// Draws the latest entries.
     pub fn ladder(&self) -> String {
-        super::ladder::draw(lock(&self.entries).make_contiguous())
+        let entries = lock(&self.entries);
+        let all = entries.kept.iter().chain(entries.frozen.iter().flat_map(|(_, later)| later));
+        let all: Vec<_> = all.collect();
+        ladder::draw(&all[all.len().saturating_sub(entries.length)..])
+    }
+
+    /// Draws the latest entries before the freeze, and says if later ones are left out.
+    pub fn frozen_ladder(&self, now: Time) -> String {
+        let mut entries = lock(&self.entries);
+        entries.thaw_if_stale(now);
+        let left_out = entries.frozen.as_ref().is_some_and(|(_, later)| !later.is_empty());
+        let note = if left_out { "(the teardown that followed is not shown)\n" } else { "" };
+        ladder::draw(&Vec::from_iter(&entries.kept)) + note
     }
 }
 

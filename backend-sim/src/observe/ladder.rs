@@ -15,7 +15,7 @@ use crate::wire::{Layout, Packet, Syndrome};
 const MAX_LANES: usize = 6;
 const TIME_WIDTH: usize = 14;
 
-pub(super) fn draw(entries: &[(Time, Entry)]) -> String {
+pub(super) fn draw(entries: &[&(Time, Entry)]) -> String {
     let addresses = entries.iter().filter_map(|(_, entry)| ends(entry)).flat_map(<[_; 2]>::from);
     let mut lanes: Vec<_> = addresses.collect::<BTreeSet<_>>().into_iter().collect();
     if lanes.len() > MAX_LANES {

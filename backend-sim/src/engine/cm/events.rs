@@ -44,6 +44,15 @@ impl Manager {
         self.find_channel(channel).map(QueueId::Cm)
     }
 
+    /// Describes the channels that hold events, for the report of a deadlock.
+    pub fn describe_pending(&self) -> impl Iterator<Item = String> {
+        let address = self.adapters[0].addresses[0];
+        self.channels.iter().filter_map(move |(_, channel)| {
+            let (_, (_, event)) = channel.events.first_key_value()?;
+            Some(format!("a CM channel at {address} holds an unread {} event", event.kind))
+        })
+    }
+
     pub fn poll_changed_queue(&mut self) -> Option<QueueId> {
         self.changed.pop()
     }

@@ -13,6 +13,7 @@ mod qp;
 mod query;
 mod rss;
 mod srq;
+mod waits;
 mod xrc;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -32,7 +33,7 @@ use self::multicast::Groups;
 use self::xrc::{QpShare, Xrcd};
 use super::events::Events;
 use super::resources::Resources;
-use super::scheduler::Task;
+use super::scheduler::{RnrEvents, Task};
 use super::table::Table;
 use super::transport::{FRAME_QKEY, Qp};
 use super::{DeviceConfig, EngineConfig, PacketBatch, QueueId, WhySilent};
@@ -339,6 +340,18 @@ impl Device {
 
     pub(super) fn poll_membership(&mut self) -> Option<Membership> {
         self.groups.changes.pop_front()
+    }
+
+    pub(super) fn take_rnr_events(&mut self) -> RnrEvents {
+        std::mem::take(&mut self.resources.scheduler.rnr_events)
+    }
+
+    /// Has the QPs that paused their RNR retries go on with them.
+    pub fn resume_rnr(&mut self) {
+        for index in self.qps.indexes() {
+            let qp = &mut *self.qps[index];
+            qp.requester.resume_rnr(&qp.qpc, &mut self.resources);
+        }
     }
 
     pub(super) fn poll_changed_queue(&mut self) -> Option<QueueId> {

@@ -60,6 +60,7 @@ impl Device {
         self.pds[pd].users -= 1;
         self.resources.events.forget_async(owner, Element::Srq(handle));
         self.resources.srqs.remove(index);
+        self.resources.scheduler.rnr_events.answer_may_change = true;
         Ok(())
     }
 
@@ -102,6 +103,7 @@ impl Device {
         wrs: &[RecvWr<'_>],
     ) -> Result<(), BadWr> {
         let index = self.resources.srqs.find(owner, srq.0).map_err(first_wr)?;
+        self.resources.scheduler.rnr_events.answer_may_change = true;
         let queue = &mut self.resources.srqs[index].queue;
         each(wrs, |_, wr| queue.post(wr))
     }

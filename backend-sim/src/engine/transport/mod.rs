@@ -92,6 +92,7 @@ impl Qp {
         require!(id.srq.is_none(), "the QP takes its receives from an SRQ; post them there");
         require!(id.recv_cq.is_some(), "a QP of type {} has no receive queue", id.qp_type);
         self.responder.receives.queue.post(wr)?;
+        dev.scheduler.rnr_events.answer_may_change = true;
         if *state == QpState::Error {
             self.responder.receives.flush(&self.qpc, dev);
         }
@@ -262,7 +263,8 @@ impl Qp {
         }
     }
 
-    fn set_state(&mut self, dev: &Resources, state: QpState) {
+    fn set_state(&mut self, dev: &mut Resources, state: QpState) {
+        dev.scheduler.rnr_events.answer_may_change = true;
         let (qp, from) = (self.qpc.id.num, std::mem::replace(&mut self.qpc.state, state));
         tracing::debug!(qp, %from, to = %state, "QP state");
         let (now, host) = (dev.scheduler.now, dev.config.addresses[0]);

@@ -3,8 +3,10 @@
 //! There is no scheduler thread. A thread that blocks works through the task queue itself, and runs
 //! nodes until the next task is a thread. If that is itself, it returns without any switch.
 
+mod report;
 mod simulator;
 mod tasks;
+mod teardown;
 mod threads;
 
 use std::any::Any;
@@ -46,8 +48,8 @@ impl SimulatedTime {
 }
 
 impl Runtime for SimulatedTime {
-    fn is_real(&self) -> bool {
-        false
+    fn simulator(&self) -> Option<&Simulator> {
+        Some(&self.simulator)
     }
 
     #[inline]
@@ -56,8 +58,8 @@ impl Runtime for SimulatedTime {
     }
 
     #[inline]
-    fn enter(&self) -> Result<()> {
-        self.simulator.enter()
+    fn enter(&self, verb: &str) -> Result<()> {
+        self.simulator.enter().map(|()| self.simulator.teardown.note_call(verb, self.now()))
     }
 
     fn wake_at(&self, core: &Arc<Core>, at: Time) -> Result<()> {
@@ -87,7 +89,7 @@ impl Runtime for SimulatedTime {
     }
 
     fn wait(&self, on: &[&dyn Waitable], timeout: Option<Duration>) -> Result<Option<usize>> {
-        self.simulator.enter()?;
+        self.enter("wait")?;
         let signals = on.iter().map(|&waitable| {
             (waitable as &dyn Any).downcast_ref().ok_or_else(|| {
                 let why =

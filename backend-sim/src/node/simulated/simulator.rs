@@ -1,19 +1,21 @@
 //! The clock, the task queue and the trace of one simulation, and how a thread waits in it.
 
-use std::fmt::Write;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use rand_core::RngCore;
-use softverbs_api::{Error, ErrorKind, Result};
+use softverbs_api::{Error, Result};
 
 use super::tasks::{Task, TaskKey, TaskQueue};
+use super::teardown::Teardown;
 use super::threads::{self, Interruption, OWNER, Threads};
+use crate::engine::{Device, RnrEvents};
 use crate::link::Activity;
 use crate::node::signal::Signal;
 use crate::node::{Core, State};
+use crate::observe::Logs;
 use crate::sync::lock;
 use crate::time::Time;
 
@@ -22,8 +24,6 @@ use crate::time::Time;
 const POLL_STEP: Duration = Duration::from_nanos(50);
 /// A thread starts to run up to this many nanoseconds after it could, as the seed decides.
 const WAKE_JITTER: u32 = 2000;
-/// The most threads that a report lists.
-const REPORTED: usize = 32;
 
 pub(crate) struct Simulator {
     pub(super) state: Mutex<Schedule>,
@@ -32,6 +32,7 @@ pub(crate) struct Simulator {
     // Only the running thread writes the fields below. The lock orders it with the next thread.
     now: AtomicU64,
     pub activity: Arc<Activity>,
+    pub teardown: Teardown,
 }
 
 pub(super) struct Schedule {
@@ -39,7 +40,10 @@ pub(super) struct Schedule {
     pub threads: Threads,
     /// The next turn of each node.
     alarms: Vec<Option<TaskKey>>,
-    limit: Time,
+    nodes: Vec<Weak<Core>>,
+    /// What has happened since RNR retries were last resumed.
+    rnr_events: RnrEvents,
+    pub limit: Time,
 }
 
 impl Schedule {
@@ -60,17 +64,20 @@ impl Schedule {
 
 impl Simulator {
     /// Makes a simulator at time zero, whose first thread is the caller.
-    pub fn new(seed: u64, limit: Duration) -> Arc<Self> {
+    pub fn new(seed: u64, limit: Duration, logs: Arc<Logs>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             state: Mutex::new(Schedule {
                 tasks: TaskQueue::new(seed),
                 threads: Threads::new(this),
                 alarms: Vec::new(),
+                nodes: Vec::new(),
+                rnr_events: RnrEvents::default(),
                 limit: Time::ZERO + limit,
             }),
             running: threads::token().into(),
             now: 0.into(),
             activity: Arc::default(),
+            teardown: Teardown::new(logs),
         })
     }
 
@@ -102,6 +109,31 @@ impl Simulator {
         let alarms = &mut lock(&self.state).alarms;
         alarms.push(None);
         alarms.len() - 1
+    }
+
+    pub(in crate::node) fn register(&self, core: &Arc<Core>) {
+        let nodes = &mut lock(&self.state).nodes;
+        if nodes.len() == nodes.capacity() {
+            nodes.retain(|node| node.strong_count() > 0);
+        }
+        nodes.push(Arc::downgrade(core));
+    }
+
+    pub(super) fn nodes(&self) -> Vec<Arc<Core>> {
+        lock(&self.state).nodes.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Resumes paused RNR retries, once some QP has paused and the answer to a retry may have changed.
+    pub fn note_rnr_events(&self, events: RnrEvents) {
+        if events == RnrEvents::default() {
+            return;
+        }
+        let state = &mut *lock(&self.state);
+        state.rnr_events |= events;
+        if state.rnr_events.paused && state.rnr_events.answer_may_change {
+            state.rnr_events = RnrEvents::default();
+            state.tasks.reschedule(&mut None, Some((self.now(), Task::ResumeRnr)));
+        }
     }
 
     pub(super) fn set_alarm(&self, node: usize, alarm: Option<(Time, &Arc<Core>)>) {
@@ -189,7 +221,11 @@ impl Simulator {
         loop {
             let limit = state.limit;
             let Some((at, task)) = state.tasks.next(limit) else {
-                let report = self.report(&mut state, waits_for());
+                let current = state.threads.current;
+                state.threads[current].waits_for = waits_for();
+                drop(state);
+                let report = self.report();
+                state = lock(&self.state);
                 state.threads[OWNER].interruption = Some(Interruption::Stuck(report));
                 return (state, OWNER);
             };
@@ -197,6 +233,11 @@ impl Simulator {
                 Task::Thread(thread) => {
                     self.give_turn(thread, at);
                     return (state, thread);
+                }
+                Task::ResumeRnr => {
+                    drop(state);
+                    self.nodes().iter().for_each(resume_rnr);
+                    state = lock(&self.state);
                 }
                 Task::Node(core) => {
                     self.now.store(at.0.max(self.now().0), Relaxed);
@@ -212,28 +253,6 @@ impl Simulator {
         self.now.store(at.0.max(self.now().0), Relaxed);
         self.activity.trace(at.0 ^ (thread as u64) << 48);
     }
-
-    /// Makes the error that says why nothing more will run, and what each thread waits for.
-    #[cold]
-    fn report(&self, state: &mut Schedule, waits_for: String) -> Error {
-        let current = state.threads.current;
-        state.threads[current].waits_for = waits_for;
-        let (kind, mut why) = if state.tasks.is_empty() {
-            let now = self.now() - Time::ZERO;
-            (ErrorKind::Deadlock, format!("deadlock at {now:?}, with nothing left to happen"))
-        } else {
-            let limit = state.limit - Time::ZERO;
-            (ErrorKind::TimedOut, format!("the simulation has reached its time limit of {limit:?}"))
-        };
-        for (n, thread) in state.threads.live().enumerate() {
-            let _ = match n {
-                ..REPORTED => write!(why, "\n  thread {:?} {}", thread.name, thread.waits_for),
-                REPORTED => write!(why, "\n  and more threads"),
-                _ => break,
-            };
-        }
-        Error::new(kind, why + "\n")
-    }
 }
 
 /// Gives a node its turn if it needs one, and schedules its next wake-up.
@@ -247,5 +266,13 @@ fn wake_node(core: &Arc<Core>) {
         schedule(&node);
     } else {
         core.turn(false, schedule);
+    }
+}
+
+fn resume_rnr(core: &Arc<Core>) {
+    let mut node = core.lock_with_time();
+    if node.is_attached() {
+        node.engine.devices.iter_mut().for_each(Device::resume_rnr);
+        node.request_next_turn(core);
     }
 }

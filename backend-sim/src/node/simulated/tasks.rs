@@ -12,6 +12,8 @@ use crate::time::Time;
 pub(super) enum Task {
     Node(Weak<Core>),
     Thread(usize),
+    /// Every node resumes the RNR retries that it has paused.
+    ResumeRnr,
 }
 
 /// Orders tasks by time, then by the seed's choice among ties, and then by serial number.

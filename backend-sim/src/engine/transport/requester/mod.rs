@@ -81,6 +81,36 @@ impl Requester {
         qpc.state == QpState::Sqd && self.started > 0
     }
 
+    pub fn resume_rnr(&mut self, qpc: &QpContext, dev: &mut Resources) {
+        self.retry.resume_rnr(qpc, &mut dev.scheduler);
+    }
+
+    /// Says why no send completion is coming, as the end of a sentence whose subject is the QP.
+    pub fn explain_wait(&self, qpc: &QpContext, dev: &Resources) -> Option<String> {
+        let Some(oldest) = self.queue.wqes.get(0) else {
+            let count = Some(self.queue.unreported).filter(|count| *count > 0)?;
+            let s = if count == 1 { "" } else { "s" };
+            return Some(format!(
+                "has finished {count} unsignalled request{s}, with no completion"
+            ));
+        };
+        let peer = format!("QP {:#x} at {}", qpc.peer_qp(), qpc.route.dst);
+        let why = match self.retry.rnr_since {
+            _ if self.started == 0 => format!("has not started, as the QP is in {}", qpc.state),
+            Some(since) => format!(
+                "has had RNR NAKs for {:.1?}: {peer} has no receive posted",
+                dev.scheduler.now - since
+            ),
+            None if qpc.attr.timeout == Some(0) => {
+                format!(
+                    "waits for an answer from {peer}, and with timeout 0 it is never sent again"
+                )
+            }
+            None => format!("waits for an answer from {peer}"),
+        };
+        Some(format!("is held up by its {oldest}, which {why}"))
+    }
+
     /// Takes up the attributes in `changed`, which `qpc` already has.
     pub(super) fn configure(&mut self, qpc: &QpContext, dev: &mut Resources, changed: &QpAttr) {
         if changed.av.is_some() && qpc.is_reliable() {

@@ -126,7 +126,7 @@ pub(crate) struct SendQueue {
     /// The slots in use. A request keeps its slot until a completion at or after it is polled.
     pub occupied: u32,
     /// The number of unsignalled requests that have finished since the last completion.
-    unreported: u32,
+    pub(super) unreported: u32,
 }
 
 impl SendQueue {

@@ -58,6 +58,8 @@ enum Wait {
     EarlyRetry(Time),
     /// The end of the pause that an RNR NAK asked for.
     Rnr,
+    /// Nothing: RNR retries are paused, and will go on at this interval.
+    RnrPaused(Duration),
 }
 
 /// What the requester must do now that its timer was due.
@@ -83,6 +85,10 @@ pub(super) struct RetryTimer {
     timed_out: bool,
     /// About the longest that recent answers have taken.
     round_trip: Duration,
+    /// When the first RNR NAK since the last progress came.
+    pub rnr_since: Option<Time>,
+    /// The number of RNR NAKs since then, or since RNR retries were last resumed.
+    rnr_naks: u32,
 }
 
 impl RetryTimer {
@@ -91,7 +97,7 @@ impl RetryTimer {
     }
 
     pub fn is_in_rnr_wait(&self) -> bool {
-        self.wait == Wait::Rnr
+        matches!(self.wait, Wait::Rnr | Wait::RnrPaused(_))
     }
 
     /// Returns whether a NAK for a lost packet must be ignored. During an RNR wait it changes
@@ -112,6 +118,7 @@ impl RetryTimer {
     pub fn note_progress(&mut self, qpc: &QpContext, now: Time) {
         self.note_answer(qpc, now);
         self.reload(qpc);
+        (self.rnr_since, self.rnr_naks) = (None, 0);
     }
 
     /// Stops the timer. The peer is alive, so earlier losses no longer count against it.
@@ -162,9 +169,28 @@ impl RetryTimer {
             self.rnr_retries_left = left;
         }
         self.note_answer(qpc, scheduler.now);
-        self.wait = Wait::Rnr;
-        self.set(qpc, scheduler, delay);
+        self.rnr_since.get_or_insert(scheduler.now);
+        self.rnr_naks = self.rnr_naks.saturating_add(1);
+        let threshold = scheduler.policy().rnr_pause_threshold;
+        if qpc.attr.rnr_retry == Some(INFINITE_RNR_RETRY)
+            && threshold.is_some_and(|threshold| self.rnr_naks >= threshold)
+        {
+            (self.wait, scheduler.rnr_events.paused) = (Wait::RnrPaused(delay), true);
+        } else {
+            self.wait = Wait::Rnr;
+            self.set(qpc, scheduler, delay);
+        }
         true
+    }
+
+    /// Goes on with RNR retries if they are paused. In any case they cannot pause again soon, since
+    /// a NAK that is on its way may predate the event that they are resumed for.
+    pub fn resume_rnr(&mut self, qpc: &QpContext, scheduler: &mut Scheduler) {
+        self.rnr_naks = 0;
+        if let Wait::RnrPaused(delay) = self.wait {
+            self.wait = Wait::Rnr;
+            self.set(qpc, scheduler, delay);
+        }
     }
 
     fn set(&mut self, qpc: &QpContext, scheduler: &mut Scheduler, after: Duration) {
@@ -187,7 +213,7 @@ impl RetryTimer {
             return Expiry::None;
         }
         match self.wait {
-            Wait::Rnr => {
+            Wait::Rnr | Wait::RnrPaused(_) => {
                 self.wait = Wait::Ack;
                 Expiry::None
             }
