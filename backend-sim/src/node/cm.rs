@@ -43,13 +43,47 @@ impl SimCm {
     }
 }
 
-impl Cm for SimCm {
-    fn create_channel(&self) -> Result<CmChannelHandle> {
-        self.0.query("create_event_channel", |engine| engine.cm.create_channel())
-    }
+/// Defines methods that pass their arguments to the manager's method of the same name. The string is
+/// the verb's name in errors. A `call` may send, and also gets the time.
+macro_rules! forward {
+    ($($how:ident $verb:literal fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ty;)*) => {$(
+        fn $name(&self, $($arg: $ty),*) -> Result<$out> {
+            forward!(@$how self, $verb, $name, $($arg),*)
+        }
+    )*};
+    (@query $self:ident, $verb:literal, $name:ident, $($arg:ident),*) => {
+        $self.0.query($verb, |engine| engine.cm.$name($($arg),*))
+    };
+    (@call $self:ident, $verb:literal, $name:ident, $($arg:ident),*) => {
+        $self.0.call($verb, |engine| engine.cm.$name(engine.now(), $($arg),*))
+    };
+    (@link $self:ident, $verb:literal, $name:ident, $($arg:ident),*) => {
+        $self.with_link($verb, |cm, link| cm.$name(link, $($arg),*))
+    };
+}
 
-    fn destroy_channel(&self, channel: CmChannelHandle) -> Result<()> {
-        self.0.query("destroy_event_channel", |engine| engine.cm.destroy_channel(channel))
+impl Cm for SimCm {
+    forward! {
+        query "create_event_channel" fn create_channel() -> CmChannelHandle;
+        query "destroy_event_channel" fn destroy_channel(channel: CmChannelHandle) -> ();
+        query "write_cm_event" fn write_event(event: CmEvent) -> ();
+        query "create_id" fn create_id(on: CmChannelHandle, space: PortSpace, qp: QpType) -> CmIdHandle;
+        call "destroy_id" fn destroy_id(id: CmIdHandle) -> ();
+        query "migrate_id" fn migrate_id(id: CmIdHandle, channel: CmChannelHandle) -> ();
+        query "query_id" fn query_id(id: CmIdHandle) -> CmIdInfo;
+        query "set_option" fn set_option(id: CmIdHandle, option: CmOption) -> ();
+        link "bind_addr" fn bind_addr(id: CmIdHandle, addr: SocketAddr) -> ();
+        query "resolve_route" fn resolve_route(id: CmIdHandle, timeout: Duration) -> ();
+        link "listen" fn listen(id: CmIdHandle, backlog: u32) -> ();
+        call "connect" fn connect(id: CmIdHandle, param: &ConnParam) -> ();
+        call "accept" fn accept(id: CmIdHandle, param: &ConnParam) -> ();
+        call "establish" fn establish(id: CmIdHandle) -> ();
+        call "notify" fn notify_established(id: CmIdHandle) -> ();
+        call "disconnect" fn disconnect(id: CmIdHandle) -> ();
+        query "init_qp_attr" fn init_qp_attr(id: CmIdHandle, state: QpState) -> QpAttr;
+        query "leave_multicast" fn leave_multicast(id: CmIdHandle, group: IpAddr) -> ();
+        query "set_local_ece" fn set_local_ece(id: CmIdHandle, ece: Ece) -> ();
+        query "get_remote_ece" fn get_remote_ece(id: CmIdHandle) -> Ece;
     }
 
     fn channel_waitable(&self, channel: CmChannelHandle) -> Result<Arc<dyn Waitable>> {
@@ -63,39 +97,6 @@ impl Cm for SimCm {
         Ok(event)
     }
 
-    fn write_event(&self, event: CmEvent) -> Result<()> {
-        self.0.query("write_cm_event", |engine| engine.cm.write_event(event))
-    }
-
-    fn create_id(
-        &self,
-        channel: CmChannelHandle,
-        port_space: PortSpace,
-        qp_type: QpType,
-    ) -> Result<CmIdHandle> {
-        self.0.query("create_id", |engine| engine.cm.create_id(channel, port_space, qp_type))
-    }
-
-    fn destroy_id(&self, id: CmIdHandle) -> Result<()> {
-        self.0.call("destroy_id", |engine| engine.cm.destroy_id(engine.now(), id))
-    }
-
-    fn migrate_id(&self, id: CmIdHandle, channel: CmChannelHandle) -> Result<()> {
-        self.0.query("migrate_id", |engine| engine.cm.migrate_id(id, channel))
-    }
-
-    fn query_id(&self, id: CmIdHandle) -> Result<CmIdInfo> {
-        self.0.query("query_id", |engine| engine.cm.query_id(id))
-    }
-
-    fn set_option(&self, id: CmIdHandle, option: CmOption) -> Result<()> {
-        self.0.query("set_option", |engine| engine.cm.set_option(id, option))
-    }
-
-    fn bind_addr(&self, id: CmIdHandle, addr: SocketAddr) -> Result<()> {
-        self.with_link("bind_addr", |cm, link| cm.bind_addr(link, id, addr))
-    }
-
     fn resolve_addr(
         &self,
         id: CmIdHandle,
@@ -104,22 +105,6 @@ impl Cm for SimCm {
         _timeout: Duration,
     ) -> Result<()> {
         self.with_link("resolve_addr", |cm, link| cm.resolve_addr(link, id, src, dst))
-    }
-
-    fn resolve_route(&self, id: CmIdHandle, timeout: Duration) -> Result<()> {
-        self.0.query("resolve_route", |engine| engine.cm.resolve_route(id, timeout))
-    }
-
-    fn listen(&self, id: CmIdHandle, backlog: u32) -> Result<()> {
-        self.with_link("listen", |cm, link| cm.listen(link, id, backlog))
-    }
-
-    fn connect(&self, id: CmIdHandle, param: &ConnParam) -> Result<()> {
-        self.0.call("connect", |engine| engine.cm.connect(engine.now(), id, param))
-    }
-
-    fn accept(&self, id: CmIdHandle, param: &ConnParam) -> Result<()> {
-        self.0.call("accept", |engine| engine.cm.accept(engine.now(), id, param))
     }
 
     fn reject(&self, id: CmIdHandle, private_data: &[u8]) -> Result<()> {
@@ -132,36 +117,8 @@ impl Cm for SimCm {
         self.0.call("reject_ece", |engine| engine.cm.reject(engine.now(), id, reason, private_data))
     }
 
-    fn establish(&self, id: CmIdHandle) -> Result<()> {
-        self.0.call("establish", |engine| engine.cm.establish(engine.now(), id))
-    }
-
-    fn notify_established(&self, id: CmIdHandle) -> Result<()> {
-        self.0.call("notify", |engine| engine.cm.notify_established(engine.now(), id))
-    }
-
-    fn disconnect(&self, id: CmIdHandle) -> Result<()> {
-        self.0.call("disconnect", |engine| engine.cm.disconnect(engine.now(), id))
-    }
-
-    fn init_qp_attr(&self, id: CmIdHandle, state: QpState) -> Result<QpAttr> {
-        self.0.query("init_qp_attr", |engine| engine.cm.init_qp_attr(id, state))
-    }
-
     // On RoCE both modes only resolve the group's address. Packets arrive once a QP is attached.
     fn join_multicast(&self, id: CmIdHandle, group: IpAddr, _mode: JoinMode) -> Result<()> {
         self.0.query("join_multicast", |engine| engine.cm.join_multicast(id, group))
-    }
-
-    fn leave_multicast(&self, id: CmIdHandle, group: IpAddr) -> Result<()> {
-        self.0.query("leave_multicast", |engine| engine.cm.leave_multicast(id, group))
-    }
-
-    fn set_local_ece(&self, id: CmIdHandle, ece: Ece) -> Result<()> {
-        self.0.query("set_local_ece", |engine| engine.cm.set_local_ece(id, ece))
-    }
-
-    fn get_remote_ece(&self, id: CmIdHandle) -> Result<Ece> {
-        self.0.query("get_remote_ece", |engine| engine.cm.get_remote_ece(id))
     }
 }

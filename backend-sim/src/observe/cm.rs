@@ -2,87 +2,61 @@
 
 use std::fmt;
 
-/// A state of the InfiniBand communication manager, on one side of a connection or look-up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum CmState {
+macro_rules! cm_states {
+    ($(#[doc = $meaning:literal] $state:ident = $name:literal,)*) => {
+        /// A state of the InfiniBand communication manager, on one side of a connection or look-up.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum CmState {
+            $(#[doc = $meaning] $state,)*
+        }
+
+        impl CmState {
+            /// Every state.
+            pub const ALL: &[Self] = &[$(Self::$state),*];
+        }
+
+        impl fmt::Display for CmState {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad([$($name),*][*self as usize])
+            }
+        }
+    };
+}
+
+cm_states! {
     /// The connection or look-up has ended.
-    Idle,
+    Idle = "IDLE",
     /// The id waits for requests.
-    Listen,
+    Listen = "LISTEN",
     /// A REQ has been sent, and awaits its answer.
-    ReqSent,
+    ReqSent = "REQ_SENT",
     /// A REQ has arrived, and the program has not answered.
-    ReqReceived,
+    ReqReceived = "REQ_RCVD",
     /// The REQ arrived again, and an MRA has asked the peer to wait longer.
-    MraReqSent,
+    MraReqSent = "MRA_REQ_SENT",
     /// The peer has answered our REQ with an MRA, which asks us to wait longer.
-    MraReqReceived,
+    MraReqReceived = "MRA_REQ_RCVD",
     /// A REP has been sent, and awaits its answer.
-    RepSent,
+    RepSent = "REP_SENT",
     /// A REP has arrived, and the program has not answered.
-    RepReceived,
+    RepReceived = "REP_RCVD",
     /// The REP arrived again, and an MRA has asked the peer to wait longer.
-    MraRepSent,
+    MraRepSent = "MRA_REP_SENT",
     /// The peer has answered our REP with an MRA, which asks us to wait longer.
-    MraRepReceived,
+    MraRepReceived = "MRA_REP_RCVD",
     /// The connection is established.
-    Established,
+    Established = "ESTABLISHED",
     /// A DREQ has been sent, and awaits its answer.
-    DreqSent,
+    DreqSent = "DREQ_SENT",
     /// A DREQ has arrived, and the program has not answered.
-    DreqReceived,
+    DreqReceived = "DREQ_RCVD",
     /// The connection has ended, but its packets may still be in the network.
-    TimeWait,
+    TimeWait = "TIMEWAIT",
     /// A SIDR_REQ has been sent, and awaits its answer.
-    SidrReqSent,
+    SidrReqSent = "SIDR_REQ_SENT",
     /// A SIDR_REQ has arrived, and the program has not answered.
-    SidrReqReceived,
-}
-
-impl CmState {
-    /// Every state.
-    pub const ALL: &[Self] = &[
-        Self::Idle,
-        Self::Listen,
-        Self::ReqSent,
-        Self::ReqReceived,
-        Self::MraReqSent,
-        Self::MraReqReceived,
-        Self::RepSent,
-        Self::RepReceived,
-        Self::MraRepSent,
-        Self::MraRepReceived,
-        Self::Established,
-        Self::DreqSent,
-        Self::DreqReceived,
-        Self::TimeWait,
-        Self::SidrReqSent,
-        Self::SidrReqReceived,
-    ];
-}
-
-impl fmt::Display for CmState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Idle => "IDLE",
-            Self::Listen => "LISTEN",
-            Self::ReqSent => "REQ_SENT",
-            Self::ReqReceived => "REQ_RCVD",
-            Self::MraReqSent => "MRA_REQ_SENT",
-            Self::MraReqReceived => "MRA_REQ_RCVD",
-            Self::RepSent => "REP_SENT",
-            Self::RepReceived => "REP_RCVD",
-            Self::MraRepSent => "MRA_REP_SENT",
-            Self::MraRepReceived => "MRA_REP_RCVD",
-            Self::Established => "ESTABLISHED",
-            Self::DreqSent => "DREQ_SENT",
-            Self::DreqReceived => "DREQ_RCVD",
-            Self::TimeWait => "TIMEWAIT",
-            Self::SidrReqSent => "SIDR_REQ_SENT",
-            Self::SidrReqReceived => "SIDR_REQ_RCVD",
-        })
-    }
+    SidrReqReceived = "SIDR_REQ_RCVD",
 }
 
 /// What a host's connection manager holds now, and has done so far.

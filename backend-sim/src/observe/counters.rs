@@ -81,7 +81,7 @@ impl fmt::Display for DropReason {
 }
 
 /// The packets and events that a device has counted since it was made.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
     /// The number of packets sent.
@@ -105,24 +105,6 @@ pub struct Counters {
     /// The number of asynchronous and completion events that were lost to a full event queue.
     pub events_lost: u64,
     drops: [u64; DropReason::ALL.len()],
-}
-
-impl Default for Counters {
-    fn default() -> Self {
-        Self {
-            tx_packets: 0,
-            tx_bytes: 0,
-            rx_packets: 0,
-            rx_bytes: 0,
-            retransmits: 0,
-            timeouts: 0,
-            duplicates: 0,
-            naks_sent: 0,
-            rnr_naks_sent: 0,
-            events_lost: 0,
-            drops: [0; _],
-        }
-    }
 }
 
 impl Counters {

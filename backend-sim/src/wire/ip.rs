@@ -52,6 +52,9 @@ impl Deref for IpUdpHeaders {
 }
 
 impl Envelope {
+    /// Linux's hop limit for unicast.
+    pub const DEFAULT_HOP_LIMIT: u8 = 64;
+
     /// Makes an envelope from and to the RoCEv2 port. Its hop limit is 64, and the rest is zero.
     #[inline]
     pub const fn new(src: IpAddr, dst: IpAddr) -> Self {
@@ -61,7 +64,7 @@ impl Envelope {
             src_port: ROCE_PORT,
             dst_port: ROCE_PORT,
             traffic_class: 0,
-            hop_limit: 64,
+            hop_limit: Self::DEFAULT_HOP_LIMIT,
             flow_label: 0,
             ip_id: 0,
         }

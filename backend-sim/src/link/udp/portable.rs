@@ -44,7 +44,7 @@ impl Inbox {
         let received = view.recv_from(&mut self.0).ok().map(|(len, from)| Received {
             from: (from.ip(), from.port()).into(),
             traffic_class: 0,
-            hop_limit: 64,
+            hop_limit: crate::wire::Envelope::DEFAULT_HOP_LIMIT,
             bytes: &self.0[..len],
             segment: len,
             overflows: None,

@@ -78,13 +78,9 @@ impl Sender {
     }
 
     #[inline]
-    fn flush(&mut self, bound: &mut BoundSockets, buffer: &mut [u8], sink: &mut dyn Sink) {
-        let (Some(route), Some(first)) = (&self.route, self.batches.first()) else { return };
-        let (socket, mut at) = (&mut bound.unicast[route.source], 0);
-        // The portable form cannot set a hop limit per datagram, so it leaves the socket's alone.
-        if cfg!(linux_io) {
-            socket.follow_hop_limit(first.hop_limit);
-        }
+    fn flush(&mut self, bound: &BoundSockets, buffer: &mut [u8], sink: &mut dyn Sink) {
+        let Some(route) = &self.route else { return };
+        let (socket, mut at) = (&bound.unicast[route.source], 0);
         while at < self.batches.len() {
             at += match io_calls::send(socket, buffer, &self.batches[at..]) {
                 Ok(sent) => sent,

@@ -86,10 +86,6 @@ pub(super) struct Socket {
     pub overflows: u32,
     /// Whether the last receive found nothing.
     pub quiet: bool,
-    /// The socket's default hop limit for unicast datagrams, once one has been set.
-    pub hop_limit: Option<u8>,
-    /// The number of sends in a row that have started with another hop limit.
-    other_hop_limits: u8,
 }
 
 impl Socket {
@@ -105,7 +101,7 @@ impl Socket {
         let _ = inner.set_send_buffer_size(buffer);
         io_calls::configure(&inner, local)?;
         inner.bind(&local.into())?;
-        Ok(Self { inner, local, overflows: 0, quiet: false, hop_limit: None, other_hop_limits: 0 })
+        Ok(Self { inner, local, overflows: 0, quiet: false })
     }
 
     pub fn ip(&self) -> IpAddr {
@@ -114,23 +110,6 @@ impl Socket {
 
     pub fn fd(&self) -> RawFd {
         self.inner.as_raw_fd()
-    }
-
-    /// Notes a batch's hop limit, and makes one that is in steady use the socket's default. The
-    /// kernel takes longer to send a datagram that names its own.
-    #[inline]
-    pub fn follow_hop_limit(&mut self, limit: u8) {
-        const STEADY: u8 = 8;
-        let same = self.hop_limit == Some(limit);
-        self.other_hop_limits = if same { 0 } else { self.other_hop_limits + 1 };
-        if self.other_hop_limits == STEADY {
-            let hops = limit.max(1).into();
-            let set = match self.local {
-                SocketAddr::V4(_) => self.inner.set_ttl_v4(hops),
-                SocketAddr::V6(_) => self.inner.set_unicast_hops_v6(hops),
-            };
-            (self.hop_limit, self.other_hop_limits) = (set.ok().map(|()| limit), 0);
-        }
     }
 
     /// Waits a moment for room in the send buffer, as a NIC would for the wire.

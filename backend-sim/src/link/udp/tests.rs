@@ -126,7 +126,7 @@ fn a_batch_arrives_whole_and_in_order_with_its_envelope() {
 
 #[cfg(linux_io)]
 #[test]
-fn each_datagram_keeps_its_hop_limit_whichever_is_in_steady_use() {
+fn each_datagram_keeps_its_hop_limit() {
     for plan in [shared(V4), shared(V6)] {
         let (mut a, mut b) = (End::new(&plan), End::new(&plan));
         let limits = [vec![255; 12], vec![64, 255, 3, 255], vec![64; 12], vec![255]].concat();
@@ -135,7 +135,6 @@ fn each_datagram_keeps_its_hop_limit_whichever_is_in_steady_use() {
         }
         b.payloads(limits.len());
         assert_eq!(Vec::from_iter(b.seen.packets.iter().map(|it| it.0.hop_limit)), limits);
-        assert_eq!(a.link.bound().unwrap().unicast[0].hop_limit, Some(64));
     }
 }
 

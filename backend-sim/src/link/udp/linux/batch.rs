@@ -7,6 +7,7 @@ use std::net::{SocketAddr, SocketAddrV6};
 
 use super::check;
 use crate::link::udp::socket::{GsoBatch, Received, Socket};
+use crate::wire::Envelope;
 
 /// The most GSO batches in one `sendmmsg`.
 const SEND_BATCH: usize = 16;
@@ -60,7 +61,7 @@ impl Parts {
 
     /// Fills in the parts for `batch`, and returns the number of control messages.
     #[inline]
-    fn describe(&mut self, socket: &Socket, batch: &GsoBatch, buffer: &[u8]) -> usize {
+    fn describe(&mut self, batch: &GsoBatch, buffer: &[u8]) -> usize {
         let bytes = &buffer[batch.bytes.clone()];
         self.data =
             libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
@@ -89,7 +90,7 @@ impl Parts {
             count += 1;
         };
         // The kernel refuses a hop limit of 0.
-        if Some(batch.hop_limit) != socket.hop_limit || batch.to.ip().is_multicast() {
+        if batch.hop_limit != Envelope::DEFAULT_HOP_LIMIT || batch.to.ip().is_multicast() {
             add(level, hops, &c_int::from(batch.hop_limit.max(1)).to_ne_bytes());
         }
         if batch.traffic_class != 0 {
@@ -118,38 +119,16 @@ pub(in crate::link::udp) fn send(
     buffer: &[u8],
     batches: &[GsoBatch],
 ) -> io::Result<usize> {
-    match batches {
-        [batch] => send_one(socket, buffer, batch).map(|_| 1),
-        _ => send_many(socket, buffer, batches),
-    }
-}
-
-fn send_many(socket: &Socket, buffer: &[u8], batches: &[GsoBatch]) -> io::Result<usize> {
     let mut parts = [const { MaybeUninit::<Parts>::uninit() }; SEND_BATCH];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BATCH];
     for ((batch, parts), header) in batches.iter().zip(&mut parts).zip(&mut headers) {
         let parts = parts.write(Parts::zeroed());
-        let controls = parts.describe(socket, batch, buffer);
+        let controls = parts.describe(batch, buffer);
         header.write(parts.header(controls));
     }
     let count = batches.len().min(SEND_BATCH) as _;
     // SAFETY: the first `count` headers are written, and point into `parts` and `buffer`.
     check(unsafe { libc::sendmmsg(socket.fd(), headers.as_mut_ptr().cast(), count, 0) })
-}
-
-/// Sends one batch with the simplest system call that can do it, which is also the quickest.
-fn send_one(socket: &Socket, buffer: &[u8], batch: &GsoBatch) -> io::Result<usize> {
-    let mut parts = Parts::zeroed();
-    let controls = parts.describe(socket, batch, buffer);
-    let (fd, data, message) = (socket.fd(), parts.data, parts.header(controls).msg_hdr);
-    let (to, to_len) = (message.msg_name.cast(), message.msg_namelen);
-    // SAFETY: the pointers lead into `parts` and `buffer`, and come with their true lengths.
-    check(unsafe {
-        match controls {
-            0 => libc::sendto(fd, data.iov_base, data.iov_len, 0, to, to_len),
-            _ => libc::sendmsg(fd, &message, 0),
-        }
-    })
 }
 
 /// The buffers for the GSO batches of one receive call.
@@ -194,15 +173,7 @@ impl Inbox {
         }
         let (fd, headers) = (socket.fd(), self.headers.as_mut_ptr());
         // SAFETY: each header points into `parts` and `data`, with their true lengths.
-        let count = unsafe {
-            if wanted == 1 {
-                let len = libc::recvmsg(fd, &raw mut (*headers).msg_hdr, 0);
-                (*headers).msg_len = len as _;
-                c_int::from(len >= 0)
-            } else {
-                libc::recvmmsg(fd, headers, wanted as _, 0, std::ptr::null_mut())
-            }
-        };
+        let count = unsafe { libc::recvmmsg(fd, headers, wanted as _, 0, std::ptr::null_mut()) };
         self.used = usize::try_from(count).unwrap_or(0);
         let this = &*self;
         ((0..this.used).map(move |index| this.batch(index)), this.used == wanted)
@@ -218,7 +189,7 @@ impl Inbox {
         let mut batch = Received {
             from: parts.source(),
             traffic_class: 0,
-            hop_limit: 64,
+            hop_limit: Envelope::DEFAULT_HOP_LIMIT,
             bytes,
             segment: len,
             overflows: None,

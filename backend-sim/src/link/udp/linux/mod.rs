@@ -11,6 +11,8 @@ use socket2::{Domain, Socket, Type};
 
 pub(super) use batch::{Inbox, send};
 
+use crate::wire::Envelope;
+
 /// Whether all of 127.0.0.0/8 can be bound.
 pub(super) const WIDE_LOOPBACK: bool = true;
 
@@ -24,10 +26,12 @@ pub(super) fn configure(socket: &Socket, local: SocketAddr) -> io::Result<()> {
     if local.is_ipv4() {
         // With DF forced, an unconnected socket numbers the datagrams of each batch from 0.
         set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        set(libc::IPPROTO_IP, libc::IP_TTL, Envelope::DEFAULT_HOP_LIMIT.into())?;
         set(libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
         set(libc::IPPROTO_IP, libc::IP_RECVTTL, 1)?;
     } else {
         set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        set(libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, Envelope::DEFAULT_HOP_LIMIT.into())?;
         set(libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
         set(libc::IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1)?;
     }
