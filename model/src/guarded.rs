@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use rand_core::{RngCore, SeedableRng};
 use rand_pcg::Pcg32;
-use softverbs_api::raw::{Iova, MrDesc, MrInfo, PdHandle, Sge, Verbs, words};
+use softverbs_api::raw::{Iova, MrDesc, MrInfo, PdHandle, Sge, Verbs, atomic_copy};
 use softverbs_api::{Access, RemoteAddr, Result};
 
 const GUARD: usize = 16;
@@ -66,7 +66,7 @@ impl GuardedMemory {
     pub fn write(&self, data: &[u8]) {
         assert!(data.len() <= self.len);
         if self.concurrent {
-            return words::store(&self.words, GUARD, data);
+            return atomic_copy::store(&self.words, GUARD, data);
         }
         // SAFETY: the range is within the words, which are cells that no other thread uses.
         unsafe { self.start().add(GUARD).copy_from_nonoverlapping(data.as_ptr(), data.len()) }
@@ -76,7 +76,7 @@ impl GuardedMemory {
     pub fn read(&self) -> Option<Vec<u8>> {
         let mut all = vec![0; self.len + 2 * GUARD];
         if self.concurrent {
-            words::load(&self.words, 0, &mut all);
+            atomic_copy::load(&self.words, 0, &mut all);
         } else {
             // SAFETY: as in `write`.
             unsafe { self.start().copy_to_nonoverlapping(all.as_mut_ptr(), all.len()) }

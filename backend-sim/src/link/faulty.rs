@@ -1,4 +1,4 @@
-//! The link that wraps every carrier, to apply faults and to record packets.
+//! The link that wraps every other, to apply faults and to record packets.
 //!
 //! Faults act on a packet as it leaves its host. While there are none and nothing is recorded,
 //! batches pass through untouched.
@@ -152,7 +152,7 @@ impl FaultLink {
         }
     }
 
-    /// Runs `receive` on the carrier. If packets are being recorded, its sink records them too.
+    /// Runs `receive` on the inner link. If packets are being recorded, its sink records them too.
     fn recording<T>(
         &mut self,
         now: Time,

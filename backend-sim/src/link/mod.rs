@@ -1,7 +1,7 @@
 //! Links: what carries packets between engines.
 //!
-//! [`Link`] is the one interface between a node and its carrier. Faults and capture are a `Link`
-//! that wraps another, so they work on every carrier.
+//! A node sends and receives only through [`Link`]. Faults and capture are a `Link` that wraps
+//! another, so they work on every link.
 
 mod capture;
 mod faulty;

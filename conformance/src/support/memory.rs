@@ -41,12 +41,12 @@ impl Memory {
     }
 
     pub(crate) fn write(&self, offset: usize, data: &[u8]) {
-        words::store(&self.words, self.start + offset, data);
+        atomic_copy::store(&self.words, self.start + offset, data);
     }
 
     pub(crate) fn read(&self, offset: usize, len: usize) -> Vec<u8> {
         let mut data = vec![0; len];
-        words::load(&self.words, self.start + offset, &mut data);
+        atomic_copy::load(&self.words, self.start + offset, &mut data);
         data
     }
 

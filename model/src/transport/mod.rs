@@ -220,7 +220,8 @@ impl<'a> Runner<'a> for Run<'a> {
                 if self.harness.settings.policy.excuses_timeouts && !self.dead[host] =>
             {
                 let endpoint = &self.endpoints[host];
-                self.stalled_until[host] = Some(endpoint.host.now() + time);
+                let end = Some(endpoint.host.now() + time);
+                self.stalled_until[host] = self.stalled_until[host].max(end);
                 simulation.stall(endpoint.ip(), time)?;
             }
             Step::Fault(fault) if fault.host().is_none_or(|host| !self.dead[host]) => {

@@ -78,7 +78,8 @@ impl Runtime for SimulatedTime {
     }
 
     fn stall(&self, core: &Arc<Core>, time: Duration) {
-        let (start, end) = (self.stalled_since().unwrap_or(self.now()), self.now() + time);
+        let start = self.stalled_since().unwrap_or(self.now());
+        let end = (self.now() + time).max(Time(self.stall[1].load(Relaxed)));
         self.stall[0].store(start.0, Relaxed);
         self.stall[1].store(end.0, Relaxed);
         self.simulator.set_alarm(self.index, Some((end, core)));
