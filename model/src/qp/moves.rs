@@ -39,6 +39,11 @@ impl Run<'_> {
         let (path, peer) =
             (self.devices[qp % 2].path, self.model.qps[qp ^ 1].as_ref().map(|peer| peer.attr));
         let (peer, simulated) = (peer.unwrap_or_default(), self.harness.is_simulated());
+        // Only one pair may retry for ever, since two would race for the receives of an SRQ.
+        let rnr_retry = if qp < 2 { values.rnr_retry } else { values.rnr_retry.min(1) };
+        // An RNR NAK does not reload Soft-RoCE's retry count (`rxe_completer`), so over a long wait
+        // every stall of the machine that outlasts the ACK timeout costs a retry for good.
+        let real_timeout = if rnr_retry == 7 && self.harness.is_hardware() { 15 } else { 13 };
         QpAttr::default()
             .cur_state(from)
             .sqd_async_notify(values.notify || self.harness.is_hardware())
@@ -48,11 +53,10 @@ impl Run<'_> {
             .qkey(values.qkey)
             .av(path)
             .path_mtu(self.mtu)
-            .timeout(if simulated { 4 } else { 13 })
+            .timeout(if simulated { 4 } else { real_timeout })
             // Soft-RoCE takes 7 to mean for ever.
             .retry_cnt(if simulated { 1 } else { 6 })
-            // Only one pair may retry for ever, since two would race for the receives of an SRQ.
-            .rnr_retry(if qp < 2 { values.rnr_retry } else { values.rnr_retry.min(1) })
+            .rnr_retry(rnr_retry)
             .rq_psn(peer.sq_psn.unwrap_or(self.psn))
             .sq_psn(peer.rq_psn.unwrap_or(self.psn))
             .max_rd_atomic(values.reads)
