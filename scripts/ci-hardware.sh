@@ -24,7 +24,8 @@ if [[ ${1:-} == --in-guest ]]; then
     "$pingpong" | tee /run/pingpong.out
     grep -q 'through rxe0 on the hw backend' /run/pingpong.out
     target/debug/examples/kv
-    "$3" --test-threads 1
+    target/debug/examples/cache_transfer
+    "$3" --test-threads 1 --skip example::
 
     library() { ldconfig -p | awk -v name="$1" '$1 == name && !found++ { print $NF }'; }
     fails_with 'cannot load libibverbs.so.1' mount --bind /dev/null "$(library libibverbs.so.1)"
@@ -40,6 +41,7 @@ timeout 300 cargo test -q --locked -p softverbs-hw --lib -- --ignored
 
 # With --workspace the features, and so the artefacts, are those of the test step.
 timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example pingpong --example kv
+timeout 600 cargo build -q --locked --workspace --features softverbs/hw --example cache_transfer
 # binary_of TEST FEATURE: builds an integration test, and prints where it is.
 binary_of() {
     timeout 600 cargo test --locked --workspace --features "$2" --test "$1" --no-run 2>&1 |

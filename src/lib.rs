@@ -17,7 +17,7 @@
 //! | `hw` | real devices, through libibverbs and librdmacm loaded at run time |
 //! | `rdma-sys` | `hw`, with those libraries linked at build time |
 //! | `proptest` | random operation sequences and faults, as `softverbs::model` |
-//! | `tokio` | an `_async` version of each blocking call |
+//! | `tokio` | an `_async` version of each blocking call, and requests that tasks await one by one |
 
 mod backend;
 #[cfg(all(doctest, feature = "sim"))]

@@ -89,6 +89,127 @@ fn posting_and_polling_allocate_nothing() -> Result<()> {
     Ok(())
 }
 
+/// Returns the fewest allocations that one of several rounds makes. The emulator's own queues may
+/// still grow now and then, so the best round counts.
+async fn allocations(mut round: impl AsyncFnMut() -> Result<()>) -> Result<usize> {
+    let mut fewest = usize::MAX;
+    for _ in 0..20 {
+        let before = ALLOCATIONS.get();
+        round().await?;
+        fewest = fewest.min(ALLOCATIONS.get() - before);
+    }
+    Ok(fewest)
+}
+
+#[tokio::test]
+async fn submitting_and_awaiting_allocate_nothing() -> Result<()> {
+    let (pd, _cq, a, _b) = connected_qps()?;
+    let (arena, pool) = (adopted(&pd)?, pd.alloc_pool(8, 64)?);
+    let (range, mut writes) = (arena.slice(64..128)?, Vec::with_capacity(64));
+    // There are more requests than room and buffers, so the task waits for both.
+    let round = async || {
+        for _ in 0..64 {
+            writes.push(a.submit_async(SendRequest::write(&range, arena.remote())).await?);
+        }
+        for _ in 0..16 {
+            let write = SendRequest::write(pool.get_async().await?, arena.remote());
+            drop(a.submit_async(write).await?);
+        }
+        for mut write in writes.drain(..) {
+            write.wait_async().await?.result()?;
+        }
+        Ok(())
+    };
+    assert_eq!(allocations(round).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_submission_that_has_to_sleep_allocates_no_more_than_a_post() -> Result<()> {
+    let (_pd, cq, a, b) = connected_qps()?;
+    // The send finds no receive at first, for which the emulator allocates.
+    let receive_late = async || -> Result<()> {
+        tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        Ok(b.post_recv(0, ())?)
+    };
+    let posted = allocations(async || {
+        a.post_send(SendRequest::send(()))?;
+        receive_late().await?;
+        (0..2).try_for_each(|_| cq.wait(None).map(drop))
+    });
+    let submitted = allocations(async || {
+        let mut send = a.submit_async(SendRequest::send(())).await?;
+        receive_late().await?;
+        send.wait_async().await?;
+        cq.wait(None).map(drop)
+    });
+    assert_eq!(posted.await?, submitted.await?);
+    Ok(())
+}
+
+#[repr(align(4096))]
+struct Page {
+    _bytes: [u8; 4096],
+}
+
+/// The owner of adopted memory. Valgrind sees any access to its page after it is dropped.
+struct Owner(Vec<Page>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        WATCHED_FREES.set(WATCHED_FREES.get() + 1);
+    }
+}
+
+fn adopted(pd: &Pd) -> Result<SharedRegion> {
+    let mut owner = Owner(vec![Page { _bytes: [7; 4096] }]);
+    let (ptr, access) = (owner.0.as_mut_ptr().cast(), Access::READ_WRITE_ATOMIC);
+    // SAFETY: the vector's page stays in place, and is used only through the region.
+    unsafe { pd.adopt(ptr, 4096, access, owner) }
+}
+
+#[test]
+fn adopted_memory_goes_into_requests_and_outlives_them() -> Result<()> {
+    let (pd, cq, a, b) = connected_qps()?;
+    let arena = adopted(&pd)?;
+    arena.write(0, "ping")?;
+    b.post_recv_list(&mut vec![(1, arena.slice(101..105)?.into()), (2, (&arena).into())])?;
+    let read = SendRequest::read(arena.slice(200..204)?, arena.remote().offset(101));
+    a.post_send_list(&mut vec![SendRequest::send(arena.slice(..4)?), read])?;
+    (0..3).try_for_each(|_| cq.wait(None)?.result().map(drop))?;
+    let ptr = arena.slice(199..)?.as_ptr().expect("host memory");
+    // SAFETY: the one request in flight is a receive that no message is on its way to.
+    assert_eq!(unsafe { ptr.cast::<[u8; 6]>().read() }, *b"\x07ping\x07");
+
+    drop(arena);
+    a.post_send(SendRequest::send(pd.buf_from([1; 4096])?).signaled(false))?;
+    let done = cq.wait(None)?;
+    assert_eq!((done.tag(), WATCHED_FREES.get()), (2, 0));
+    drop(done);
+    assert_eq!(WATCHED_FREES.get(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_submission_that_is_dropped_or_forgotten_frees_nothing_early() -> Result<()> {
+    for forget in [false, true] {
+        let (pd, cq, a, b) = connected_qps()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let submission = runtime.block_on(a.submit_async(SendRequest::send(adopted(&pd)?)))?;
+        match forget {
+            true => mem::forget(submission),
+            false => drop(submission),
+        }
+        drop(runtime);
+        assert_eq!(WATCHED_FREES.get(), 0);
+        b.post_recv(0, pd.alloc_buf(4096)?)?;
+        assert_eq!(cq.wait(None)?.into_buf()?[..], [7; 4096]);
+        drop((pd, cq, a, b));
+        assert_eq!(WATCHED_FREES.take(), usize::from(!forget));
+    }
+    Ok(())
+}
+
 #[test]
 fn a_buffer_in_flight_is_freed_with_its_qp_and_not_before() -> Result<()> {
     let (pd, cq, a, b) = connected_qps()?;
@@ -129,9 +250,14 @@ fn memory_is_leaked_if_the_device_does_not_let_go() -> Result<()> {
     drop(b);
     network.inject(fail("dereg_mr"))?;
     drop(pd.alloc_shared(WATCHED, Access::READ_WRITE_ATOMIC)?);
+    network.inject(fail("dereg_mr"))?;
+    drop(adopted(&pd)?);
     assert_eq!(WATCHED_FREES.get(), 0);
     drop(pd.alloc_buf(WATCHED)?);
     assert_eq!(WATCHED_FREES.get(), 1);
+    network.inject(fail("reg_mr"))?;
+    assert!(adopted(&pd).is_err());
+    assert_eq!(WATCHED_FREES.get(), 2, "memory that was never registered is freed");
     Ok(())
 }
 
@@ -141,7 +267,7 @@ fn every_type_is_send_and_sync() {
     check::<(Host, Barrier, Sender<u8>, Receiver<u8>, JoinHandle<u8>, Error, PostError<Buffers>)>();
     check::<(Context, Pd, CompChannel, Cq, Qp, Srq, Xrcd, Ah, Window, Flow, ThreadDomain)>();
     check::<(Buf, BufPool, FrozenBuf, SharedRegion, DeviceMemory, ForeignRegion, Buffers)>();
-    check::<(SendRequest<'_>, Completion, CqInit, QpInit, ParentDomainInit)>();
+    check::<(SendRequest<'_>, Submission, Completion, CqInit, QpInit, ParentDomainInit)>();
     check::<(EventChannel, CmId, Event, Listener, ConnRequest, Connection, ConnOptions)>();
 }
 
@@ -175,5 +301,17 @@ fn a_refused_list_keeps_the_buffers_of_all_that_was_not_posted() -> Result<()> {
     let mut list = receives.collect::<Result<Vec<_>>>()?;
     assert_eq!(b.post_recv_list(&mut list).unwrap_err().index(), depth);
     assert_eq!((list[0].0, list[0].1.len(), b.reset()?.len()), (depth as u64, 1, depth));
+    Ok(())
+}
+
+#[test]
+fn every_wait_on_a_queue_can_be_spawned() -> Result<()> {
+    fn check(_: impl Future + Send) {}
+    let (pd, cq, a, _b) = connected_qps()?;
+    check(async { a.submit_async(SendRequest::send(())).await?.wait_async().await });
+    check(a.drain_async());
+    check(cq.wait_many_async(&mut Vec::new(), 1));
+    check(pd.alloc_pool(1, 8)?.get_async());
+    check(pd.context().wait_event_async());
     Ok(())
 }

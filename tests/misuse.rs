@@ -4,26 +4,30 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
 use std::time::Duration;
 
-use softverbs::raw::MrDesc;
-use softverbs::sim::{Direction, Fault, Network, Simulation};
+use softverbs::raw::{MrDesc, RecvWr, SendOp, SendWr};
+use softverbs::sim::{Action, Direction, Fault, Network, PacketKind, Rule, Simulation};
 use softverbs::*;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Event, Level, Metadata, Subscriber};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 thread_local!(static PANICS: Cell<bool> = const { Cell::new(false) });
+thread_local!(static WARNINGS: Cell<u32> = const { Cell::new(0) });
 
-/// A subscriber that panics at this thread's next event after `PANICS` is set.
+/// A subscriber that counts this thread's warnings, and panics at its next event after `PANICS` is
+/// set.
 struct PanickingSubscriber;
 
 impl Subscriber for PanickingSubscriber {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
         true
     }
-    fn event(&self, _: &Event<'_>) {
+    fn event(&self, event: &Event<'_>) {
+        WARNINGS.set(WARNINGS.get() + u32::from(*event.metadata().level() == Level::WARN));
         assert!(!PANICS.take(), "the subscriber panics");
     }
     fn new_span(&self, _: &Attributes<'_>) -> Id {
@@ -33,6 +37,11 @@ impl Subscriber for PanickingSubscriber {
     fn record_follows_from(&self, _: &Id, _: &Id) {}
     fn enter(&self, _: &Id) {}
     fn exit(&self, _: &Id) {}
+}
+
+fn install_subscriber() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| tracing::subscriber::set_global_default(PanickingSubscriber).unwrap());
 }
 
 /// Makes two connected QPs on one CQ.
@@ -48,7 +57,7 @@ fn connected_qps(network: &Network) -> Result<(Pd, Cq, Qp, Qp)> {
 
 #[test]
 fn a_post_that_panics_keeps_its_buffers_and_its_place() -> Result<()> {
-    tracing::subscriber::set_global_default(PanickingSubscriber).expect("no other test sets one");
+    install_subscriber();
     for as_list in [false, true] {
         let simulation = Simulation::new(0);
         let (pd, cq, a, b) = connected_qps(&simulation)?;
@@ -141,5 +150,122 @@ fn bytes_that_change_their_length_are_asked_for_once() -> Result<()> {
     let mut buf = pd.buf_from(bytes())?;
     buf.set(bytes())?;
     assert_eq!(buf[..], [1; 16]);
+    Ok(())
+}
+
+#[test]
+fn a_submit_that_panics_keeps_its_buffer_until_the_request_ends() -> Result<()> {
+    install_subscriber();
+    let network = Network::memory();
+    let (pd, _cq, a, b) = connected_qps(&network)?;
+    let pool = pd.alloc_pool(1, 8)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    b.post_recv(0, pd.alloc_buf(8)?)?;
+    network.inject(Fault::Rule(Rule::new(Action::Drop, PacketKind::Send).nth(1)))?;
+    let submit = a.submit_async(SendRequest::send(pool.get()?));
+    PANICS.set(true);
+    assert!(catch_unwind(AssertUnwindSafe(|| runtime.block_on(submit))).is_err());
+    assert_eq!(pool.available(), 0, "the device will read the buffer again");
+
+    // The panic cut the emulator's call short, so another post starts its retransmission timer.
+    a.post_send(SendRequest::write((), RemoteAddr::default()))?;
+    runtime.block_on(pool.get_async()).map(drop)
+}
+
+#[test]
+fn adopted_memory_must_be_whole_words_and_is_checked_for_changes() -> Result<()> {
+    install_subscriber();
+    let (pd, cq, a, _b) = connected_qps(&Network::memory())?;
+    let mut words = vec![0u64; 8];
+    let (ptr, access) = (words.as_mut_ptr().cast::<u8>(), Access::READ_WRITE_ATOMIC);
+    for (ptr, len) in [(ptr.wrapping_add(4), 8), (ptr, 12), (std::ptr::null_mut(), 8), (ptr, 0)] {
+        // SAFETY: any region is dropped at once, while `words` is alive.
+        let refused = unsafe { pd.adopt(ptr, len, access, ()) }.unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::InvalidInput, "{refused}");
+    }
+    // SAFETY: the vector's words stay in place, and are used only through the region.
+    let arena = unsafe { pd.adopt(ptr, 64, access, words) }?;
+    pd.context().host().warn_of_changed_sources(true);
+    for (changed, warnings) in [(16, 0), (15, 1)] {
+        a.post_send(SendRequest::write(arena.slice(8..16)?, arena.remote().offset(32)))?;
+        arena.write(changed, [1])?;
+        cq.wait(PATIENCE)?.result()?;
+        assert_eq!(WARNINGS.take(), warnings);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_raw_list_that_is_refused_in_part_keeps_the_tags_of_the_rest() -> Result<()> {
+    let (pd, cq, a, b) = connected_qps(&Network::memory())?;
+    let receives = Vec::from_iter((10..16).map(|tag| RecvWr::new(tag, &[])));
+    let sends = Vec::from_iter((0..6).map(|tag| SendWr::new(tag, SendOp::Send, &[])));
+    let srq = pd.create_srq(SrqAttr::new(5, 1))?;
+    // SAFETY: the requests name no memory.
+    let refused = unsafe {
+        [
+            b.post_recv_raw_list(&receives),
+            a.post_send_raw_list(&sends),
+            srq.post_recv_raw_list(&receives),
+        ]
+    };
+    assert_eq!(refused.map(|post| post.unwrap_err().index()), [4, 4, 5]);
+    let done = (0..8).map(|_| cq.wait(PATIENCE).map(|done| (done.is_recv(), done.tag())));
+    let mut done = done.collect::<Result<Vec<_>>>()?;
+    done.sort();
+    assert!(done.into_iter().eq((0..4).chain(10..14).map(|tag| (tag >= 10, tag))));
+    assert!(a.reset()?.is_empty() && b.reset()?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_late_packet_of_an_old_connection_is_not_taken_for_a_new_one() -> Result<()> {
+    let run = |reset: bool| -> Result<[u32; 2]> {
+        let simulation = Simulation::new(0);
+        let (pd, cq, mut a, mut b) = connected_qps(&simulation)?;
+        let old = a.endpoint()?;
+        let late = Rule::new(Action::Delay(Duration::from_millis(10)), PacketKind::Send).nth(1);
+        simulation.inject(Fault::Rule(late))?;
+        a.post_send(SendRequest::send(pd.buf_from("old")?))?;
+        if reset {
+            a.reset()?;
+            b.reset()?;
+        } else {
+            // The new QPs may get the old ones' numbers.
+            drop((b, a));
+            let init = QpInit::new(QpType::Rc, &cq, QpCap::new(4, 4));
+            (a, b) = (pd.create_qp(&init)?, pd.create_qp(&init)?);
+        }
+        a.connect(&b.endpoint()?)?;
+        b.connect(&a.endpoint()?)?;
+        b.post_recv(0, pd.alloc_buf(8)?)?;
+        pd.context().host().sleep(Duration::from_millis(20))?;
+        a.post_send(SendRequest::send(pd.buf_from("new")?).signaled(false))?;
+        assert_eq!(*cq.wait(PATIENCE)?.into_buf()?, *b"new");
+        Ok([old.psn, a.endpoint()?.psn])
+    };
+    for reset in [true, false] {
+        let psns = run(reset)?;
+        assert_ne!(psns[0], psns[1]);
+        assert_eq!(psns, run(reset)?, "a simulation replays");
+    }
+    Ok(())
+}
+
+#[test]
+fn qps_that_are_reset_can_reuse_endpoints_that_they_built_by_hand() -> Result<()> {
+    let (pd, cq, ..) = connected_qps(&Network::memory())?;
+    let init = QpInit::new(QpType::Rc, &cq, QpCap::new(4, 4));
+    let (a, b) = (pd.create_qp(&init)?, pd.create_qp(&init)?);
+    let by_hand = |it: Endpoint| Endpoint::new(it.gid, it.qp_num, it.psn).mtu(Mtu::B512);
+    let (at_a, at_b) = (by_hand(a.endpoint()?), by_hand(b.endpoint()?));
+    for _ in 0..3 {
+        a.connect(&at_b)?;
+        b.connect(&at_a)?;
+        b.post_recv(0, pd.alloc_buf(2000)?)?;
+        a.post_send(SendRequest::send(pd.alloc_buf(2000)?))?;
+        (0..2).try_for_each(|_| cq.wait(PATIENCE)?.result().map(drop))?;
+        assert!(a.reset()?.is_empty() && b.reset()?.is_empty());
+    }
     Ok(())
 }

@@ -15,8 +15,8 @@ fn cq_err_and_qp_fatal() -> Result<()> {
     says(a.event(Kind::CQ_ERR), &["overran", &format!("all its {} entries", a.cq.capacity())]);
     says(a.event(Kind::QP_FATAL), &["one of its CQs overran"]);
     while a.cq.poll()?.is_some() {}
-    says(a.cq.wait(PATIENCE).unwrap_err(), &["the CQ overran its 8 entries", "waited"]);
-    says(a.cq.wait(None).unwrap_err(), &["the CQ overran its 8 entries", "deadlock"]);
+    says(a.cq.wait(PATIENCE).unwrap_err(), &["the CQ overran its 8 entries"]);
+    says(a.cq.wait(None).unwrap_err(), &["the CQ overran its 8 entries"]);
     Ok(())
 }
 

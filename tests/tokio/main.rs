@@ -1,6 +1,9 @@
 //! The `async` calls, on `memory` and `udp`, or with `SOFTVERBS_BACKEND=hw` on a real device.
 
 mod cancelling;
+mod example;
+mod stopping;
+mod submitting;
 mod waking;
 
 use std::time::Duration;
@@ -12,13 +15,20 @@ use softverbs::{QpType, Result};
 /// A lost wake-up shows as a case that takes this long.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+fn emulated() -> [Network; 2] {
+    [Network::memory(), Network::udp().unwrap()]
+}
+
+/// Polls `future` for a moment, and returns whether it is still waiting.
+async fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
+    tokio::time::timeout(Duration::from_millis(20), future).await.is_err()
+}
+
 /// Runs `case` with a client's and a server's host, on each link and each kind of runtime.
 fn everywhere(case: impl AsyncFn(Host, Host) -> Result<()>) {
     let pairs = || match Backend::from_env().unwrap() {
         Backend::Hw => vec![[(); 2].map(|()| softverbs::from_env().unwrap())],
-        _ => [Network::memory(), Network::udp().unwrap()]
-            .map(|network| [(); 2].map(|()| network.host().unwrap()))
-            .into(),
+        _ => emulated().map(|network| [(); 2].map(|()| network.host().unwrap())).into(),
     };
     let mut threaded = tokio::runtime::Builder::new_multi_thread();
     threaded.worker_threads(2);

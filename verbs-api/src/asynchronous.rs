@@ -19,6 +19,15 @@ impl Cq {
     pub async fn wait_async(&self) -> Result<Completion> {
         self.next(no_deadline(self.context().provider()).await?).await
     }
+
+    /// Waits until the CQ has a completion, and then works like [`poll_many`](Self::poll_many).
+    /// Cancelling it does not lose a completion.
+    ///
+    /// It returns 0 only if `max` is 0, and fails as [`wait`](Self::wait) does.
+    pub async fn wait_many_async(&self, out: &mut Vec<Completion>, max: usize) -> Result<usize> {
+        let poll = || Ok(Some(self.poll_many(out, max)?).filter(|count| *count > 0 || max == 0));
+        self.wait_for(no_deadline(self.context().provider()).await?, poll).await
+    }
 }
 
 impl CompChannel {

@@ -28,6 +28,8 @@ pub use memory::{Buf, BufPool, Buffer, Buffers, DeviceMemory, ForeignRegion, Fro
 pub use memory::{SharedRegion, Writable};
 pub use raw::{AsyncEvent, Element, XrcdDesc};
 pub use types::*;
+#[cfg(feature = "tokio")]
+pub use verbs::Submission;
 pub use verbs::{Ah, CompChannel, Completion, Context, Cq, CqInit, Endpoint, Flow, Pd, PostError};
 pub use verbs::{
     ParentDomainInit, Qp, QpInit, SendRequest, Srq, Success, ThreadDomain, Window, Xrcd,

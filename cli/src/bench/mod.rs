@@ -1,5 +1,6 @@
 //! `softverbs bench` measures each figure and its baseline in the same run.
 
+mod arena;
 mod baseline;
 mod local;
 mod outside;

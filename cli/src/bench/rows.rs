@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::outside::{self, Missing};
 use super::report::Outcome;
-use super::{Result, baseline, local, median, two_processes as udp};
+use super::{Result, arena, baseline, local, median, two_processes as udp};
 
 type Measure = fn(Duration) -> Result<f64>;
 
@@ -93,6 +93,7 @@ pub const ROWS: &[Row] = &[
     Row::new("udp-rate-ucx", "M/s", udp::message_rate, UCX_RATE, RatioAtLeast(10.0)),
     Row::new("udp-rate-shm", "M/s", udp::message_rate, SHM_RATE, Target::None),
     Row::new("udp-loss", "Gbit/s", udp::lossy_bandwidth, ("no loss", udp::bandwidth), RatioAtLeast(0.3)),
+    Row::new("udp-async", "Gbit/s", arena::awaited, ("polling", arena::polled), RatioAtLeast(0.8)),
     Row::new("dropin-latency", "µs", outside::perftest_latency, RAW_LATENCY, RatioAtMost(1.6)),
     Row::new("dropin-bandwidth", "Gbit/s", outside::perftest_bandwidth, RAW_GSO, RatioAtLeast(0.7)),
     Row::new("dropin-bandwidth-ucx", "Gbit/s", outside::perftest_bandwidth, UCX_BANDWIDTH, RatioAtLeast(1.3)),

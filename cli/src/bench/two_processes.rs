@@ -11,7 +11,7 @@ use super::outside::Running;
 use super::pair::{End, SMALL};
 use super::{Result, gbit, median_time, worker};
 
-const LARGE: usize = 64 << 10;
+pub const LARGE: usize = 64 << 10;
 
 /// Exchanges endpoints and write targets with the peer, connects, and returns the peer's target.
 fn handshake(
@@ -57,7 +57,8 @@ pub fn serve(network: &str, loss: f64) -> Result<()> {
     }
 }
 
-fn with_peer(loss: f64, measure: impl FnOnce(&End, RemoteAddr) -> Result<f64>) -> Result<f64> {
+/// Starts a peer, and calls `measure` with the local end and the peer's memory.
+pub fn with_peer(loss: f64, measure: impl FnOnce(&End, RemoteAddr) -> Result<f64>) -> Result<f64> {
     let network = Network::udp()?;
     inject_loss(&network, loss)?;
     let end = End::new(&network.host()?)?;

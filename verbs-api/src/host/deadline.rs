@@ -75,7 +75,7 @@ impl<'a> Deadline<'a> {
         self.remaining() == Some(Duration::ZERO)
     }
 
-    fn expired(&self, awaited: &str) -> Error {
+    pub fn expired(&self, awaited: &str) -> Error {
         let timeout = self.timeout.unwrap_or_default();
         Error::new(ErrorKind::TimedOut, format!("waited {timeout:?} for {awaited}"))
     }

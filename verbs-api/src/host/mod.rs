@@ -7,8 +7,9 @@ mod deadline;
 mod mode;
 mod notify;
 #[cfg(feature = "tokio")]
-mod reactor;
+pub(crate) mod reactor;
 mod thread;
+mod wait_list;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +22,7 @@ pub(crate) use deadline::Deadline;
 pub(crate) use mode::{Mode, block_on};
 pub(crate) use notify::Notify;
 pub use thread::JoinHandle;
+pub(crate) use wait_list::WaitList;
 
 use crate::cm::Registry;
 use crate::raw::Provider;
@@ -76,8 +78,9 @@ impl Host {
     /// A request is in flight from its post until its completion is polled. If the source changes
     /// during that time, a NIC may send any mix of the old and new bytes.
     ///
-    /// Only a [`SharedRegion`](crate::SharedRegion) can change in flight. The check works on every
-    /// backend. It is off by default because it reads each such source twice.
+    /// Only a [`SharedRegion`](crate::SharedRegion) can change in flight, which includes
+    /// [adopted](crate::Pd::adopt) memory. The check works on every backend. It is off by default
+    /// because it reads each such source twice.
     pub fn warn_of_changed_sources(&self, on: bool) {
         self.0.checks_sources.store(on, Ordering::Relaxed);
     }

@@ -1,4 +1,4 @@
-//! Waits for event sources in tokio's reactor.
+//! Everything that the crate needs from tokio: waits for event sources, and tasks.
 //!
 //! Each wait registers its own duplicates of the descriptors. Registration reports a descriptor
 //! that is already readable, so no edge is missed. It also lets any number of tasks wait on one
@@ -7,12 +7,14 @@
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+pub(crate) use tokio::runtime::Id as RuntimeId;
+pub(crate) use tokio::task::yield_now;
 
 use super::Mode;
 use crate::raw::{Provider, Waitable};
@@ -30,6 +32,33 @@ impl Mode {
         }
         tokio::task::coop::consume_budget().await;
         Ok(Self::Tokio)
+    }
+}
+
+/// Returns the id of the runtime that the caller runs in.
+pub(crate) fn current_runtime() -> Result<RuntimeId> {
+    let runtime = tokio::runtime::Handle::try_current();
+    runtime.map(|it| it.id()).map_err(|error| Error::new(ErrorKind::Other, error.to_string()))
+}
+
+/// Runs `task` in the background of the [current runtime](current_runtime).
+pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
+    tokio::spawn(task);
+}
+
+/// An event source that stays registered with the current runtime, so that sleeping on it allocates
+/// nothing.
+pub(crate) struct Watch(AsyncFd<OwnedFd>);
+
+impl Watch {
+    pub fn new(waitable: &dyn Waitable) -> Result<Self> {
+        register(waitable).map(Self).map_err(os_error)
+    }
+
+    /// Returns `Ready` once each time that the source becomes ready. The caller must empty the
+    /// source before it relies on this again.
+    pub fn poll_event(&self, task: &mut Context<'_>) -> Poll<Result<()>> {
+        self.0.poll_read_ready(task).map_ok(|mut ready| ready.clear_ready()).map_err(os_error)
     }
 }
 

@@ -8,6 +8,7 @@ use std::{fmt, slice};
 use parking_lot::Mutex;
 
 use super::region::Region;
+use crate::host::WaitList;
 use crate::raw::Iova;
 use crate::{Error, ErrorKind, Pd, Result};
 
@@ -74,8 +75,14 @@ struct Pool {
     region: Region,
     base: NonNull<u8>,
     capacity: u32,
+    count: usize,
+    free: Mutex<Free>,
+}
+
+struct Free {
     /// The offsets of the buffers that are not in use.
-    free: Mutex<Vec<usize>>,
+    offsets: Vec<usize>,
+    waiters: WaitList,
 }
 
 // SAFETY: `base` points into the region, and each part of the region is accessed through only one
@@ -84,7 +91,7 @@ unsafe impl Send for Pool {}
 // SAFETY: the argument for `Send` applies.
 unsafe impl Sync for Pool {}
 
-object!(BufPool: capacity);
+object!(BufPool: count, capacity);
 
 impl Pd {
     /// Allocates and registers a buffer of `len` zeroed bytes. Registration is slow on a NIC, so
@@ -109,8 +116,9 @@ impl Pd {
         let stride = len.max(1).checked_next_multiple_of(LINE).ok_or_else(too_big)?;
         let size = stride.checked_mul(count.max(1)).ok_or_else(too_big)?;
         let (region, base) = Region::alloc(self, size, None, Iova::Any)?;
-        let free = Mutex::new((0..count).rev().map(|index| index * stride).collect());
-        Ok(BufPool(Arc::new(Pool { region, base, capacity, free })))
+        let offsets = (0..count).rev().map(|index| index * stride).collect();
+        let free = Mutex::new(Free { offsets, waiters: WaitList::default() });
+        Ok(BufPool(Arc::new(Pool { region, base, capacity, count, free })))
     }
 }
 
@@ -119,7 +127,12 @@ impl BufPool {
     /// of its previous use. Fails with `Exhausted` if every buffer is in use.
     #[inline]
     pub fn get(&self) -> Result<Buf> {
-        let offset = self.0.free.lock().pop();
+        let offset = self.0.free.lock().offsets.pop();
+        self.buf_at(offset)
+    }
+
+    #[inline]
+    fn buf_at(&self, offset: Option<usize>) -> Result<Buf> {
         let offset = offset.ok_or_else(|| {
             Error::new(ErrorKind::Exhausted, "every buffer of the pool is in use")
         })?;
@@ -128,7 +141,42 @@ impl BufPool {
 
     /// Returns the number of buffers that are not in use.
     pub fn available(&self) -> usize {
-        self.0.free.lock().len()
+        self.0.free.lock().offsets.len()
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl BufPool {
+    /// Takes a buffer like [`get`](Self::get), and waits if every buffer is in use. Tasks get
+    /// buffers in the order in which they asked. Cancelling the call does not lose a buffer.
+    ///
+    /// Fails with `Exhausted` if the pool was created with no buffers.
+    pub async fn get_async(&self) -> Result<Buf> {
+        use std::task::Poll;
+
+        /// A task's place among those that wait for a buffer.
+        struct Place<'a>(&'a Pool, Option<u64>);
+
+        impl Drop for Place<'_> {
+            fn drop(&mut self) {
+                if let Some(ticket) = self.1 {
+                    let Free { offsets, waiters } = &mut *self.0.free.lock();
+                    waiters.leave(ticket, offsets.len());
+                }
+            }
+        }
+
+        crate::host::Mode::tokio(self.0.region.pd.context().provider()).await?;
+        let mut place = Place(&self.0, None);
+        let offset = std::future::poll_fn(|task| {
+            let Free { offsets, waiters } = &mut *self.0.free.lock();
+            if self.0.count == 0 || waiters.poll_turn(&mut place.1, offsets.len(), task.waker()) {
+                Poll::Ready(offsets.pop())
+            } else {
+                Poll::Pending
+            }
+        });
+        self.buf_at(offset.await)
     }
 }
 
@@ -220,6 +268,10 @@ impl fmt::Debug for Buf {
 impl Drop for Buf {
     #[inline]
     fn drop(&mut self) {
-        self.pool.free.lock().push(self.offset);
+        let Free { offsets, waiters } = &mut *self.pool.free.lock();
+        offsets.push(self.offset);
+        if !waiters.is_empty() {
+            waiters.wake(offsets.len());
+        }
     }
 }

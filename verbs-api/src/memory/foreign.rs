@@ -12,7 +12,8 @@ use crate::{Pd, RemoteAddr, Result};
 ///
 /// Use it in requests through [`Qp::post_send_raw`](crate::Qp::post_send_raw) and
 /// [`Qp::post_recv_raw`](crate::Qp::post_recv_raw). Call [`deregister`](Self::deregister) before
-/// you free the memory.
+/// you free the memory. If the CPU can read and write the memory, [`Pd::adopt`] is simpler, and
+/// needs no unsafe posts.
 #[doc(alias = "ibv_mr")]
 #[derive(Debug)]
 pub struct ForeignRegion {

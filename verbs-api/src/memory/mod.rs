@@ -4,6 +4,7 @@
 //! ends the borrow. A request either owns its buffers, or shares them through a type that tolerates
 //! what the device does to them.
 
+mod adopted;
 mod buf;
 mod buffers;
 mod device;

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use super::DeviceMemory;
+use super::adopted::Adopted;
 use crate::raw::{Iova, MrDesc, MrInfo, Sge};
 use crate::verbs::destroyed;
 use crate::{Access, Error, ErrorKind, Pd, Result};
@@ -65,6 +66,7 @@ impl Drop for Pages {
 #[derive(Debug)]
 pub(super) enum Backing {
     Host(Pages),
+    Adopted(Adopted),
     /// Device memory, with the offset at which the region starts.
     Device(DeviceMemory, usize),
     /// Memory that the user keeps alive.

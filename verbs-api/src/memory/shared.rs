@@ -2,16 +2,19 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::ops::RangeBounds;
+use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::region::{Backing, Pages, Region};
+use super::region::{Backing, Region};
 use super::within;
 use crate::raw::{Iova, MrChange, MrHandle, atomic_copy};
 use crate::{Access, Advice, Error, ErrorKind, Pd, RemoteAddr, Result};
 
 /// Registered memory that peers may read and write at any time, or a range of such memory.
+///
+/// It comes from [`Pd::alloc_shared`], or from [`Pd::adopt`] for memory of your own.
 ///
 /// Because the bytes can change at any time, the region does not dereference to a slice. Copy data
 /// in and out, or access its aligned `u64`s atomically. The region can also be the local buffer of
@@ -57,14 +60,6 @@ impl Pd {
     #[doc(alias = "ibv_reg_mr_iova")]
     pub fn alloc_shared_at(&self, iova: u64, len: usize, access: Access) -> Result<SharedRegion> {
         Ok(SharedRegion::new(Region::alloc(self, len, Some(access), Iova::At(iova))?.0, len))
-    }
-}
-
-impl Pages {
-    fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the pages are aligned and initialised, and a shared region's pages are accessed
-        // only as these atomics.
-        unsafe { slice::from_raw_parts(self.ptr.as_ptr().cast(), self.size() / 8) }
     }
 }
 
@@ -156,6 +151,18 @@ impl SharedRegion {
         Ok(&self.words()?[at / 8])
     }
 
+    /// Returns a pointer to the first byte, or `None` for device memory. It is valid for reads and
+    /// writes of [`len`](Self::len) bytes while the region is alive.
+    ///
+    /// The region's methods and an emulated device access whole aligned 8-byte words, atomically.
+    /// You may access a word in any other way, or cover it with a reference, only while none of
+    /// these can use it: a request in flight, a peer, or a method of the region on another thread.
+    /// A word that they only read may also be read.
+    pub fn as_ptr(&self) -> Option<NonNull<u8>> {
+        // SAFETY: the slice lies within the memory.
+        self.host_memory().map(|(start, _)| unsafe { start.add(self.offset) })
+    }
+
     /// Prefetches the pages of a region that was registered with `ON_DEMAND`. With `flush`, the
     /// prefetch finishes before the call returns.
     #[doc(alias = "ibv_advise_mr")]
@@ -216,10 +223,21 @@ impl SharedRegion {
         Ok(self.offset + within(offset..offset.saturating_add(len), self.len)?.start)
     }
 
-    fn words(&self) -> Result<&[AtomicU64]> {
+    /// Returns the start and size of the whole registration's memory, unless the device has it.
+    fn host_memory(&self) -> Option<(NonNull<u8>, usize)> {
         match &*self.region.backing {
-            Backing::Host(pages) => Ok(pages.words()),
-            _ => Err(Error::new(ErrorKind::Unsupported, "the CPU can only copy device memory")),
+            Backing::Host(pages) => Some((pages.ptr, pages.size())),
+            Backing::Adopted(memory) => Some((memory.ptr, memory.len)),
+            _ => None,
         }
+    }
+
+    fn words(&self) -> Result<&[AtomicU64]> {
+        let (start, size) = self.host_memory().ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, "the CPU can only copy device memory")
+        })?;
+        // SAFETY: the memory is aligned and initialised, and lives as long as the region. A word
+        // that the caller uses is accessed only as an atomic meanwhile.
+        Ok(unsafe { slice::from_raw_parts(start.as_ptr().cast(), size / 8) })
     }
 }

@@ -104,6 +104,14 @@ pub unsafe trait Verbs: Any + Debug + Send + Sync {
     /// returns how many there were.
     fn poll_cq(&self, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize>;
 
+    /// Polls like [`poll_cq`](Self::poll_cq), for a caller that is destroying or resetting a QP. The
+    /// program may hold a lock then, so a backend that runs one thread at a time should not switch
+    /// threads here.
+    #[doc(hidden)]
+    fn poll_cq_without_yield(&self, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize> {
+        self.poll_cq(cq, wcs)
+    }
+
     /// Arms the CQ, so that the next completion raises one event on its channel. With
     /// `solicited_only`, only a solicited or failed completion raises it.
     fn req_notify_cq(&self, cq: CqHandle, solicited_only: bool) -> Result<()>;

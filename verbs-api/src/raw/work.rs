@@ -245,11 +245,13 @@ pub struct AsyncEvent {
     pub element: Element,
     /// The cause, if the backend knows it.
     pub explanation: Option<String>,
+    /// The number of the QP that `element` names. The safe layer fills it in.
+    pub(crate) qp_num: Option<u32>,
 }
 
 impl AsyncEvent {
     /// Creates an event with no explanation.
     pub const fn new(kind: AsyncEventKind, element: Element) -> Self {
-        Self { kind, element, explanation: None }
+        Self { kind, element, explanation: None, qp_num: None }
     }
 }

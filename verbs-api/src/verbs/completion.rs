@@ -1,7 +1,7 @@
 //! Work completions, which report how a request ended and return its buffers.
 
 use super::Context;
-use super::wr_table::Entry;
+use super::wr_table::{self, Entry};
 use crate::raw::Wc;
 use crate::{Buf, Buffers, Error, ErrorKind, Result, WcFlags, WcOpcode, WcStatus};
 
@@ -15,6 +15,7 @@ pub struct Completion {
     /// The raw completion, with its `wr_id` replaced by the user's tag.
     wc: Wc,
     timestamps: bool,
+    is_recv: bool,
     error: Option<Error>,
     buffers: Buffers,
 }
@@ -46,7 +47,7 @@ impl Completion {
     /// Builds the completion from `wc` and the table entry of its request.
     #[inline]
     pub(super) fn new(context: &Context, wc: &Wc, timestamps: bool, entry: Entry) -> Self {
-        let Entry { tag, mut buffers, keep_alive } = entry;
+        let Entry { tag, mut buffers, keep_alive, .. } = entry;
         let error = (wc.status != WcStatus::SUCCESS).then(|| failure(context, wc));
         if error.is_none() {
             if let Some(keep_alive) = keep_alive {
@@ -55,7 +56,17 @@ impl Completion {
                 buffers.set_received_len(if wc.opcode == WcOpcode::RECV { wc.byte_len } else { 0 });
             }
         }
-        Self { wc: Wc { wr_id: tag, ..*wc }, timestamps, error, buffers }
+        let is_recv = wr_table::is_recv(wc.wr_id);
+        Self { wc: Wc { wr_id: tag, ..*wc }, timestamps, is_recv, error, buffers }
+    }
+
+    /// Builds the completion of a send work request that a reset of its QP has ended.
+    #[cfg(feature = "tokio")]
+    pub(super) fn ended_by_reset(qp_num: u32, entry: Entry) -> Self {
+        let status = WcStatus::WR_FLUSH_ERR;
+        let error = Some(Error::new(ErrorKind::Completion(status), "the QP was reset"));
+        let wc = Wc { wr_id: entry.tag, status, qp_num, ..Wc::default() };
+        Self { wc, timestamps: false, is_recv: false, error, buffers: entry.buffers }
     }
 
     pub(super) fn wc(&self) -> &Wc {
@@ -79,6 +90,13 @@ impl Completion {
     #[inline]
     pub fn qp_num(&self) -> u32 {
         self.wc.qp_num
+    }
+
+    /// Returns whether the request was posted to a receive queue or an SRQ, and not to a send queue.
+    /// Unlike the opcode, this is also known if the request failed.
+    #[inline]
+    pub fn is_recv(&self) -> bool {
+        self.is_recv
     }
 
     /// Returns the vendor-specific error code of a failed request.

@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::event::EventQueue;
+use super::psn::PsnSource;
 use super::shared_wr_table::WrTableRegistry;
 use crate::raw::{Provider, Verbs, Waitable};
 use crate::{DeviceAttr, Error, ErrorKind, GidEntry, GidType, Host, PortAttr, PortState, Result};
@@ -17,6 +19,8 @@ struct Inner {
     name: String,
     verbs: Arc<dyn Verbs>,
     events: Arc<dyn Waitable>,
+    event_queue: EventQueue,
+    psns: PsnSource,
     wr_tables: WrTableRegistry,
 }
 
@@ -33,6 +37,8 @@ impl Host {
             name,
             verbs,
             events,
+            event_queue: EventQueue::default(),
+            psns: PsnSource::default(),
             wr_tables: WrTableRegistry::default(),
         })))
     }
@@ -149,6 +155,14 @@ impl Context {
 
     pub(super) fn events(&self) -> &dyn Waitable {
         &*self.0.events
+    }
+
+    pub(super) fn event_queue(&self) -> &EventQueue {
+        &self.0.event_queue
+    }
+
+    pub(super) fn psns(&self) -> &PsnSource {
+        &self.0.psns
     }
 
     #[inline]

@@ -1,23 +1,18 @@
 //! Completion queues.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::shared_wr_table::WrTableCache;
+use super::cq_state::CqState;
 use super::{CompChannel, Completion, Context, Pd, destroyed};
-use crate::host::{Deadline, Mode, Notify, block_on};
-use crate::raw::{CqDesc, CqHandle, Waitable, Wc};
-use crate::{Error, Result};
+use crate::host::Notify;
+use crate::raw::{CqDesc, CqHandle, Element, Verbs, Wc};
+use crate::{Error, ErrorKind, Result};
 
 /// The maximum number of completions to take from the device in one call.
 const BATCH: usize = 16;
-
-/// The time for which a wait polls before it sleeps. It is roughly the cost of sleeping and being
-/// woken.
-const SPIN: Duration = Duration::from_micros(30);
 
 /// The parameters for creating a completion queue. A plain number of entries converts to this type.
 #[doc(alias = "ibv_cq_init_attr_ex")]
@@ -61,18 +56,20 @@ impl From<u32> for CqInit {
 pub struct Cq(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
-    context: Context,
-    handle: CqHandle,
+    pub context: Context,
+    pub handle: CqHandle,
     entries: AtomicU32,
-    channel: CompChannel,
-    init: CqInit,
+    pub channel: CompChannel,
+    pub init: CqInit,
     /// The lock is held from polling the device until the completions' requests have left their
-    /// tables, because that must happen in the CQ's order.
-    tables: Mutex<WrTableCache>,
+    /// tables, because that must happen in the CQ's order. It is taken before a table's lock.
+    pub state: Mutex<CqState>,
     /// Whether the backend runs one thread at a time. An empty poll may then switch threads, so
-    /// `tables` must not be locked during the poll.
-    takes_turns: bool,
-    notify: Notify,
+    /// `state` must not be locked during the poll.
+    pub takes_turns: bool,
+    /// Whether the device has raised `CQ_ERR`.
+    pub overrun: AtomicBool,
+    pub notify: Notify,
 }
 
 object!(Cq: handle, entries);
@@ -97,11 +94,13 @@ impl Context {
             entries: info.entries.into(),
             channel,
             init,
-            tables: Mutex::default(),
+            state: Mutex::default(),
             takes_turns: self.provider().takes_turns(),
+            overrun: false.into(),
             notify: Notify::default(),
         });
         cq.channel.0.cqs.lock().insert(info.handle, Arc::downgrade(&cq));
+        self.event_queue().add_cq(info.handle, Arc::downgrade(&cq));
         Ok(Cq(cq))
     }
 }
@@ -113,9 +112,17 @@ impl Cq {
     pub fn poll(&self) -> Result<Option<Completion>> {
         let (cq, mut wcs) = (&*self.0, [Wc::default()]);
         loop {
-            let Some((_, mut tables)) = cq.take(&mut wcs)? else { return Ok(None) };
-            if let Some(entry) = tables.complete(&cq.context, wcs[0].wr_id) {
-                drop(tables);
+            let (taken, mut state) = cq.take(&mut wcs, |verbs, cq, wcs| verbs.poll_cq(cq, wcs))?;
+            if state.must_sort() {
+                state.sort(&cq.context, &wcs[..taken], cq.init.timestamps);
+                match state.pop() {
+                    None if taken > 0 => {}
+                    found => return Ok(found),
+                }
+            } else if taken == 0 {
+                return Ok(None);
+            } else if let Some(entry) = state.tables.complete(&cq.context, wcs[0].wr_id) {
+                drop(state);
                 return Ok(Some(Completion::new(&cq.context, &wcs[0], cq.init.timestamps, entry)));
             }
         }
@@ -125,82 +132,21 @@ impl Cq {
     pub fn poll_many(&self, out: &mut Vec<Completion>, max: usize) -> Result<usize> {
         let (cq, mut wcs, before) = (&*self.0, [Wc::default(); BATCH], out.len());
         loop {
-            let wanted = BATCH.min(max - (out.len() - before));
-            let Some((taken, mut tables)) = cq.take(&mut wcs[..wanted])? else { break };
-            out.extend(wcs[..taken].iter().filter_map(|wc| {
-                let entry = tables.complete(&cq.context, wc.wr_id)?;
-                Some(Completion::new(&cq.context, wc, cq.init.timestamps, entry))
-            }));
+            let missing = max - (out.len() - before);
+            let wanted = BATCH.min(missing);
+            let (taken, mut state) =
+                cq.take(&mut wcs[..wanted], |verbs, cq, wcs| verbs.poll_cq(cq, wcs))?;
+            if state.must_sort() {
+                state.sort(&cq.context, &wcs[..taken], cq.init.timestamps);
+                out.extend(std::iter::from_fn(|| state.pop()).take(missing));
+            } else {
+                out.extend(wcs[..taken].iter().filter_map(|wc| {
+                    let entry = state.tables.complete(&cq.context, wc.wr_id)?;
+                    Some(Completion::new(&cq.context, wc, cq.init.timestamps, entry))
+                }));
+            }
             if taken < wanted || out.len() - before == max {
-                break;
-            }
-        }
-        Ok(out.len() - before)
-    }
-
-    /// Waits for the next completion and returns it. Fails with `TimedOut` if `timeout` expires
-    /// first; `None` waits indefinitely.
-    ///
-    /// The call polls briefly, and then sleeps on the CQ's channel. It fails with `InvalidInput` if
-    /// the CQ was created on a shared channel, because it would consume the events of the other
-    /// CQs. Use [`CompChannel::wait`] in that case.
-    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-        block_on(self.next(Deadline::new(self.0.context.provider(), timeout.into())))
-    }
-
-    pub(crate) async fn next(&self, deadline: Deadline<'_>) -> Result<Completion> {
-        if self.0.init.channel.is_some() {
-            return Err(invalid!("poll_cq", "the CQ shares its channel: wait on the channel"));
-        }
-        let outcome = self.wait_until(deadline, None, "a completion", |_| self.poll()).await;
-        outcome.map_err(|error| self.explain(error))
-    }
-
-    /// Extends the error of a failed wait with the reason why no completion could arrive, if the
-    /// backend knows one.
-    #[cold]
-    fn explain(&self, error: Error) -> Error {
-        let Some(cause) = self.0.context.raw().explain_cq(self.0.handle) else { return error };
-        let why = format!("{cause}; {}", error.explanation());
-        error.explained(why)
-    }
-
-    /// Calls `check` until it returns a value, and sleeps while neither the CQ nor `also` is ready.
-    ///
-    /// `check` may return `None` only after it has found the CQ empty. If its argument is true, it
-    /// must also have drained `also`.
-    pub(crate) async fn wait_until<T>(
-        &self,
-        mut deadline: Deadline<'_>,
-        also: Option<&dyn Waitable>,
-        awaited: &str,
-        mut check: impl FnMut(bool) -> Result<Option<T>>,
-    ) -> Result<T> {
-        let (cq, provider) = (&*self.0, self.0.context.provider());
-        let spins = !cq.takes_turns && deadline.mode() == Mode::Blocking;
-        let mut spin = Deadline::new(provider, Some(SPIN));
-        loop {
-            if let Some(found) = check(false)? {
-                return Ok(found);
-            }
-            if !spins || spin.is_expired() || deadline.is_expired() {
-                break;
-            }
-        }
-        let waiter = cq.notify.register(provider)?;
-        let on = [&*cq.channel.0.ready, waiter.flag(), also.unwrap_or(waiter.flag())];
-        loop {
-            waiter.clear();
-            while cq.context.raw().get_cq_event(cq.channel.0.handle)?.is_some() {}
-            // A completion that arrived before the CQ was armed raises no event, so the check must
-            // come after arming.
-            self.arm(false)?;
-            if let Some(found) = check(true)? {
-                return Ok(found);
-            }
-            deadline.sleep(&on[..2 + usize::from(also.is_some())], awaited).await?;
-            if let Some(found) = check(false)? {
-                return Ok(found);
+                return Ok(out.len() - before);
             }
         }
     }
@@ -219,7 +165,7 @@ impl Cq {
 
     /// Returns the number of completions that the CQ can hold.
     pub fn capacity(&self) -> u32 {
-        self.0.entries.load(Ordering::Relaxed)
+        self.0.capacity()
     }
 
     /// Resizes the CQ to hold at least `entries` completions. The completions in it are preserved.
@@ -242,24 +188,63 @@ impl Cq {
 }
 
 impl Inner {
-    /// Polls the device. If there are completions, returns their number and the lock under which to
-    /// look up their requests.
+    pub fn capacity(&self) -> u32 {
+        self.entries.load(Ordering::Relaxed)
+    }
+
+    /// Polls the device through `poll`. Returns the number of completions, and the lock under which
+    /// to look up their requests.
     #[inline]
-    fn take(&self, wcs: &mut [Wc]) -> Result<Option<(usize, MutexGuard<'_, WrTableCache>)>> {
-        let mut poll = || self.context.raw().poll_cq(self.handle, wcs);
+    fn take(
+        &self,
+        wcs: &mut [Wc],
+        poll: impl Fn(&dyn Verbs, CqHandle, &mut [Wc]) -> Result<usize>,
+    ) -> Result<(usize, MutexGuard<'_, CqState>)> {
         if self.takes_turns {
-            let taken = poll()?;
-            Ok((taken > 0).then(|| (taken, self.tables.lock())))
-        } else {
-            let (tables, taken) = (self.tables.lock(), poll()?);
-            Ok((taken > 0).then_some((taken, tables)))
+            let taken = poll(self.context.raw(), self.handle, wcs)?;
+            return Ok((taken, self.state.lock()));
+        }
+        let mut state = self.state.lock();
+        let taken = poll(self.context.raw(), self.handle, wcs)?;
+        state.count(taken, wcs.len());
+        Ok((taken, state))
+    }
+
+    /// Takes at least the completions that the device has now, through `poll`, and returns their
+    /// number. Each goes to its submission or to the backlog.
+    ///
+    /// Fails if the backlog is longer than the CQ, which would have overrun the device's CQ.
+    pub fn collect(
+        &self,
+        poll: impl Fn(&dyn Verbs, CqHandle, &mut [Wc]) -> Result<usize>,
+    ) -> Result<usize> {
+        let (capacity, mut wcs, mut total) = (self.capacity() as usize, [Wc::default(); BATCH], 0);
+        if self.state.lock().backlog_len() > capacity {
+            let why = format!("more than the CQ's {capacity} completions are waiting to be polled");
+            return Err(Error::new(ErrorKind::Exhausted, why).in_verb("poll_cq"));
+        }
+        loop {
+            let (taken, mut state) = self.take(&mut wcs, &poll)?;
+            let before = state.backlog_len();
+            state.sort(&self.context, &wcs[..taken], self.init.timestamps);
+            let has_grown = state.backlog_len() > before;
+            drop(state);
+            if has_grown {
+                self.notify.notify_waiters();
+            }
+            total += taken;
+            if taken < BATCH || total > capacity {
+                return Ok(total);
+            }
         }
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        self.wake_dispatchers();
         self.channel.0.cqs.lock().remove(&self.handle);
+        self.context.event_queue().remove(Element::Cq(self.handle));
         destroyed(self.context.raw().destroy_cq(self.handle));
     }
 }

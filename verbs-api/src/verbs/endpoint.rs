@@ -33,6 +33,16 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Creates the endpoint of a QP whose details came in another form, such as from a C program.
+    ///
+    /// It has port 1, GID index 0, LID 0, an MTU of 1024 and a read depth of 1. Use the setters to
+    /// change them.
+    pub const fn new(gid: Gid, qp_num: u32, psn: u32) -> Self {
+        Self { port: 1, gid, gid_index: 0, lid: 0, mtu: Mtu::B1024, qp_num, psn, read_depth: 1 }
+    }
+
+    setters!(port: u8, gid_index: u8, lid: u16, mtu: Mtu, read_depth: u8);
+
     /// Returns the address vector for sending from this endpoint to `peer`.
     pub fn ah_attr(&self, peer: &Self) -> AhAttr {
         AhAttr::new(self.port).dlid(peer.lid).grh(GlobalRoute::new(peer.gid, self.gid_index))
@@ -88,7 +98,14 @@ impl Endpoint {
 impl Qp {
     /// Returns the endpoint at which peers reach this QP. It uses
     /// [`Context::default_gid`](super::Context::default_gid).
+    ///
+    /// The PSN stays the same until the QP is reset. It then changes, so that a late packet of the
+    /// old connection is not taken for one of the new.
     pub fn endpoint(&self) -> Result<Endpoint> {
+        self.endpoint_with(self.0.psn.lock().get(self))
+    }
+
+    fn endpoint_with(&self, psn: u32) -> Result<Endpoint> {
         let context = self.context();
         let (entry, device) = (context.default_gid()?, context.query_device()?);
         let port = context.query_port(entry.port)?;
@@ -101,17 +118,19 @@ impl Qp {
             lid: port.lid,
             mtu: port.active_mtu,
             qp_num: self.qp_num(),
-            // Any initial PSN is legal. This one differs between QPs, and is the same in every
-            // replay of a simulation.
-            psn: self.qp_num().wrapping_mul(0x9e_3779) & 0xff_ffff,
+            psn,
             read_depth: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(255) as u8,
         })
     }
 
     /// Connects an RC, UC or XRC QP to `peer` and moves it to RTS, with the attributes of
     /// [`Endpoint::qp_attr`].
+    ///
+    /// After a reset, exchange new endpoints. If both sides reuse the old ones instead, they keep
+    /// their old PSNs, and a late packet can pass for a new one.
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
-        self.bring_up(&self.endpoint()?.qp_attr(peer))
+        let psn = self.0.psn.lock().for_peer(self, peer);
+        self.bring_up(&self.endpoint_with(psn)?.qp_attr(peer))
     }
 
     /// Moves the QP from RESET, INIT or RTR to RTS. Each transition takes its required attributes

@@ -1,18 +1,98 @@
 //! Asynchronous events.
+//!
+//! The safe layer needs two events itself: `CQ_ERR` to end the waits on a CQ that has overrun, and
+//! `QP_LAST_WQE_REACHED` to drain a QP. A device offers no way to look at an event without taking
+//! it. So the events that the safe layer takes are queued here until the program asks for them.
 
+use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::sync::Weak;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::{Context, Cq, Qp, Srq};
-use crate::Result;
-use crate::host::{Deadline, block_on};
-use crate::raw::{AsyncEvent, Element};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::{Context, Cq, Qp, Srq, cq};
+use crate::host::{Deadline, Notify, block_on};
+use crate::raw::{AsyncEvent, CqHandle, Element, QpHandle};
+use crate::{AsyncEventKind, Result};
+
+/// The maximum number of events that a context queues. Beyond it, the oldest are dropped.
+const MAX_QUEUED: usize = 1 << 16;
+
+/// A context's queued events, and the objects that its events are about.
+#[derive(Default)]
+pub(super) struct EventQueue {
+    state: Mutex<State>,
+    /// Whether the program has asked for [`Context::fd`].
+    fd_in_use: AtomicBool,
+    notify: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    queued: VecDeque<AsyncEvent>,
+    /// The maps are never iterated, so their order cannot affect a simulation.
+    qps: FxHashMap<QpHandle, QpRecord>,
+    cqs: FxHashMap<CqHandle, Weak<cq::Inner>>,
+    /// Whether the device raises `QP_LAST_WQE_REACHED`, once that is known.
+    raises_last_wqe: Option<bool>,
+}
+
+struct QpRecord {
+    qp_num: u32,
+    last_wqe_reached: bool,
+}
+
+impl EventQueue {
+    pub fn add_qp(&self, handle: QpHandle, qp_num: u32) {
+        self.state.lock().qps.insert(handle, QpRecord { qp_num, last_wqe_reached: false });
+    }
+
+    pub fn add_cq(&self, handle: CqHandle, cq: Weak<cq::Inner>) {
+        self.state.lock().cqs.insert(handle, cq);
+    }
+
+    /// Forgets an object that is about to be destroyed, and discards its events as a device does.
+    pub fn remove(&self, element: Element) {
+        let mut state = self.state.lock();
+        state.queued.retain(|event| event.element != element);
+        match element {
+            Element::Qp(handle) => drop(state.qps.remove(&handle)),
+            Element::Cq(handle) => drop(state.cqs.remove(&handle)),
+            _ => {}
+        }
+    }
+
+    /// Returns whether `QP_LAST_WQE_REACHED` is still to come for a QP in the error state.
+    pub fn expects_last_wqe(&self, qp: QpHandle) -> bool {
+        let state = self.state.lock();
+        state.raises_last_wqe != Some(false)
+            && state.qps.get(&qp).is_some_and(|qp| !qp.last_wqe_reached)
+    }
+
+    /// Records that a wait for `QP_LAST_WQE_REACHED` timed out. Unless the device has raised the
+    /// event before, later waits are skipped until it does.
+    pub fn last_wqe_missed(&self) {
+        self.state.lock().raises_last_wqe.get_or_insert(false);
+    }
+
+    /// Forgets the `QP_LAST_WQE_REACHED` of a QP that has been reset.
+    pub fn clear_last_wqe(&self, qp: QpHandle) {
+        let mut state = self.state.lock();
+        let stale = (AsyncEventKind::QP_LAST_WQE_REACHED, Element::Qp(qp));
+        state.queued.retain(|event| (event.kind, event.element) != stale);
+        state.qps.entry(qp).and_modify(|qp| qp.last_wqe_reached = false);
+    }
+}
 
 impl Context {
     /// Returns the next asynchronous event without blocking, or `None` if there is none. The event
     /// does not have to be acknowledged.
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
-        self.raw().get_async_event()
+        let queued = self.event_queue().state.lock().queued.pop_front();
+        queued.map_or_else(|| self.take_event(), |event| Ok(Some(event)))
     }
 
     /// Waits for the next asynchronous event and returns it. Fails with `TimedOut` if `timeout`
@@ -23,13 +103,78 @@ impl Context {
     }
 
     pub(crate) async fn next_event(&self, mut deadline: Deadline<'_>) -> Result<AsyncEvent> {
-        deadline.poll_until(self.events(), "an asynchronous event", || self.poll_event()).await
+        const AWAITED: &str = "an asynchronous event";
+        if self.provider().takes_turns() {
+            return deadline.poll_until(self.events(), AWAITED, || self.poll_event()).await;
+        }
+        let waiter = self.event_queue().notify.register(self.provider())?;
+        loop {
+            waiter.clear();
+            if let Some(event) = self.poll_event()? {
+                return Ok(event);
+            }
+            deadline.sleep(&[self.events(), waiter.flag()], AWAITED).await?;
+        }
     }
 
     /// Returns a file descriptor that is readable while an asynchronous event is queued, or `None`
     /// in simulated time. Poll the descriptor, but do not read from it.
+    ///
+    /// The descriptor may not show events from before the first call of this method. Call it before
+    /// you use the context's queues, or else call [`poll_event`](Self::poll_event) until it returns
+    /// `None` before you first wait.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.event_queue().fd_in_use.store(true, Ordering::Relaxed);
         self.events().fd()
+    }
+
+    /// Returns whether the safe layer may take events from the device. A program that watches the
+    /// descriptor would miss them, and a simulation would switch threads.
+    pub(super) fn collects_events(&self) -> bool {
+        !self.event_queue().fd_in_use.load(Ordering::Relaxed) && !self.provider().takes_turns()
+    }
+
+    /// Moves the device's events to the queue, if that is allowed.
+    pub(super) fn collect_events(&self) -> Result<()> {
+        let queue = self.event_queue();
+        while self.collects_events()
+            && let Some(event) = self.take_event()?
+        {
+            let mut state = queue.state.lock();
+            state.queued.push_back(event);
+            let lost = (state.queued.len() > MAX_QUEUED).then(|| state.queued.pop_front());
+            drop(state);
+            queue.notify.notify_waiters();
+            if let Some(event) = lost.flatten() {
+                tracing::warn!(?event, "{MAX_QUEUED} events are unread, so the oldest is dropped");
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes an event from the device, and records what it says about its object.
+    fn take_event(&self) -> Result<Option<AsyncEvent>> {
+        let Some(mut event) = self.raw().get_async_event()? else { return Ok(None) };
+        let mut state = self.event_queue().state.lock();
+        match event.element {
+            Element::Qp(handle) => {
+                let is_last_wqe = event.kind == AsyncEventKind::QP_LAST_WQE_REACHED;
+                if is_last_wqe {
+                    state.raises_last_wqe = Some(true);
+                }
+                if let Some(qp) = state.qps.get_mut(&handle) {
+                    qp.last_wqe_reached |= is_last_wqe;
+                    event.qp_num = Some(qp.qp_num);
+                }
+            }
+            Element::Cq(handle) if event.kind == AsyncEventKind::CQ_ERR => {
+                let cq = state.cqs.get(&handle).and_then(Weak::upgrade);
+                drop(state);
+                cq.inspect(|cq| cq.mark_overrun());
+            }
+            _ => {}
+        }
+        Ok(Some(event))
     }
 }
 
@@ -38,6 +183,12 @@ impl AsyncEvent {
     /// must belong to the context that reported the event.
     pub fn is_about(&self, object: impl Into<Element>) -> bool {
         self.element == object.into()
+    }
+
+    /// Returns the number of the QP that the event refers to. Returns `None` if it refers to
+    /// something else, or did not come from a [`Context`] that still had the QP.
+    pub fn qp_num(&self) -> Option<u32> {
+        self.qp_num
     }
 }
 

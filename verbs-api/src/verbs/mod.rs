@@ -9,17 +9,24 @@ mod comp_channel;
 mod completion;
 mod context;
 mod cq;
+mod cq_state;
+mod cq_wait;
 mod domain;
+mod drain;
 mod endpoint;
 mod event;
 mod flow;
 mod pd;
 mod post;
+mod psn;
 mod qp;
+mod raw_post;
 mod request;
 mod shared_wr_table;
 mod source_check;
 mod srq;
+#[cfg(feature = "tokio")]
+mod submission;
 mod window;
 mod wr_table;
 mod xrc;
@@ -38,6 +45,8 @@ pub use post::PostError;
 pub use qp::{Qp, QpInit};
 pub use request::SendRequest;
 pub use srq::Srq;
+#[cfg(feature = "tokio")]
+pub use submission::Submission;
 pub use window::Window;
 pub use xrc::Xrcd;
 

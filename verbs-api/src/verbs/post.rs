@@ -15,11 +15,11 @@ use super::shared_wr_table::SharedWrTable;
 use super::wr_table::{Entry, KeepAlive};
 use super::{Context, Qp, SendRequest};
 use crate::memory::Sges;
-use crate::raw::{BadWr, RecvWr, SendWr, Sge};
+use crate::raw::{BadWr, RecvWr, Sge};
 use crate::{Buffers, Error, Result, Writable};
 
 /// The length up to which a list is posted without allocating.
-const LIST: usize = 64;
+pub(super) const LIST: usize = 64;
 
 /// The error of a failed post. It holds whatever was not posted, so that the caller can reuse it.
 /// The `?` operator converts it to an [`Error`].
@@ -69,7 +69,7 @@ impl<T> From<PostError<T>> for Error {
     }
 }
 
-fn none_posted(error: Error) -> BadWr {
+pub(super) fn none_posted(error: Error) -> BadWr {
     BadWr { index: 0, error }
 }
 
@@ -119,7 +119,7 @@ impl SharedWrTable {
         post: impl FnOnce(u64) -> Result<T>,
     ) -> Result<T> {
         let mut table = self.lock();
-        let wr_id = table.insert(|| Entry { tag, buffers: Buffers::default(), keep_alive })?;
+        let wr_id = table.insert(|| Entry { keep_alive, ..Entry::new(tag, Buffers::default()) })?;
         post(wr_id).inspect_err(|_| drop(table.remove_newest(wr_id)))
     }
 
@@ -208,15 +208,6 @@ pub(super) trait RecvQueue {
             unsafe { self.submit(&wrs) }
         })
     }
-
-    /// # Safety
-    ///
-    /// The requirements of [`submit`](Self::submit) apply.
-    unsafe fn receive_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
-        // SAFETY: the caller upholds the contract of the raw post.
-        let post = |wr_id| Ok(unsafe { self.submit(&[RecvWr::new(wr_id, wr.sges)]) }?);
-        self.parts().1.record(wr.wr_id, None, post)
-    }
 }
 
 impl RecvQueue for Qp {
@@ -281,30 +272,5 @@ impl Qp {
     /// the post fails, `list` keeps the receives that were not posted.
     pub fn post_recv_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
         self.receive_list(list)
-    }
-
-    /// Posts a send work request that names memory by address and key, such as a
-    /// [`ForeignRegion`](crate::ForeignRegion). Its `wr_id` becomes the tag of the completion.
-    ///
-    /// # Safety
-    ///
-    /// The requirements of [`Verbs::post_send`](crate::raw::Verbs::post_send) apply.
-    pub unsafe fn post_send_raw(&self, wr: &SendWr<'_>) -> Result<()> {
-        let verbs = self.context().raw();
-        // SAFETY: the caller upholds the contract of the raw post.
-        let post =
-            |wr_id| Ok(unsafe { verbs.post_send(self.handle(), &[SendWr { wr_id, ..*wr }]) }?);
-        self.0.sends.record(wr.wr_id, None, post)
-    }
-
-    /// Posts a receive that names memory by address and key. Its `wr_id` becomes the tag of the
-    /// completion.
-    ///
-    /// # Safety
-    ///
-    /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
-    pub unsafe fn post_recv_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
-        // SAFETY: the caller upholds the contract of the raw post.
-        unsafe { self.receive_raw(wr) }
     }
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::psn::InitialPsn;
 use super::shared_wr_table::SharedWrTable;
 use super::wr_table::WrTable;
 use super::{Context, Cq, Pd, Srq, destroyed};
-use crate::raw::{QpDesc, QpHandle, QpInfo};
+use crate::raw::{Element, QpDesc, QpHandle, QpInfo};
 use crate::{Buffers, Ece, Error, ErrorKind, Gid, QpAttr, QpCap, QpState, QpType, Result};
 use crate::{SendOps, transition};
 
@@ -49,20 +50,24 @@ impl QpInit {
 /// A queue pair. Any number of threads may post to it.
 ///
 /// Dropping the last handle destroys the QP, and then drops the buffers of its outstanding
-/// requests.
+/// requests. Those include the receives that it has taken from an [`Srq`].
 #[doc(alias = "ibv_qp", alias = "ibv_qp_ex")]
 #[derive(Clone)]
 pub struct Qp(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
-    context: Context,
-    info: QpInfo,
+    pub context: Context,
+    pub info: QpInfo,
     qp_type: QpType,
+    /// The QP's CQs and SRQ. An XRC receive QP has none.
+    pub init: Option<QpInit>,
+    pub psn: Mutex<InitialPsn>,
     pub sends: SharedWrTable,
     pub receives: SharedWrTable,
     /// The multicast groups that the QP must be detached from before it can be destroyed.
     groups: Mutex<Vec<(Gid, u16)>>,
-    _parents: Box<dyn Send + Sync>,
+    /// The QP's PD or XRC domain.
+    _domain: Box<dyn Send + Sync>,
 }
 
 object!(Qp: qp_type, info);
@@ -84,7 +89,7 @@ impl Pd {
             desc.srq = Some(srq.handle());
         }
         let info = context.raw().create_qp(&desc)?;
-        Ok(Qp::new(context, info, init.qp_type, Box::new((self.clone(), init.clone()))))
+        Ok(Qp::new(context, info, Some(init.clone()), Box::new(self.clone())))
     }
 }
 
@@ -92,17 +97,20 @@ impl Qp {
     pub(super) fn new(
         context: &Context,
         info: QpInfo,
-        qp_type: QpType,
-        parents: Box<dyn Send + Sync>,
+        init: Option<QpInit>,
+        domain: Box<dyn Send + Sync>,
     ) -> Self {
+        context.event_queue().add_qp(info.handle, info.qp_num);
         Self(Arc::new(Inner {
             context: context.clone(),
             info,
-            qp_type,
+            qp_type: init.as_ref().map_or(QpType::XrcRecv, |init| init.qp_type),
+            init,
+            psn: Mutex::default(),
             sends: SharedWrTable::new(context, WrTable::ordered(info.cap.max_send_wr)),
             receives: SharedWrTable::new(context, WrTable::unordered(info.cap.max_recv_wr)),
             groups: Mutex::default(),
-            _parents: parents,
+            _domain: domain,
         }))
     }
 
@@ -149,7 +157,8 @@ impl Qp {
     /// Changes the QP's state and attributes. If the call fails, nothing is changed.
     ///
     /// A transition to RESET drops the buffers of outstanding requests. Use [`reset`](Self::reset)
-    /// to get them back instead.
+    /// to get them back instead. A QP on an [`Srq`] goes through the error state on its way there,
+    /// and stays in it if the device refuses the reset.
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attr: &QpAttr) -> Result<()> {
         if attr.state == Some(QpState::Reset) {
@@ -162,18 +171,37 @@ impl Qp {
     /// not been polled.
     ///
     /// The sends come first, in the order in which they were posted, and then the receives. None of
-    /// these requests will complete.
+    /// these requests will complete. The receives include those that the QP has taken from an
+    /// [`Srq`]. A request of `submit_async` is not returned, since its submission gets it back.
+    ///
+    /// The QP gets a new [`endpoint`](Self::endpoint), which the peer needs in order to reconnect.
     pub fn reset(&self) -> Result<Vec<(u64, Buffers)>> {
         self.reset_with(&QpAttr::to(QpState::Reset))
     }
 
     fn reset_with(&self, attr: &QpAttr) -> Result<Vec<(u64, Buffers)>> {
         let qp = &*self.0;
+        if transition::check(qp.qp_type, QpState::Error, QpState::Reset, attr.mask()).is_ok() {
+            qp.flush_srq_receives();
+        }
         let (mut sends, mut receives) = (qp.sends.lock(), qp.receives.lock());
         qp.context.raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))?;
-        let mut entries = qp.sends.reset(&qp.context, &mut sends);
-        entries.extend(qp.receives.reset(&qp.context, &mut receives));
-        Ok(entries.into_iter().map(|entry| (entry.tag, entry.buffers)).collect())
+        let sent = qp.sends.reset(&qp.context, &mut sends);
+        let received = qp.receives.reset(&qp.context, &mut receives);
+        drop((sends, receives));
+        qp.psn.lock().retire();
+        qp.context.event_queue().clear_last_wqe(self.handle());
+
+        #[cfg(feature = "tokio")]
+        let sent = qp.flush_submissions(sent);
+        // A queue's completed requests are older than those that its table still had.
+        let completed = qp.extract_own().into_iter();
+        let mut requests =
+            Vec::from_iter(completed.map(|it| (it.is_recv(), it.tag(), it.into_buffers())));
+        requests.extend(sent.into_iter().map(|entry| (false, entry.tag, entry.buffers)));
+        requests.extend(received.into_iter().map(|entry| (true, entry.tag, entry.buffers)));
+        requests.sort_by_key(|(is_recv, ..)| *is_recv);
+        Ok(requests.into_iter().map(|(_, tag, buffers)| (tag, buffers)).collect())
     }
 
     /// Replaces the explanation of a refused modify with that of the transition table, if the table
@@ -228,8 +256,17 @@ impl Drop for Inner {
         for (gid, lid) in self.groups.get_mut().drain(..) {
             destroyed(verbs.detach_mcast(handle, gid, lid));
         }
+        self.flush_srq_receives();
+        drop(self.extract_own());
+        self.context.event_queue().remove(Element::Qp(handle));
         let gone = destroyed(verbs.destroy_qp(handle));
-        self.sends.close(&self.context, gone);
-        self.receives.close(&self.context, gone);
+
+        let tables = [&self.sends, &self.receives].map(|table| table.lock().id());
+        let sent = self.sends.close(&self.context, gone);
+        #[cfg(feature = "tokio")]
+        let sent = self.flush_submissions(sent);
+        drop((sent, self.receives.close(&self.context, gone)));
+        // Another thread may have added to the backlog until the tables were closed.
+        drop(self.extract(|table, _| tables.contains(&table)));
     }
 }

@@ -232,7 +232,8 @@ impl Request for SendRequest<'_> {
         if context.host().checks_sources() && self.usage() == BufferUse::Source {
             keep_alive = SourceCheck::wrap(self.tag, &self.buffers, keep_alive);
         }
-        Entry { tag: self.tag, buffers: mem::take(&mut self.buffers), keep_alive }
+        let signaled = self.flags.contains(SendFlags::SIGNALED);
+        Entry { keep_alive, signaled, ..Entry::new(self.tag, mem::take(&mut self.buffers)) }
     }
 
     fn buffers_mut(&mut self) -> &mut Buffers {
@@ -248,7 +249,7 @@ impl Request for (u64, Buffers) {
 
     #[inline]
     fn take_entry(&mut self, _: &Context) -> Entry {
-        Entry { tag: self.0, buffers: mem::take(&mut self.1), keep_alive: None }
+        Entry::new(self.0, mem::take(&mut self.1))
     }
 
     fn buffers_mut(&mut self) -> &mut Buffers {

@@ -15,7 +15,7 @@ use super::Context;
 use super::wr_table::{Entry, SLOT_BITS, WrTable};
 
 /// The two tables that a CQ used most recently, which saves most polls the lookup in the registry.
-/// A QP's two tables have consecutive ids, so both fit. If a cached table has since been closed or
+/// One is of a send queue, and one of a receive queue. If a cached table has since been closed or
 /// reset, it correctly finds no entry for an old `wr_id`.
 #[derive(Default)]
 pub(super) struct WrTableCache([Option<(u64, Arc<Mutex<WrTable>>)>; 2]);
@@ -30,7 +30,10 @@ impl WrTableCache {
         if cached.as_ref().is_none_or(|(cached_id, _)| *cached_id != id) {
             *cached = context.wr_tables().get(id).map(|table| (id, table));
         }
-        cached.as_ref()?.1.lock().complete(wr_id)
+        let mut table = cached.as_ref()?.1.lock();
+        let entry = table.complete(wr_id);
+        table.wake_waiters();
+        entry
     }
 }
 
@@ -40,7 +43,7 @@ pub(super) struct WrTableRegistry(RwLock<Index>);
 
 #[derive(Default)]
 struct Index {
-    last_id: u64,
+    registrations: u64,
     /// This map is never iterated, so its order cannot affect a simulation.
     tables: FxHashMap<u64, Arc<Mutex<WrTable>>>,
 }
@@ -51,14 +54,15 @@ impl WrTableRegistry {
     }
 
     /// Registers `table` under a new id, which it returns, and removes the `old` id.
-    fn register(&self, table: &Arc<Mutex<WrTable>>, old: u64) -> u64 {
+    fn register(&self, table: &Arc<Mutex<WrTable>>, old: u64, is_recv: bool) -> u64 {
         let index = &mut *self.0.write();
         index.tables.remove(&old);
-        // The 2^42 ids cannot run out, because creating or resetting a QP takes microseconds at
+        // The 2^41 ids cannot run out, because creating or resetting a QP takes microseconds at
         // best.
-        index.last_id += 1;
-        index.tables.insert(index.last_id, table.clone());
-        index.last_id
+        index.registrations += 1;
+        let id = 2 * index.registrations + u64::from(is_recv);
+        index.tables.insert(id, table.clone());
+        id
     }
 }
 
@@ -82,17 +86,21 @@ impl SharedWrTable {
     /// Gives the table a new id after its queue was reset, and returns all of its entries. `table`
     /// must be this table's lock guard, held since before the reset.
     pub fn reset(&self, context: &Context, table: &mut WrTable) -> Vec<Entry> {
-        table.reset(context.wr_tables().register(&self.0, table.id()))
+        let entries =
+            table.reset(context.wr_tables().register(&self.0, table.id(), table.is_recv()));
+        table.wake_waiters();
+        entries
     }
 
-    /// Unregisters the table. Its entries are dropped if the queue was `destroyed`, and are leaked
-    /// otherwise, because the device may still use their buffers.
-    pub fn close(&self, context: &Context, destroyed: bool) {
+    /// Unregisters the table, and returns its entries. Unless the queue was `destroyed` their buffers
+    /// are leaked, because the device may still use them.
+    pub fn close(&self, context: &Context, destroyed: bool) -> Vec<Entry> {
         let mut table = self.lock();
         context.wr_tables().0.write().tables.remove(&table.id());
-        let entries = table.reset(0);
-        if !destroyed {
-            mem::forget(entries);
+        let mut entries = table.reset(0);
+        for entry in entries.iter_mut().filter(|_| !destroyed) {
+            mem::forget((mem::take(&mut entry.buffers), entry.keep_alive.take()));
         }
+        entries
     }
 }

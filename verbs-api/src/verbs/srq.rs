@@ -6,16 +6,19 @@ use super::post::RecvQueue;
 use super::shared_wr_table::SharedWrTable;
 use super::wr_table::WrTable;
 use super::{Context, Cq, Pd, PostError, Xrcd, destroyed};
-use crate::raw::{BadWr, RecvWr, SrqDesc, SrqHandle, SrqInfo};
+use crate::raw::{BadWr, Element, RecvWr, SrqDesc, SrqHandle, SrqInfo};
 use crate::{Buffers, Result, SrqAttr, Writable};
 
 /// A shared receive queue, from which many QPs take their receives. Each receive completes on the
 /// CQ of the QP that consumed it.
 ///
-/// Before you reset or drop such a QP, move it to the error state, wait for `QP_LAST_WQE_REACHED`,
-/// and drain its CQ. Otherwise the SRQ may keep the buffers of the receives that the QP had
-/// consumed until the SRQ is dropped. The same happens to receives whose completions are lost in a
-/// CQ overrun.
+/// A receive that a QP has taken belongs to that QP. [`Qp::reset`](super::Qp::reset) returns its
+/// buffers, and dropping the QP drops them. Both first move the QP to the error state, and wait up
+/// to 100 ms for `QP_LAST_WQE_REACHED`. If the device does not raise that event, only the first
+/// such call of a context waits. The other QPs' completions stay in the CQ.
+///
+/// A receive for which the device writes no completion keeps its buffers until the SRQ is dropped.
+/// That happens in a CQ overrun, and on recent Soft-RoCE if the QP stops in the middle of a send.
 #[doc(alias = "ibv_srq")]
 #[derive(Clone)]
 pub struct Srq(Arc<Inner>);
@@ -57,17 +60,6 @@ impl Srq {
     /// [`Qp::post_recv_list`](super::Qp::post_recv_list).
     pub fn post_recv_list(&self, list: &mut Vec<(u64, Buffers)>) -> Result<(), PostError> {
         self.receive_list(list)
-    }
-
-    /// Posts a receive that names memory by address and key, in the same way as
-    /// [`Qp::post_recv_raw`](super::Qp::post_recv_raw).
-    ///
-    /// # Safety
-    ///
-    /// The requirements of [`Verbs::post_recv`](crate::raw::Verbs::post_recv) apply.
-    pub unsafe fn post_recv_raw(&self, wr: &RecvWr<'_>) -> Result<()> {
-        // SAFETY: the caller upholds the contract of `post_recv`.
-        unsafe { self.receive_raw(wr) }
     }
 
     /// Queries the SRQ's size and limit.
@@ -124,6 +116,7 @@ impl RecvQueue for Srq {
 impl Drop for Inner {
     fn drop(&mut self) {
         let context = self.pd.context();
-        self.table.close(context, destroyed(context.raw().destroy_srq(self.info.handle)));
+        context.event_queue().remove(Element::Srq(self.info.handle));
+        drop(self.table.close(context, destroyed(context.raw().destroy_srq(self.info.handle))));
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! The device never sees the user's tag. Its `wr_id` is the table's id in the high bits and a slot
 //! number in the low [`SLOT_BITS`] bits. That identifies the request even when a failed completion
-//! has no valid opcode.
+//! has no valid opcode. The id of a receive queue's table is odd, and that of a send queue's is even.
 
 use std::mem;
 use std::sync::Arc;
 
+use crate::host::WaitList;
 use crate::{Buffers, Error, ErrorKind, Result};
 
 pub(super) const SLOT_BITS: u32 = 22;
@@ -21,6 +22,33 @@ pub(super) struct Entry {
     pub tag: u64,
     pub buffers: Buffers,
     pub keep_alive: Option<Arc<dyn KeepAlive>>,
+    /// Whether the request asked for a completion.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    pub signaled: bool,
+    /// The slot that gets the completion, if the request is a submission.
+    #[cfg(feature = "tokio")]
+    pub submission: Option<super::submission::SlotId>,
+}
+
+impl Entry {
+    /// Creates the entry of a signalled request that keeps nothing but its buffers alive.
+    #[inline]
+    pub fn new(tag: u64, buffers: Buffers) -> Self {
+        Self {
+            tag,
+            buffers,
+            keep_alive: None,
+            signaled: true,
+            #[cfg(feature = "tokio")]
+            submission: None,
+        }
+    }
+}
+
+/// Returns whether `wr_id` is that of a receive.
+#[inline]
+pub(super) fn is_recv(wr_id: u64) -> bool {
+    (wr_id >> SLOT_BITS) % 2 == 1
 }
 
 /// An object besides its buffers that a request keeps alive, such as an address handle or a window.
@@ -36,6 +64,10 @@ pub(super) struct WrTable {
     /// resident before then.
     entries: Vec<Option<Entry>>,
     order: Order,
+    /// The number of requests that the device's queue holds.
+    depth: u32,
+    /// The tasks that wait for room in the queue.
+    pub waiters: WaitList,
 }
 
 enum Order {
@@ -64,18 +96,51 @@ impl WrTable {
     pub fn ordered(depth: u32) -> Self {
         let room = if depth == 0 { 0 } else { depth.min(MAX_RESERVED).next_power_of_two() };
         let entries = Vec::with_capacity(room as usize);
-        Self { base: 0, entries, order: Order::Ordered { first: 0, next: 0 } }
+        let order = Order::Ordered { first: 0, next: 0 };
+        Self { base: 0, entries, order, depth, waiters: WaitList::default() }
     }
 
     /// Creates the table of a receive queue with this depth.
     pub fn unordered(depth: u32) -> Self {
         let room = depth.min(MAX_RESERVED) as usize;
         let order = Order::Unordered { vacant: Vec::with_capacity(room) };
-        Self { base: 0, entries: Vec::with_capacity(room), order }
+        let entries = Vec::with_capacity(room);
+        Self { base: 0, entries, order, depth, waiters: WaitList::default() }
     }
 
     pub fn id(&self) -> u64 {
         self.base >> SLOT_BITS
+    }
+
+    pub fn is_recv(&self) -> bool {
+        matches!(self.order, Order::Unordered { .. })
+    }
+
+    /// Returns the number of requests in flight.
+    pub fn len(&self) -> usize {
+        match &self.order {
+            Order::Ordered { first, next } => (next.wrapping_sub(*first) & SLOT_MASK) as usize,
+            Order::Unordered { vacant } => self.entries.len() - vacant.len(),
+        }
+    }
+
+    /// Returns the number of requests that the device's queue still has room for.
+    pub fn room(&self) -> usize {
+        (self.depth as usize).saturating_sub(self.len())
+    }
+
+    /// Wakes as many waiting tasks as there is room for.
+    #[inline]
+    pub fn wake_waiters(&mut self) {
+        if !self.waiters.is_empty() {
+            self.waiters.wake(self.room());
+        }
+    }
+
+    /// Returns the requests in flight, in no particular order.
+    #[cfg(feature = "tokio")]
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().flatten()
     }
 
     /// Records a request, and returns its `wr_id`. `entry` is called only if there is room.
@@ -200,7 +265,7 @@ mod tests {
     }
 
     fn post(table: &mut WrTable, tags: std::ops::Range<u64>) -> Vec<u64> {
-        let entry = |tag| Entry { tag, buffers: ().into(), keep_alive: None };
+        let entry = |tag| Entry::new(tag, ().into());
         tags.map(|tag| table.insert(|| entry(tag)).unwrap()).collect()
     }
 

@@ -45,7 +45,7 @@ impl Xrcd {
     }
 
     fn wrap(&self, info: QpInfo) -> Qp {
-        Qp::new(&self.0.context, info, QpType::XrcRecv, Box::new(self.clone()))
+        Qp::new(&self.0.context, info, None, Box::new(self.clone()))
     }
 
     /// Creates an XRC SRQ. Its buffers must be registered in `pd`, and its receives complete on
