@@ -125,25 +125,21 @@ async fn submitting_and_awaiting_allocate_nothing() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_submission_that_has_to_sleep_allocates_no_more_than_a_post() -> Result<()> {
-    let (_pd, cq, a, b) = connected_qps()?;
-    // The send finds no receive at first, for which the emulator allocates.
-    let receive_late = async || -> Result<()> {
-        tokio::time::sleep(std::time::Duration::from_millis(2)).await;
-        Ok(b.post_recv(0, ())?)
+async fn a_submission_that_has_to_sleep_allocates_nothing() -> Result<()> {
+    let (_pd, _cq, a, _b) = connected_qps()?;
+    let move_uncounted = |state| {
+        let before = ALLOCATIONS.get();
+        a.modify(&QpAttr::to(state)).map(|()| ALLOCATIONS.set(before))
     };
-    let posted = allocations(async || {
-        a.post_send(SendRequest::send(()))?;
-        receive_late().await?;
-        (0..2).try_for_each(|_| cq.wait(None).map(drop))
-    });
-    let submitted = allocations(async || {
-        let mut send = a.submit_async(SendRequest::send(())).await?;
-        receive_late().await?;
-        send.wait_async().await?;
-        cq.wait(None).map(drop)
-    });
-    assert_eq!(posted.await?, submitted.await?);
+    // The request waits in SQD for long enough that the CQ is armed and slept on.
+    let round = async || {
+        move_uncounted(QpState::Sqd)?;
+        let mut write = a.submit_async(SendRequest::write((), RemoteAddr::default())).await?;
+        tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        move_uncounted(QpState::Rts)?;
+        write.wait_async().await?.result().map(drop)
+    };
+    assert_eq!(allocations(round).await?, 0);
     Ok(())
 }
 
