@@ -100,12 +100,6 @@ impl FaultSpec {
         }
     }
 
-    /// Returns whether all that it can do is to lose packets of sends and writes.
-    pub fn only_loses_data(self) -> bool {
-        use {Action::*, PacketKind::*};
-        matches!(self, Self::Rule { action: Drop | Corrupt, kind: Send | Write, .. })
-    }
-
     /// Returns the host that must be alive when the fault is injected, if there is one.
     pub fn host(self) -> Option<usize> {
         match self {

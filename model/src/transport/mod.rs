@@ -31,8 +31,6 @@ pub(crate) struct Run<'a> {
     /// way only.
     streams: Vec<Option<Stream>>,
     faulted_packets: u32,
-    /// Whether every fault so far could only lose packets of sends and writes.
-    only_data_lost: bool,
     /// When the latest stall of each host ends, if it has had one.
     stalled_until: Vec<Option<Duration>>,
     /// The number of packets that had overflowed when the network was found healed.
@@ -57,8 +55,7 @@ impl Run<'_> {
             self.dead[stream.hosts[end]] || by_back
         });
         let overflowed = self.overflows() > self.earlier_overflows;
-        let answers_arrive = self.only_data_lost && !overflowed && !self.has_stalled();
-        FailureCauses { faulted_packets: self.faulted_packets, overflowed, answers_arrive, failed }
+        FailureCauses { faulted_packets: self.faulted_packets, overflowed, failed }
     }
 
     /// Adds up one counter of all hosts.
@@ -157,7 +154,6 @@ impl<'a> Runner<'a> for Run<'a> {
             dead: vec![false; setup.hosts],
             streams: Vec::new(),
             faulted_packets: 0,
-            only_data_lost: true,
             stalled_until: vec![None; setup.hosts],
             earlier_overflows: 0,
         };
@@ -226,12 +222,10 @@ impl<'a> Runner<'a> for Run<'a> {
             }
             Step::Fault(fault) if fault.host().is_none_or(|host| !self.dead[host]) => {
                 self.faulted_packets = self.faulted_packets.saturating_add(fault.faulted_packets());
-                self.only_data_lost &= fault.only_loses_data() || fault.faulted_packets() == 0;
                 simulation.inject(fault.resolve(|host| self.endpoints[host].ip()))?;
             }
             Step::Kill { host, crash } if !self.dead[host] => {
                 (self.dead[host], self.faulted_packets) = (true, u32::MAX);
-                self.only_data_lost = false;
                 simulation.inject(if crash { Fault::Crash } else { Fault::DeviceFatal }(
                     self.endpoints[host].ip(),
                 ))?;

@@ -43,8 +43,6 @@ pub(super) struct FailureCauses {
     pub faulted_packets: u32,
     /// Whether a receive queue has overflowed. Seven retries must recover from that alone.
     pub overflowed: bool,
-    /// Whether every answer has arrived in time, since only sends and writes have been lost.
-    pub answers_arrive: bool,
     /// For the requester and the responder, whether its host or QP has failed for a reason outside
     /// this stream.
     pub failed: [bool; 2],
@@ -235,12 +233,6 @@ impl Stream {
         let lossy = causes.faulted_packets > RECOVERABLE_FAULTS
             || causes.faulted_packets > 0 && causes.overflowed
             || causes.may_lose_packets() && params.retry_cnt < 7;
-        // The loss of a later request's packet must not fail a write that has arrived whole.
-        let Message { data, remote, .. } = &self.messages[serial];
-        let arrived = request.op == Op::Write
-            && request.len > 0
-            && remote.as_ref().is_some_and(|remote| remote.starts_with(data));
-        let lossy = lossy && !(arrived && causes.answers_arrive);
         let has_cause = match wc.status {
             status if self.broken => status == WcStatus::WR_FLUSH_ERR,
             WcStatus::SUCCESS => {
