@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use softverbs::raw::MrDesc;
+use softverbs::raw::{MrDesc, SendOp, SendWr};
 use softverbs::sim::{Direction, Fault, simulate_seeds};
 
 use super::*;
@@ -68,6 +68,22 @@ fn paused_rnr_retries_go_on_within_one_rnr_wait_of_anything_that_changes_their_a
         assert_eq!(a.counters()?.tx_packets, sent + 1);
         assert_eq!(a.status()?, status);
     }
+    Ok(())
+}
+
+#[test]
+fn a_paused_send_fails_once_its_memory_is_deregistered() -> Result<()> {
+    let simulation = Simulation::new(0);
+    let (a, _b) = bare_pair(&simulation)?;
+    let mut data = *b"anyone?";
+    // SAFETY: `data` outlives the region, and nothing else uses it.
+    let region = unsafe { a.pd.register(&MrDesc::new(data.as_mut_ptr(), 7, Access::empty())) }?;
+    let sges = [region.sge(..)?];
+    // SAFETY: the emulator checks the key each time that it reads the memory.
+    unsafe { a.qp.post_send_raw(&SendWr::new(0, SendOp::Send, &sges).flags(SendFlags::SIGNALED)) }?;
+    a.host.sleep(Duration::from_secs(600))?;
+    region.deregister()?;
+    assert_eq!(a.status()?, WcStatus::LOC_PROT_ERR);
     Ok(())
 }
 

@@ -64,7 +64,8 @@ pub(crate) struct Share {
 pub(crate) struct RnrEvents {
     /// A QP has paused.
     pub paused: bool,
-    /// A receive was posted or a QP changed state, so a retry might now get another answer.
+    /// A receive was posted, a QP was modified or a key was revoked, so a retry might now end in
+    /// another way.
     pub answer_may_change: bool,
 }
 

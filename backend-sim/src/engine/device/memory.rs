@@ -140,6 +140,7 @@ impl Device {
     pub fn dereg_mr(&mut self, owner: Owner, mr: MrHandle) -> Result<()> {
         let index = self.find_region_without_windows(owner, mr)?;
         let region = self.resources.memory.regions.remove(index);
+        self.resources.memory.key_revoked = true;
         self.pds[region.pd].users -= 1;
         if let Some(dm) = region.dm {
             self.dms[dm].regions -= 1;
@@ -179,6 +180,7 @@ impl Device {
         self.pds[pd].users += 1;
         self.resources.memory.regions[index] =
             Region { pd, domain, access, iova, span, dm: None, windows: 0 };
+        self.resources.memory.key_revoked = true;
         Ok(self.region_info(index))
     }
 

@@ -343,7 +343,9 @@ impl Device {
     }
 
     pub(super) fn take_rnr_events(&mut self) -> RnrEvents {
-        std::mem::take(&mut self.resources.scheduler.rnr_events)
+        let mut events = std::mem::take(&mut self.resources.scheduler.rnr_events);
+        events.answer_may_change |= std::mem::take(&mut self.resources.memory.key_revoked);
+        events
     }
 
     /// Has the QPs that paused their RNR retries go on with them.

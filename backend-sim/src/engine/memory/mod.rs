@@ -113,6 +113,8 @@ pub(crate) struct Memory {
     pub regions: Table<Region>,
     pub windows: Table<Window>,
     pub space: &'static dyn AddressSpace,
+    /// Whether a key has lost its memory or rights since this was last cleared.
+    pub key_revoked: bool,
     /// This is mixed into key indexes, so that one device's keys are not valid on another.
     salt: u32,
 }
@@ -121,7 +123,7 @@ impl Memory {
     pub fn new(limits: &Limits, salt: u32, space: &'static dyn AddressSpace) -> Self {
         let regions = Table::new("memory region", limits.max_mr, salt);
         let windows = Table::new("memory window", limits.max_mw, salt);
-        Self { regions, windows, space, salt: salt >> 8 & KEY_INDEX }
+        Self { regions, windows, space, key_revoked: false, salt: salt >> 8 & KEY_INDEX }
     }
 
     fn key(&self, kind: KeyKind, index: u32, low_byte: u8) -> u32 {

@@ -120,6 +120,7 @@ impl Memory {
     pub fn unbind(&mut self, index: u32) {
         if let Some(binding) = self.windows[index].binding.take() {
             self.regions[binding.region].windows -= 1;
+            self.key_revoked = true;
         }
     }
 
