@@ -185,3 +185,20 @@ fn every_one_of_256_hosts_writes_to_every_other() -> Result<()> {
     }
     Ok(())
 }
+
+/// A program may hold a `std` lock while it drops or resets a QP. Other threads run whenever time
+/// passes, and would block on that lock outside the simulation.
+#[test]
+fn stopping_a_qp_on_an_srq_takes_no_simulated_time() -> Result<()> {
+    let simulation = Simulation::new(0);
+    let a = End::new(&simulation, QpType::Rc)?;
+    let srq = a.pd.create_srq(SrqAttr::new(4, 1))?;
+    let qp = a.pd.create_qp(&QpInit::new(QpType::Rc, &a.cq, QpCap::new(1, 0)).srq(&srq))?;
+    qp.connect(&a.qp.endpoint()?)?;
+    let before = a.host.now();
+    qp.reset()?;
+    qp.connect(&a.qp.endpoint()?)?;
+    drop(qp);
+    assert_eq!(a.host.now(), before);
+    Ok(())
+}

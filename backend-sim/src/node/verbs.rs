@@ -259,6 +259,10 @@ unsafe impl Verbs for Context {
         polled.map(Option::unwrap_or_default)
     }
 
+    fn poll_cq_without_yield(&self, cq: CqHandle, wcs: &mut [Wc]) -> Result<usize> {
+        self.query("poll_cq", |device, owner| device.poll_cq(owner, cq, wcs))
+    }
+
     fn req_notify_cq(&self, cq: CqHandle, solicited_only: bool) -> Result<()> {
         let verb = "req_notify_cq";
         let armed = self.query_then_transmit(verb, |device, owner| {
