@@ -98,6 +98,28 @@ fn a_half_filled_srq_buffer_comes_back_too() -> Result<()> {
 }
 
 #[test]
+fn an_endpoint_from_before_a_reset_works_with_a_new_peer() -> Result<()> {
+    let host = Simulation::new(0).host()?;
+    let server = End::on(&host)?;
+    let published = server.qp.endpoint()?;
+    let clients = [End::on(&host)?, End::on(&host)?];
+    for client in &clients {
+        server.qp.reset()?;
+        server.qp.connect(&client.qp.endpoint()?)?;
+        client.qp.connect(&published)?;
+        client.qp.post_recv(0, client.pd.alloc_buf(8)?)?;
+        send(&server, "hello")?;
+        assert_eq!(*client.cq.wait(PATIENCE)?.into_buf()?, *b"hello");
+    }
+    // A peer that has had this PSN may still get packets of its old connection.
+    server.qp.reset()?;
+    clients[0].qp.reset()?;
+    server.qp.connect(&clients[0].qp.endpoint()?)?;
+    assert_ne!(server.qp.endpoint()?.psn, published.psn);
+    Ok(())
+}
+
+#[test]
 fn a_drain_ends_both_queues_and_says_which_is_which() {
     everywhere(async |client, server| {
         let (near, _far) = End::on(&client)?.joined(End::on(&server)?)?;

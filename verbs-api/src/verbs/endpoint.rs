@@ -127,7 +127,8 @@ impl Qp {
     /// [`Endpoint::qp_attr`].
     ///
     /// After a reset, exchange new endpoints. If both sides reuse the old ones instead, they keep
-    /// their old PSNs, and a late packet can pass for a new one.
+    /// their old PSNs, and a late packet can pass for a new one. An endpoint from before the reset
+    /// also works with a new peer, unless [`endpoint`](Self::endpoint) has been called since.
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         let psn = self.0.psn.lock().for_peer(self, peer);
         self.bring_up(&self.endpoint_with(psn)?.qp_attr(peer))

@@ -164,7 +164,9 @@ impl Qp {
         if attr.state == Some(QpState::Reset) {
             return self.reset_with(attr).map(drop);
         }
-        self.context().raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))
+        self.context().raw().modify_qp(self.handle(), attr).map_err(|e| self.explain(attr, e))?;
+        self.0.psn.lock().record_peer(attr);
+        Ok(())
     }
 
     /// Moves the QP to RESET, and returns the tag and buffers of every request whose completion has
