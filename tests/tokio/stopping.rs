@@ -98,6 +98,32 @@ fn a_half_filled_srq_buffer_comes_back_too() -> Result<()> {
 }
 
 #[test]
+fn a_reset_returns_unsignalled_sends_that_no_polled_completion_has_ended() -> Result<()> {
+    let host = Simulation::new(0).host()?;
+    let server = Server::on(&host)?;
+    let connections = [server.connect(&host)?, server.connect(&host)?, server.connect(&host)?];
+    let pool = server.end.pd.alloc_pool(12, 8)?;
+    for (near, far) in &connections {
+        let target = near.pd.alloc_shared(8, Access::READ_WRITE_ATOMIC)?;
+        for tag in 0..4 {
+            let write = SendRequest::write(pool.get()?, target.remote());
+            far.qp.post_send(write.tag(tag).signaled(tag % 2 == 1))?;
+        }
+        host.sleep(PATIENCE)?;
+    }
+    let reset = |index: usize| -> Result<Vec<u64>> {
+        Ok(connections[index].1.qp.reset()?.into_iter().map(|(tag, _)| tag).collect())
+    };
+    assert_eq!(reset(1)?, [0, 1, 2, 3]);
+    assert_eq!(server.end.cq.wait(PATIENCE)?.tag(), 1);
+    assert_eq!(pool.available(), 6);
+    assert_eq!(reset(2)?, [0, 1, 2, 3]);
+    assert_eq!(reset(0)?, [2, 3]);
+    assert_eq!(pool.available(), 12);
+    Ok(())
+}
+
+#[test]
 fn an_endpoint_from_before_a_reset_works_with_a_new_peer() -> Result<()> {
     let host = Simulation::new(0).host()?;
     let server = End::on(&host)?;

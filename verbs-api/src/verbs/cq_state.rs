@@ -9,16 +9,22 @@ use std::collections::VecDeque;
 use super::shared_wr_table::WrTableCache;
 #[cfg(feature = "tokio")]
 use super::submission::Slots;
-use super::wr_table::SLOT_BITS;
+use super::wr_table::{Entry, SLOT_BITS};
 use super::{Completion, Context};
 use crate::raw::Wc;
+
+/// A completion from the backlog, after the unsignalled sends that it ends.
+pub(super) type Unpolled = (Vec<Entry>, Completion);
 
 #[derive(Default)]
 pub(super) struct CqState {
     pub tables: WrTableCache,
     /// The completions that have left the device and have not been polled, oldest first. Each has
-    /// the id of its request's table.
-    backlog: VecDeque<(u64, Completion)>,
+    /// the id of its request's table, and the number of its entries in `unsignaled`.
+    backlog: VecDeque<(u64, usize, Completion)>,
+    /// The unsignalled sends that the backlog's completions end, in the same order. They are kept
+    /// until their completion is polled, because a reset must return them until then.
+    unsignaled: VecDeque<Entry>,
     #[cfg(feature = "tokio")]
     pub submissions: Slots,
     /// The number of completions taken since the device's CQ was last found empty.
@@ -54,14 +60,21 @@ impl CqState {
     /// Gives each of `wcs` to its submission, or else adds it to the backlog.
     pub fn sort(&mut self, context: &Context, wcs: &[Wc], timestamps: bool) {
         for wc in wcs {
-            let Some(entry) = self.tables.complete(context, wc.wr_id) else { continue };
+            let before = self.unsignaled.len();
+            let keep = |earlier| self.unsignaled.push_back(earlier);
+            let Some(entry) = self.tables.complete_with(context, wc.wr_id, keep) else { continue };
             #[cfg(feature = "tokio")]
             if let Some(slot) = entry.submission {
+                self.unsignaled.truncate(before);
                 self.submissions.finish(slot, Completion::new(context, wc, timestamps, entry));
                 continue;
             }
             let completion = Completion::new(context, wc, timestamps, entry);
-            self.backlog.push_back((wc.wr_id >> SLOT_BITS, completion));
+            self.backlog.push_back((
+                wc.wr_id >> SLOT_BITS,
+                self.unsignaled.len() - before,
+                completion,
+            ));
         }
     }
 
@@ -71,16 +84,24 @@ impl CqState {
 
     /// Removes the oldest completion from the backlog.
     pub fn pop(&mut self) -> Option<Completion> {
-        self.backlog.pop_front().map(|(_, completion)| completion)
+        let (_, unsignaled, completion) = self.backlog.pop_front()?;
+        self.unsignaled.drain(..unsignaled);
+        Some(completion)
     }
 
     /// Moves the completions that `pick` accepts from the backlog to `out`, in their order. `pick`
     /// also gets the id of the request's table.
-    pub fn extract(&mut self, out: &mut Vec<Completion>, pick: impl Fn(u64, &Completion) -> bool) {
+    pub fn extract(&mut self, out: &mut Vec<Unpolled>, pick: impl Fn(u64, &Completion) -> bool) {
         for _ in 0..self.backlog.len() {
             match self.backlog.pop_front() {
-                Some((table, completion)) if pick(table, &completion) => out.push(completion),
-                other => self.backlog.extend(other),
+                Some((table, unsignaled, completion)) if pick(table, &completion) => {
+                    out.push((self.unsignaled.drain(..unsignaled).collect(), completion));
+                }
+                Some(other) => {
+                    self.unsignaled.rotate_left(other.1);
+                    self.backlog.push_back(other);
+                }
+                None => break,
             }
         }
     }

@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use super::cq_state::Unpolled;
 use super::qp::Inner;
 use super::{Completion, Cq};
 use crate::host::{Mode, block_on};
@@ -103,7 +104,7 @@ impl Inner {
 
     /// Removes the completions that `pick` accepts from the backlogs of the QP's CQs. `pick` also
     /// gets the id of the request's table.
-    pub fn extract(&self, pick: impl Fn(u64, &Completion) -> bool) -> Vec<Completion> {
+    pub fn extract(&self, pick: impl Fn(u64, &Completion) -> bool) -> Vec<Unpolled> {
         let mut found = Vec::new();
         self.cqs().for_each(|cq| cq.0.state.lock().extract(&mut found, &pick));
         found
@@ -111,7 +112,7 @@ impl Inner {
 
     /// Removes the QP's completions from the backlogs. The QP must still exist, because another one
     /// may get its number afterwards.
-    pub fn extract_own(&self) -> Vec<Completion> {
+    pub fn extract_own(&self) -> Vec<Unpolled> {
         self.extract(|_, completion| completion.qp_num() == self.info.qp_num)
     }
 }
@@ -140,7 +141,11 @@ impl super::Qp {
             qp.collect()?;
             let sending = qp.will_complete(&qp.sends.lock());
             if !sending && qp.receives.lock().len() == 0 {
-                return Ok(qp.extract_own());
+                return Ok(qp
+                    .extract_own()
+                    .into_iter()
+                    .map(|(_, completion)| completion)
+                    .collect());
             }
             qp.cqs().try_for_each(|cq| cq.0.check_overrun())?;
             if deadline.is_expired() {

@@ -197,9 +197,11 @@ impl Qp {
         #[cfg(feature = "tokio")]
         let sent = qp.flush_submissions(sent);
         // A queue's completed requests are older than those that its table still had.
-        let completed = qp.extract_own().into_iter();
-        let mut requests =
-            Vec::from_iter(completed.map(|it| (it.is_recv(), it.tag(), it.into_buffers())));
+        let mut requests = Vec::new();
+        for (unsignaled, done) in qp.extract_own() {
+            requests.extend(unsignaled.into_iter().map(|entry| (false, entry.tag, entry.buffers)));
+            requests.push((done.is_recv(), done.tag(), done.into_buffers()));
+        }
         requests.extend(sent.into_iter().map(|entry| (false, entry.tag, entry.buffers)));
         requests.extend(received.into_iter().map(|entry| (true, entry.tag, entry.buffers)));
         requests.sort_by_key(|(is_recv, ..)| *is_recv);

@@ -25,13 +25,25 @@ impl WrTableCache {
     /// been reset or destroyed since the post.
     #[inline]
     pub fn complete(&mut self, context: &Context, wr_id: u64) -> Option<Entry> {
+        self.complete_with(context, wr_id, drop)
+    }
+
+    /// Works like [`complete`](Self::complete), and gives `earlier` the unsignalled sends that end
+    /// with the request.
+    #[inline]
+    pub fn complete_with(
+        &mut self,
+        context: &Context,
+        wr_id: u64,
+        earlier: impl FnMut(Entry),
+    ) -> Option<Entry> {
         let id = wr_id >> SLOT_BITS;
         let cached = &mut self.0[id as usize % 2];
         if cached.as_ref().is_none_or(|(cached_id, _)| *cached_id != id) {
             *cached = context.wr_tables().get(id).map(|table| (id, table));
         }
         let mut table = cached.as_ref()?.1.lock();
-        let entry = table.complete(wr_id);
+        let entry = table.complete_with(wr_id, earlier);
         table.wake_waiters();
         entry
     }

@@ -207,9 +207,16 @@ impl WrTable {
     /// earlier requests are dropped.
     #[inline]
     pub fn complete(&mut self, wr_id: u64) -> Option<Entry> {
+        self.complete_with(wr_id, drop)
+    }
+
+    /// Works like [`complete`](Self::complete), but gives the earlier requests to `earlier`.
+    #[inline]
+    pub fn complete_with(&mut self, wr_id: u64, earlier: impl FnMut(Entry)) -> Option<Entry> {
         match &mut self.order {
             Order::Ordered { first, next } => {
-                if wr_id != *first && !drop_earlier(&mut self.entries, first, *next, wr_id) {
+                if wr_id != *first && !take_earlier(&mut self.entries, first, *next, wr_id, earlier)
+                {
                     return None;
                 }
                 let entry = ring_slot(&mut self.entries, wr_id).filter(|entry| entry.is_some())?;
@@ -242,15 +249,21 @@ impl WrTable {
     }
 }
 
-/// Drops the requests that precede `wr_id`. Returns false, and drops none, if no request has that
-/// `wr_id`.
-fn drop_earlier(ring: &mut [Option<Entry>], first: &mut u64, next: u64, wr_id: u64) -> bool {
+/// Gives the requests that precede `wr_id` to `earlier`. Returns false, and takes none, if no
+/// request has that `wr_id`.
+fn take_earlier(
+    ring: &mut [Option<Entry>],
+    first: &mut u64,
+    next: u64,
+    wr_id: u64,
+    mut earlier: impl FnMut(Entry),
+) -> bool {
     let base = *first & !SLOT_MASK;
     let since_first = |wr_id: u64| wr_id.wrapping_sub(*first) & SLOT_MASK;
     let known = wr_id & !SLOT_MASK == base && since_first(wr_id) < since_first(next);
     while known && *first != wr_id {
         let ended = mem::replace(first, next_wr_id(*first, base));
-        drop(ring_slot(ring, ended).map(Option::take));
+        ring_slot(ring, ended).and_then(Option::take).into_iter().for_each(&mut earlier);
     }
     known
 }
