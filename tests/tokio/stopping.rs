@@ -124,6 +124,29 @@ fn a_reset_returns_unsignalled_sends_that_no_polled_completion_has_ended() -> Re
 }
 
 #[test]
+fn a_reset_neither_adds_nor_removes_a_last_wqe_event() -> Result<()> {
+    let (memory, simulation) = (Network::memory(), Simulation::new(0));
+    let mut counts = Vec::new();
+    for (network, watches_fd) in [(&memory, false), (&memory, true), (&simulation, false)] {
+        let host = network.host()?;
+        let server = Server::on(&host)?;
+        let ((near, far), context) = (server.connect(&host)?, server.end.pd.context());
+        if watches_fd {
+            assert!(context.fd().is_some());
+        }
+        let events = || std::iter::from_fn(|| context.poll_event().unwrap()).count();
+        far.qp.reset()?;
+        far.qp.connect(&near.qp.endpoint()?)?;
+        let after_reset = events();
+        far.qp.modify(&QpAttr::to(QpState::Error))?;
+        far.qp.reset()?;
+        counts.push((after_reset, events()));
+    }
+    assert_eq!(counts, [(0, 1); 3]);
+    Ok(())
+}
+
+#[test]
 fn an_endpoint_from_before_a_reset_works_with_a_new_peer() -> Result<()> {
     let host = Simulation::new(0).host()?;
     let server = End::on(&host)?;

@@ -59,6 +59,9 @@ impl Inner {
         // Unsignalled sends are flushed too, and must not overrun a CQ that other QPs use.
         let sends = self.sends.lock().len();
         if self.cqs().next().is_some_and(|send_cq| sends < send_cq.capacity() as usize) {
+            if state != Some(QpState::Error) {
+                self.context.event_queue().hide_last_wqe(self.info.handle);
+            }
             verbs.modify_qp(self.info.handle, &QpAttr::to(QpState::Error))?;
             block_on(self.wait_for_last_wqe(Mode::Blocking))?;
             self.collect()?;

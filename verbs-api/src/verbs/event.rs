@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::{Context, Cq, Qp, Srq, cq};
 use crate::host::{Deadline, Notify, block_on};
 use crate::raw::{AsyncEvent, CqHandle, Element, QpHandle};
-use crate::{AsyncEventKind, Result};
+use crate::{AsyncEventKind, QpState, Result};
 
 /// The maximum number of events that a context queues. Beyond it, the oldest are dropped.
 const MAX_QUEUED: usize = 1 << 16;
@@ -40,14 +40,32 @@ struct State {
     raises_last_wqe: Option<bool>,
 }
 
+#[derive(Default)]
 struct QpRecord {
     qp_num: u32,
     last_wqe_reached: bool,
+    /// Whether a reset or a drop is moving the QP through the error state.
+    stopping: bool,
+    /// The number of such moves whose `QP_LAST_WQE_REACHED` has not been taken from the device.
+    hidden_last_wqes: u32,
+}
+
+impl QpRecord {
+    /// Records a `QP_LAST_WQE_REACHED`, and returns whether the program gets it.
+    ///
+    /// A device need not raise the event if the reset follows at once. So the count alone never
+    /// hides an event from a program whose QP has failed since.
+    fn on_last_wqe(&mut self, is_in_error: impl FnOnce() -> bool) -> bool {
+        let hidden = self.hidden_last_wqes > 0 && (self.stopping || !is_in_error());
+        self.hidden_last_wqes -= u32::from(hidden);
+        self.last_wqe_reached |= self.stopping || !hidden;
+        !hidden
+    }
 }
 
 impl EventQueue {
     pub fn add_qp(&self, handle: QpHandle, qp_num: u32) {
-        self.state.lock().qps.insert(handle, QpRecord { qp_num, last_wqe_reached: false });
+        self.state.lock().qps.insert(handle, QpRecord { qp_num, ..QpRecord::default() });
     }
 
     pub fn add_cq(&self, handle: CqHandle, cq: Weak<cq::Inner>) {
@@ -78,12 +96,20 @@ impl EventQueue {
         self.state.lock().raises_last_wqe.get_or_insert(false);
     }
 
-    /// Forgets the `QP_LAST_WQE_REACHED` of a QP that has been reset.
+    /// Records that a reset or a drop is about to move a QP to the error state. The program did not
+    /// ask for that, so it does not get the `QP_LAST_WQE_REACHED`.
+    pub fn hide_last_wqe(&self, qp: QpHandle) {
+        if let Some(qp) = self.state.lock().qps.get_mut(&qp) {
+            qp.stopping = true;
+            qp.hidden_last_wqes = qp.hidden_last_wqes.saturating_add(1);
+        }
+    }
+
+    /// Records that a QP has been reset, so that its next drain waits for a new event.
     pub fn clear_last_wqe(&self, qp: QpHandle) {
-        let mut state = self.state.lock();
-        let stale = (AsyncEventKind::QP_LAST_WQE_REACHED, Element::Qp(qp));
-        state.queued.retain(|event| (event.kind, event.element) != stale);
-        state.qps.entry(qp).and_modify(|qp| qp.last_wqe_reached = false);
+        if let Some(qp) = self.state.lock().qps.get_mut(&qp) {
+            (qp.last_wqe_reached, qp.stopping) = (false, false);
+        }
     }
 }
 
@@ -152,9 +178,18 @@ impl Context {
         Ok(())
     }
 
-    /// Takes an event from the device, and records what it says about its object.
+    /// Takes events from the device until one is for the program.
     fn take_event(&self) -> Result<Option<AsyncEvent>> {
-        let Some(mut event) = self.raw().get_async_event()? else { return Ok(None) };
+        while let Some(event) = self.raw().get_async_event()? {
+            if let Some(event) = self.record_event(event) {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Records what an event says about its object, and returns it if it is for the program.
+    fn record_event(&self, mut event: AsyncEvent) -> Option<AsyncEvent> {
         let mut state = self.event_queue().state.lock();
         match event.element {
             Element::Qp(handle) => {
@@ -163,7 +198,11 @@ impl Context {
                     state.raises_last_wqe = Some(true);
                 }
                 if let Some(qp) = state.qps.get_mut(&handle) {
-                    qp.last_wqe_reached |= is_last_wqe;
+                    let state = || self.raw().query_qp(handle).ok().and_then(|attr| attr.state);
+                    let is_in_error = || state().is_none_or(|state| state == QpState::Error);
+                    if is_last_wqe && !qp.on_last_wqe(is_in_error) {
+                        return None;
+                    }
                     event.qp_num = Some(qp.qp_num);
                 }
             }
@@ -174,7 +213,7 @@ impl Context {
             }
             _ => {}
         }
-        Ok(Some(event))
+        Some(event)
     }
 }
 
