@@ -74,6 +74,9 @@ impl Qp {
     /// room in the order in which they asked. The CQ can still be polled and waited on for all
     /// other completions. If the call is cancelled, the request is dropped and was not posted.
     ///
+    /// Do not wait on the CQ's [channel](Cq::channel) or its descriptor while submissions are in
+    /// flight, because the task that polls for them consumes the channel's events.
+    ///
     /// # Errors
     ///
     /// The error holds the request. Besides the errors of [`post_send`](Self::post_send), the call
