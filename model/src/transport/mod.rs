@@ -48,7 +48,7 @@ impl Run<'_> {
                 0 => back.is_some_and(|back| back.has_overrun),
                 _ => back.is_some_and(|back| {
                     back.broken
-                        || back.is_busy()
+                        || back.may_still_fail()
                             && !self.resources[stream.hosts[1]].is_ready(&stream.qps[1])
                 }),
             };

@@ -217,6 +217,11 @@ impl Stream {
             && self.messages[self.ended..].iter().any(|it| self.broken || !it.request.unsignalled)
     }
 
+    /// Returns whether a request has not been seen to end. An unsignalled one can fail too.
+    pub fn may_still_fail(&self) -> bool {
+        !self.abandoned && self.ended < self.messages.len()
+    }
+
     /// Checks the completion of the send request `serial`.
     pub fn sent(&mut self, serial: usize, wc: &Wc, causes: FailureCauses) -> Verdict {
         ensure!(
