@@ -269,3 +269,28 @@ fn a_wait_finds_an_overrun_whose_event_nobody_reads() {
         Ok(())
     });
 }
+
+#[test]
+fn the_descriptor_shows_an_event_that_the_library_has_taken() -> Result<()> {
+    for asks_early in [false, true] {
+        let host = Network::memory().host()?;
+        let server = Server::on(&host)?;
+        let context = server.end.pd.context();
+        let is_readable = || {
+            let fd = std::os::fd::AsRawFd::as_raw_fd(&context.fd().unwrap());
+            // SAFETY: the array has one entry.
+            unsafe {
+                libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 0) == 1
+            }
+        };
+        assert!(!asks_early || !is_readable());
+        let ((_near, failed), dropped) = (server.connect(&host)?, server.connect(&host)?);
+        failed.qp.modify(&QpAttr::to(QpState::Error))?;
+        assert!(!asks_early || is_readable());
+        drop(dropped);
+        assert!(is_readable());
+        assert_eq!(context.poll_event()?.unwrap().qp_num(), Some(failed.qp.qp_num()));
+        assert!(!is_readable());
+    }
+    Ok(())
+}

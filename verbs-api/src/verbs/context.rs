@@ -17,9 +17,10 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     host: Host,
     name: String,
+    /// This is dropped before the device, whose descriptor it watches.
+    event_queue: EventQueue,
     verbs: Arc<dyn Verbs>,
     events: Arc<dyn Waitable>,
-    event_queue: EventQueue,
     psns: PsnSource,
     wr_tables: WrTableRegistry,
 }

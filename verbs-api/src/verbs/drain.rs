@@ -83,8 +83,7 @@ impl Inner {
     /// SRQ, as far as the device tells.
     async fn wait_for_last_wqe(&self, mode: Mode) -> Result<()> {
         let (context, events) = (&self.context, self.context.event_queue());
-        // If the program takes the events itself, it may do so on the thread that would block here.
-        if !self.has_srq() || mode == Mode::Blocking && !context.collects_events() {
+        if !self.has_srq() || !context.collects_events() {
             return Ok(());
         }
         let mut deadline = mode.deadline(context.provider(), Some(LAST_WQE_TIMEOUT));

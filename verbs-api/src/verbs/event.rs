@@ -6,13 +6,13 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
-use std::sync::Weak;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::event_fd::EventFd;
 use super::{Context, Cq, Qp, Srq, cq};
 use crate::host::{Deadline, Notify, block_on};
 use crate::raw::{AsyncEvent, CqHandle, Element, QpHandle};
@@ -25,8 +25,8 @@ const MAX_QUEUED: usize = 1 << 16;
 #[derive(Default)]
 pub(super) struct EventQueue {
     state: Mutex<State>,
-    /// Whether the program has asked for [`Context::fd`].
-    fd_in_use: AtomicBool,
+    /// The descriptor, once the program has asked for it.
+    fd: OnceLock<EventFd>,
     notify: Notify,
 }
 
@@ -64,6 +64,16 @@ impl QpRecord {
 }
 
 impl EventQueue {
+    /// Calls `change` on the queued events, and keeps the descriptor in step with them.
+    fn with_queued<T>(&self, change: impl FnOnce(&mut VecDeque<AsyncEvent>) -> T) -> T {
+        let queued = &mut self.state.lock().queued;
+        let outcome = change(queued);
+        if let Some(fd) = self.fd.get() {
+            fd.queued.set(!queued.is_empty());
+        }
+        outcome
+    }
+
     pub fn add_qp(&self, handle: QpHandle, qp_num: u32) {
         self.state.lock().qps.insert(handle, QpRecord { qp_num, ..QpRecord::default() });
     }
@@ -74,8 +84,8 @@ impl EventQueue {
 
     /// Forgets an object that is about to be destroyed, and discards its events as a device does.
     pub fn remove(&self, element: Element) {
+        self.with_queued(|queued| queued.retain(|event| event.element != element));
         let mut state = self.state.lock();
-        state.queued.retain(|event| event.element != element);
         match element {
             Element::Qp(handle) => drop(state.qps.remove(&handle)),
             Element::Cq(handle) => drop(state.cqs.remove(&handle)),
@@ -117,7 +127,7 @@ impl Context {
     /// Returns the next asynchronous event without blocking, or `None` if there is none. The event
     /// does not have to be acknowledged.
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
-        let queued = self.event_queue().state.lock().queued.pop_front();
+        let queued = self.event_queue().with_queued(VecDeque::pop_front);
         queued.map_or_else(|| self.take_event(), |event| Ok(Some(event)))
     }
 
@@ -145,19 +155,19 @@ impl Context {
 
     /// Returns a file descriptor that is readable while an asynchronous event is queued, or `None`
     /// in simulated time. Poll the descriptor, but do not read from it.
-    ///
-    /// The descriptor may not show events from before the first call of this method. Call it before
-    /// you use the context's queues, or else call [`poll_event`](Self::poll_event) until it returns
-    /// `None` before you first wait.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.event_queue().fd_in_use.store(true, Ordering::Relaxed);
-        self.events().fd()
+        let queue = self.event_queue();
+        if queue.fd.get().is_none() {
+            let fd = EventFd::new(self)?;
+            queue.with_queued(|_| queue.fd.get_or_init(|| fd));
+        }
+        queue.fd.get().map(EventFd::fd)
     }
 
-    /// Returns whether the safe layer may take events from the device. A program that watches the
-    /// descriptor would miss them, and a simulation would switch threads.
+    /// Returns whether the safe layer may take events from the device. In a simulation that would
+    /// switch threads.
     pub(super) fn collects_events(&self) -> bool {
-        !self.event_queue().fd_in_use.load(Ordering::Relaxed) && !self.provider().takes_turns()
+        !self.provider().takes_turns()
     }
 
     /// Moves the device's events to the queue, if that is allowed.
@@ -166,10 +176,10 @@ impl Context {
         while self.collects_events()
             && let Some(event) = self.take_event()?
         {
-            let mut state = queue.state.lock();
-            state.queued.push_back(event);
-            let lost = (state.queued.len() > MAX_QUEUED).then(|| state.queued.pop_front());
-            drop(state);
+            let lost = queue.with_queued(|queued| {
+                queued.push_back(event);
+                (queued.len() > MAX_QUEUED).then(|| queued.pop_front())
+            });
             queue.notify.notify_waiters();
             if let Some(event) = lost.flatten() {
                 tracing::warn!(?event, "{MAX_QUEUED} events are unread, so the oldest is dropped");

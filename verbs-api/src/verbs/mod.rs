@@ -15,6 +15,7 @@ mod domain;
 mod drain;
 mod endpoint;
 mod event;
+mod event_fd;
 mod flow;
 mod pd;
 mod post;
