@@ -114,6 +114,7 @@ pub fn provider() -> Hardware {
         ibv_query_port: query_port,
         _ibv_query_gid_ex: query_gid,
         _ibv_query_gid_table: query_gid_table,
+        ibv_get_async_event: get_async_event,
         ibv_alloc_pd: alloc_pd,
         ibv_dealloc_pd: succeed,
         ibv_reg_mr_iova2: reg_mr,
