@@ -103,6 +103,11 @@ extern "C" fn succeed<T>(_: *mut T) -> c_int {
 
 extern "C" fn ignore<T>(_: *mut T) {}
 
+unsafe extern "C" fn get_async_event(_: *mut ibv_context, _: *mut ibv_async_event) -> c_int {
+    *libc::__errno_location() = libc::EAGAIN;
+    -1
+}
+
 pub fn provider() -> Hardware {
     static IBVERBS: LazyLock<Ibverbs> = LazyLock::new(|| Ibverbs {
         ibv_get_device_list: get_device_list,
